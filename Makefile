@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SPA_RL_TEST_DATA ?= ../shared/data
+export SPA_RL_TEST_DATA
+
+.PHONY: install taggers demo test lint test-install
+
+install: .venv/.installed
+taggers: .venv/.taggers
+
+demo: install
+	$(BIN)/spa-rl run demo --out runs/demo
+
+# Only the tests on real data need spaCy's models.
+test: install $(if $(wildcard $(SPA_RL_TEST_DATA)/webshop-1k),taggers)
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-install: install
+	$(BIN)/pytest tests/install
+
+# The pins go in before the package, whose open ranges would take the newest torch.
+.venv/.installed: requirements/base.txt requirements/dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "spa-rl needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements/dev.txt
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# spaCy's models are not pip packages. conda-forge has them, and so does spaCy's own downloader.
+.venv/.taggers: | .venv/.installed
+ifneq ($(shell command -v micromamba),)
+	rm -rf .venv/taggers
+	micromamba create --yes --quiet --no-deps --prefix "$(CURDIR)/.venv/taggers" --channel conda-forge \
+		spacy-model-en_core_web_sm=3.8.0 spacy-model-en_core_web_lg=3.8.0
+	echo "$(CURDIR)/.venv/taggers" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/taggers.pth"
+else
+	$(BIN)/python -m spacy download en_core_web_sm
+	$(BIN)/python -m spacy download en_core_web_lg
+endif
+	touch $@

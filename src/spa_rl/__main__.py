@@ -1,0 +1,3 @@
+from spa_rl.cli import main
+
+main()

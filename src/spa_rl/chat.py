@@ -1,0 +1,99 @@
+"""The one renderer: text to token ids for SFT, sampling, the estimator and PPO alike.
+
+Chat templates may rewrite history: Qwen3's drops the think block from earlier replies. So the
+template is run once, on placeholders, to learn the text around a page and a reply. An episode is
+then built by appending alone, and a turn is trained in the very context that it was sampled in.
+"""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from spa_rl.episode import Episode, Message, Turn
+from spa_rl.errors import UserError
+from spa_rl.files import read_json, validate, write_json
+
+_PROMPT_FILE = "prompt.json"
+_FIRST_PAGE, _REPLY, _NEXT_PAGE = "\ue000first\ue000", "\ue000reply\ue000", "\ue000next\ue000"
+
+
+class Prompt(BaseModel):
+    """What precedes the first page. It is saved with the model, so evaluation cannot drift."""
+
+    preamble: list[Message]
+    thinking: bool = False
+
+
+class Renderer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(f"{tokenizer.name_or_path} has no chat template. Use a chat model.")
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self._plain = _without_added_tokens(tokenizer)
+
+        first = Message(role="user", content=_FIRST_PAGE)
+        before_first, after_first = self._render(first).split(_FIRST_PAGE)
+        two_turns = self._render(
+            first, Message(role="assistant", content=_REPLY), Message(role="user", content=_NEXT_PAGE)
+        )
+        before_next, after_next = two_turns.split(_REPLY)[1].split(_NEXT_PAGE)
+        self._around_first = self._encode_markup(before_first), self._encode_markup(after_first)
+        self.end_id, *between = self._encode_markup(before_next)
+        self._around_next = between, self._encode_markup(after_next)
+        if self.end_id not in tokenizer.added_tokens_decoder:
+            raise UserError(
+                f"The chat template of {tokenizer.name_or_path} does not end a reply with a marker "
+                "token. Use a model whose template does, such as Qwen3."
+            )
+        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id} - {None})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Renderer":
+        path = folder / _PROMPT_FILE
+        return cls(AutoTokenizer.from_pretrained(folder), validate(Prompt, read_json(path), str(path)))
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        write_json(folder / _PROMPT_FILE, self.prompt.model_dump())
+
+    def context_ids(self, earlier: list[Turn], observation: str) -> list[int]:
+        """The tokens to append after the earlier turns, up to where the next reply starts."""
+        before, after = self._around_next if earlier else self._around_first
+        unclosed = earlier and earlier[-1].reply_ids[-1] != self.end_id
+        page = self._plain.encode(observation, add_special_tokens=False).ids
+        return ([self.end_id] if unclosed else []) + before + page + after
+
+    def reply_text(self, reply_ids: list[int]) -> str:
+        return str(self.tokenizer.decode([token for token in reply_ids if token not in self.stop_ids]))
+
+    def tokenise(self, written: Episode) -> Episode:
+        """Give token ids to an episode that was written as text, not sampled."""
+        turns: list[Turn] = []
+        for turn in written.turns:
+            reply = self.tokenizer.encode(turn.reply, add_special_tokens=False, split_special_tokens=True)
+            ids = {"context_ids": self.context_ids(turns, turn.observation), "reply_ids": [*reply, self.end_id]}
+            turns.append(turn.model_copy(update=ids))
+        return written.model_copy(update={"turns": turns})
+
+    def _render(self, *messages: Message) -> str:
+        return str(
+            self.tokenizer.apply_chat_template(
+                [message.model_dump() for message in (*self.prompt.preamble, *messages)],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=self.prompt.thinking,
+            )
+        )
+
+    def _encode_markup(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _without_added_tokens(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """A copy that cannot turn a page's `<|im_end|>` or `<think>` into a control token."""
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    return Tokenizer.from_str(json.dumps(definition | {"added_tokens": [], "truncation": None, "padding": None}))

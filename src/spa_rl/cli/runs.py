@@ -1,0 +1,86 @@
+"""Commands that run a recipe or compare results."""
+
+import json as json_module
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from spa_rl.config import load_recipe
+from spa_rl.errors import UserError
+
+STAGE_COMMANDS = {
+    "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
+    "explore": "Sample episodes on training tasks with the merged SFT model.",
+    "prm": "Train the progress estimator on the explored episodes.",
+    "rewards": "Give the explored episodes their step rewards.",
+    "ppo": "Train with PPO, and keep the checkpoint that does best on dev.",
+    "merge": "Merge each finished adapter, SFT's and PPO's, into a plain model.",
+    "eval": "Evaluate each merged model on the test tasks.",
+}
+
+Flag = Annotated[bool, Parameter(negative="")]
+
+
+def pipeline_command(stage_command: str | None) -> Callable[..., None]:
+    def command(
+        recipe: str, /, *overrides: str, out: Path | None = None, overwrite: Flag = False, dry_run: Flag = False
+    ) -> None:
+        """
+        Parameters
+        ----------
+        recipe
+            A TOML file, or a name: smoke, demo or webshop-1k.
+        overrides
+            Settings as key=value, such as seed=1 or ppo.live_rounds=20.
+        out
+            The run's folder. By default, runs/ and the recipe's name.
+        overwrite
+            Redo finished stages whose settings have changed.
+        dry_run
+            Print the recipe as resolved, and stop.
+        """
+        settings = load_recipe(recipe, overrides)
+        if dry_run:
+            print(settings.as_toml(), end="")
+            return
+        folder = out or Path("runs") / Path(recipe).stem
+        if folder.is_file():
+            raise UserError(f"{folder} is a file. Give --out a folder.")
+
+        from spa_rl.pipeline import run_pipeline
+
+        if comparison := run_pipeline(settings, folder, stage_command, overwrite):
+            _show(comparison, "Baseline (SFT)", "Final (PPO)")
+
+    return command
+
+
+def compare(a: Path, b: Path, /, *, json: Flag = False) -> None:
+    """Compare two evaluations, task by task.
+
+    Parameters
+    ----------
+    a
+        The baseline's evaluation folder.
+    b
+        The other evaluation folder. Differences are B less A.
+    json
+        Print JSON, as in a run's comparison.json.
+    """
+    from spa_rl.eval.compare import compare
+
+    comparison = compare(a, b)
+    if json:
+        print(json_module.dumps(comparison, indent=2))
+    else:
+        _show(comparison, str(a), str(b))
+
+
+def _show(comparison: dict[str, Any], name_a: str, name_b: str) -> None:
+    from spa_rl.eval.compare import comparison_table, verdict
+
+    Console(markup=False).print(comparison_table(comparison, name_a, name_b))
+    print(verdict(comparison))

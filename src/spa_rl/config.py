@@ -1,0 +1,246 @@
+"""Typed recipes: defaults, then a TOML file, then `key=value` overrides."""
+
+import difflib
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import NonNegativeFloat as Amount
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Size
+
+from spa_rl.errors import UserError, describe_invalid
+from spa_rl.files import read_text
+
+_RECIPES = Path(__file__).parent / "recipes"
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _require_multiple(section: Section, whole_key: str, part_key: str) -> None:
+    whole, part = getattr(section, whole_key), getattr(section, part_key)
+    if whole % part:
+        below = whole - whole % part
+        nearest = " or ".join(str(value) for value in (below, below + part) if value)
+        divisor = max(value for value in range(1, part) if whole % value == 0)
+        raise ValueError(
+            f"{whole_key} ({whole}) must be a multiple of {part_key} ({part}). "
+            f"Set {whole_key} to {nearest}, or {part_key} to {divisor}"
+        )
+
+
+class ModelSettings(Section):
+    name: str | None = None
+    max_context: Size = 8192
+    gradient_checkpointing: bool = False
+
+
+class PromptSettings(Section):
+    system: str | None = None
+    rules: str | None = None
+    thinking: bool = False
+
+
+class ShopSettings(Section):
+    path: Path | None = None
+    products: Size = 240
+    seed: int = 0
+    test_tasks: Size = 500
+    dev_tasks: Size = 200
+
+
+class RolloutSettings(Section):
+    max_turns: Size = 10
+    max_reply_tokens: Size = 512
+    batch_size: Size = 16
+
+
+class LoraSettings(Section):
+    rank: Size = 16
+    alpha: Positive = 32
+    modules: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class TrainingSettings(Section):
+    learning_rate: Positive = 2e-5
+    batch_size: Size = 16
+    micro_batch_size: Size = 1
+    schedule: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
+    warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.03
+    weight_decay: Amount = 0.0
+    max_grad_norm: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _micro_batches_fit(self) -> Self:
+        _require_multiple(self, "batch_size", "micro_batch_size")
+        return self
+
+
+class PretrainSettings(TrainingSettings):
+    learning_rate: Positive = 3e-3
+    steps: Size = 1000
+    layers: Size = 2
+    hidden_size: Size = 96
+    heads: Size = 4
+    vocabulary: Annotated[int, Field(ge=300)] = 2000
+    page_weight: Amount = 0.5
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        _require_multiple(self, "hidden_size", "heads")
+        if self.hidden_size // self.heads % 2:
+            raise ValueError("hidden_size / heads must be even, for rotary positions")
+        return self
+
+
+class SftSettings(TrainingSettings):
+    data: Path | None = None
+    max_episodes: Size | None = None
+    epochs: Size = 3
+    lora: LoraSettings = LoraSettings()
+    lora_dropout: Share = 0.05
+
+
+class ExploreSettings(Section):
+    tasks: Size | None = None
+    rollouts: Size = 5
+    temperature: Positive = 1.0
+
+
+class PrmSettings(TrainingSettings):
+    learning_rate: Positive = 3e-6
+    epochs: Size = 1
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    lora: LoraSettings | None = None
+
+
+class RewardSettings(Section):
+    progress_weight: float = 1.0
+    grounding_weight: float = 0.1
+    grounding_baseline: float = 1.0
+    invalid_action_penalty: float = 0.0
+    match_outcome: bool = True
+
+
+class PpoSettings(TrainingSettings):
+    learning_rate: Positive = 1e-5
+    value_learning_rate: Positive = 1e-4
+    stored_epochs: Count = 1
+    live_rounds: Count = 0
+    episodes_per_round: Size = 64
+    passes: Size = 1
+    temperature: Positive = 1.0
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.95
+    clip: Positive = 0.2
+    kl_weight: Amount = 0.02
+    lora: LoraSettings = LoraSettings()
+    dev_every: Size = 10
+    dev_tasks: Size | None = None
+
+    @model_validator(mode="after")
+    def _rounds_fit(self) -> Self:
+        _require_multiple(self, "episodes_per_round", "batch_size")
+        if not self.stored_epochs and not self.live_rounds:
+            raise ValueError("stored_epochs and live_rounds are both 0, so there is nothing to train on")
+        return self
+
+
+class EvalSettings(Section):
+    tasks: Size | None = None
+    temperature: Amount = 0.0
+
+
+class Recipe(Section):
+    """`docs/recipes.md` explains every key."""
+
+    seed: Count = 0
+    model: ModelSettings = ModelSettings()
+    prompt: PromptSettings = PromptSettings()
+    shop: ShopSettings = ShopSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    pretrain: PretrainSettings = PretrainSettings()
+    sft: SftSettings = SftSettings()
+    explore: ExploreSettings = ExploreSettings()
+    prm: PrmSettings = PrmSettings()
+    rewards: RewardSettings = RewardSettings()
+    ppo: PpoSettings = PpoSettings()
+    eval: EvalSettings = EvalSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key."""
+        return _flatten(self.model_dump(mode="json"))
+
+    def as_toml(self) -> str:
+        # TOML has no null, and every key that may be None is None by default.
+        return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _RECIPES.glob("*.toml"))
+
+
+def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
+    path = _RECIPES / f"{name_or_path}.toml" if name_or_path in recipe_names() else Path(name_or_path)
+    if not path.is_file():
+        raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
+    try:
+        settings = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+    for key in _flatten(settings):
+        _require_known(key, str(path))
+    for override in overrides:
+        _apply(settings, override)
+    try:
+        return Recipe.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(f"Recipe {name_or_path}: {describe_invalid(error)}.") from error
+
+
+def _apply(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as seed=1.")
+    _require_known(key, "The command line")
+    *tables, name = key.split(".")
+    for table in tables:
+        if not isinstance(settings.setdefault(table, {}), dict):
+            raise UserError(f"Cannot set {key}: the recipe gives {table} a plain value. Make it a table.")
+        settings = settings[table]
+    if not text:
+        settings.pop(name, None)
+    elif text.startswith(("[", "{", '"')):
+        try:
+            settings[name] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError as error:
+            raise UserError(f'The value of {key} is not valid TOML: {text}. A list looks like ["a", "b"].') from error
+    else:
+        settings[name] = text  # The key's type decides whether this is a number.
+
+
+def known_keys() -> list[str]:
+    return list(Recipe(prm=PrmSettings(lora=LoraSettings())).flat())
+
+
+def _require_known(key: str, source: str) -> None:
+    keys = known_keys()
+    if not any(f"{known}.".startswith(f"{key}.") for known in keys):
+        close = difflib.get_close_matches(key, keys, n=1)
+        remedy = f"Did you mean {close[0]}?" if close else "`spa-rl run RECIPE --dry-run` prints the keys."
+        raise UserError(f"{source} has an unknown recipe key, {key}. {remedy}")
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in table.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
+    return flat

@@ -1,0 +1,41 @@
+"""The grounding score: did an action fit the page's real labels and change its state?"""
+
+from spa_rl.episode import Grounding
+
+_WEIGHTS = {
+    "parseable": 0.20,
+    "element_exists": 0.30,
+    "button_clickable": 0.20,
+    "page_loaded": 0.15,
+    "state_changed": 0.15,
+}
+_MISSING_ELEMENT_CAP = 0.35
+
+
+def unparseable(action: str | None) -> Grounding:
+    """`action` is None when the reply held no action at all."""
+    return Grounding(action=action, parseable=False, valid=False, score=0.0, reason="unparseable action")
+
+
+def ground(verb: str, argument: str, element_exists: bool, state_changed: bool) -> Grounding:
+    dimensions = {
+        "parseable": True,
+        "element_exists": element_exists,
+        "button_clickable": True if verb == "search" else None,
+        # An environment answers with a whole page or raises, whatever words the page holds.
+        "page_loaded": True,
+        "state_changed": state_changed,
+    }
+    applying = {name: passed for name, passed in dimensions.items() if passed is not None}
+    score = sum(_WEIGHTS[name] for name in applying if applying[name]) / sum(_WEIGHTS[name] for name in applying)
+    return Grounding.model_validate(
+        dimensions
+        | {
+            "action": f"{verb}[{argument}]",
+            "action_type": verb,
+            "argument": argument,
+            "valid": element_exists,
+            "score": score if element_exists else min(score, _MISSING_ELEMENT_CAP),
+            "reason": "ok" if element_exists else "element does not exist on the current page",
+        }
+    )

@@ -1,0 +1,49 @@
+"""All that the rollout loop and the trainers know about a task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from spa_rl.episode import Grounding, Message, Turn
+
+
+@dataclass(frozen=True)
+class Step:
+    observation: str
+    grounding: Grounding
+    reward: float = 0.0
+    done: bool = False
+
+
+class Env(Protocol):
+    """One episode. It raises `OSError` when the harness fails, as opposed to the agent."""
+
+    def reset(self) -> str: ...
+
+    def step(self, reply: str) -> Step: ...
+
+
+class TaskSet(Protocol):
+    """Tasks numbered from 0, and the conventions of their dialogues."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What must be equal for two results to be comparable."""
+
+    @property
+    def rules(self) -> str:
+        """The default text of the preamble."""
+
+    @property
+    def stock_phrases(self) -> Sequence[str]:
+        """Fixed text of pages and replies. A tokenizer built for these tasks keeps each whole."""
+
+    def __len__(self) -> int: ...
+
+    def open(self, task: int) -> Env: ...
+
+    def read_dialogue(self, messages: list[Message]) -> list[Turn]:
+        """A recorded dialogue's real turns, in the live form. `ValueError` if it has none."""
+
+    def tasks_matching(self, first_observation: str) -> Sequence[int]:
+        """The tasks that a recorded dialogue with this opening could belong to."""

@@ -1,0 +1,37 @@
+"""A scripted shopper for generated shops, careless on purpose, as people are."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from spa_rl.envs.webshop.pages import Session
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.tasks import WebShopEnv
+
+_CHANCE_OF_FIRST_RESULT = 0.9
+_CHANCE_OF_CHOOSING = {"color": 0.75, "pattern": 0.3, "size": 0.35}
+
+
+def demonstrate(shop: Shop, task: int, rng: random.Random) -> dict[str, Any]:
+    """One episode, played on the live pages, as a record of `webshop_sft.json`."""
+    env = WebShopEnv(shop, task)
+    observation = env.reset()
+    conversation = []
+    for thought, action in _moves(env.session, rng):
+        reply = f"Thought: {thought}\nAction: {action}"
+        conversation += [{"from": "human", "value": observation}, {"from": "gpt", "value": reply}]
+        observation = env.step(reply).observation
+    return {"id": task, "conversations": conversation, "reward": env.session.reward, "source": "scripted"}
+
+
+def _moves(session: Session, rng: random.Random) -> Iterator[tuple[str, str]]:
+    goal = session.goal
+    assert isinstance(goal.options, dict)
+    yield "look around", f"search[{' '.join(goal.attributes)} {session.shop.products[goal.asin].query}]"
+    results = session.state.results
+    product = results[0] if rng.random() < _CHANCE_OF_FIRST_RESULT else rng.choice(results[:3])
+    yield "open one", f"click[{product.asin}]"
+    for name, value in goal.options.items():
+        if value in session.links and rng.random() < _CHANCE_OF_CHOOSING[name]:
+            yield f"choose {name}: {value}", f"click[{value}]"
+    yield "good enough", "click[Buy Now]"

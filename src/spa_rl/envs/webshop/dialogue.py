@@ -1,0 +1,73 @@
+"""How an agent talks to the shop: the rules, the form of pages and replies, and recorded talks."""
+
+import re
+
+from spa_rl.envs.webshop.pages import split_action
+from spa_rl.episode import Message, Turn
+
+RULES = """\
+You are shopping in a web shop. Buy the product that best fits the instruction, with the options that it asks for.
+Each message shows a page, with [SEP] between its parts. Answer with one action:
+search[keywords] looks for products. click[label] presses a button, a product id or an option on the page.
+Write two lines:
+Thought: your reasoning
+Action: your action"""
+OBSERVATION_PREFIX = "Observation:\n"
+NO_ACTION_NOTICE = "Observation: Invalid format. The input must contains 'Action: '"
+
+_ACTION_LINE = re.compile(r"Action:\s*(.*)")
+_START_PAGE = re.compile(r"WebShop \[SEP\] Instruction: \[SEP\] (.*) \[SEP\] Search$", re.DOTALL)
+_RECORDED_PREFIX = re.compile(r"^Observation:\s*")
+_LABEL = re.compile(r"\s*^(Thought|Action):\s*", re.MULTILINE)
+
+
+def find_action(reply: str) -> str | None:
+    """The first line of text after the first `Action:` outside a think block."""
+    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
+    match = _ACTION_LINE.search(answer)
+    return match[1].strip() if match else None
+
+
+def instruction_on(page: str) -> str | None:
+    """The instruction, if this is a start page."""
+    match = _START_PAGE.search(page)
+    return match[1] if match else None
+
+
+def read_dialogue(messages: list[Message]) -> list[Turn]:
+    """The turns of a recorded episode, less its preamble and examples, in the live form."""
+    spoken = [message for message in messages if message.role != "system"]
+    if any(message.role != ("user", "assistant")[position % 2] for position, message in enumerate(spoken)):
+        raise ValueError("its messages must alternate, the user's first")
+    texts = [message.content.replace("\r\n", "\n").strip() for message in spoken]
+    pages = [_RECORDED_PREFIX.sub("", text) for text in texts[::2]]
+    replies = [_LABEL.sub(r"\n\1: ", text).strip() for text in texts[1::2]]
+
+    start = _episode_start(pages, replies)
+    # A closing page has no reply, and so makes no turn.
+    pairs = list(zip(pages, replies, strict=False))[start:]
+    if not pairs:
+        raise ValueError("no reply follows the shop's start page")
+    if not all(reply for _, reply in pairs):
+        raise ValueError("one of its replies is empty")
+    return [
+        Turn(observation=_live_form(page) if position else page, reply=reply)
+        for position, (page, reply) in enumerate(pairs)
+    ]
+
+
+def _episode_start(pages: list[str], replies: list[str]) -> int:
+    """An example ends with a purchase, so the episode opens at the last start page after one."""
+    starts = [position for position, page in enumerate(pages) if instruction_on(page) is not None]
+    if not starts:
+        raise ValueError("it has no start page (`WebShop [SEP] Instruction: [SEP] ... [SEP] Search`)")
+    after_purchase = [
+        position
+        for position in starts[1:]
+        if position - 1 not in starts and split_action(find_action(replies[position - 1]) or "") == ("click", "buy now")
+    ]
+    return after_purchase[-1] if after_purchase else starts[0]
+
+
+def _live_form(page: str) -> str:
+    return NO_ACTION_NOTICE if page == _RECORDED_PREFIX.sub("", NO_ACTION_NOTICE) else OBSERVATION_PREFIX + page

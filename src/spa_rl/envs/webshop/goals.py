@@ -1,0 +1,79 @@
+"""Goals, made with the original's random draws in the original's order."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from spa_rl.envs.webshop.catalogue import Annotation, HumanInstruction, Product
+
+_PRICE_LIMITS = [10.0 * step for step in range(1, 100)]
+_NO_LIMIT = 1_000_000.0
+_PRICE_CLAUSE = re.compile(r", and price lower than [\d.]+ dollars$")
+_SHUFFLE_SEED = 233
+
+
+class Goal(BaseModel):
+    asin: str
+    instruction: str
+    attributes: list[str]
+    # People named values alone. Templates name each option too, and are scored differently for it.
+    options: list[str] | dict[str, str]
+    price_limit: float
+
+
+def human_goals(
+    products: list[Product], instructions: dict[str, list[HumanInstruction]], rng: random.Random
+) -> Iterator[Goal]:
+    for product in products:
+        for written in instructions.get(product.asin, []):
+            if written.instruction_attributes:
+                limit, clause = _draw_limit(product.price, rng)
+                yield Goal(
+                    asin=product.asin,
+                    instruction=written.instruction.strip(".") + clause,
+                    attributes=written.instruction_attributes,
+                    options=written.instruction_options,
+                    price_limit=limit,
+                )
+
+
+def synthetic_goals(products: list[Product], annotations: dict[str, Annotation], rng: random.Random) -> Iterator[Goal]:
+    for product in products:
+        template = annotations.get(product.asin)
+        if template is None or template.instruction is None:
+            continue
+        limit, clause = _draw_limit(product.price, rng)
+        names = sorted(product.options)
+        for values in itertools.product(*(product.options[name] for name in names)):
+            options = dict(zip(names, values, strict=True))
+            wanted = ", and ".join(f"{name}: {value}" for name, value in options.items())
+            yield Goal(
+                asin=product.asin,
+                instruction=template.instruction + (f" with {wanted}" if wanted else "") + clause,
+                attributes=template.instruction_attributes or [],
+                options=options,
+                price_limit=limit,
+            )
+
+
+def in_task_order(goals: Iterator[Goal]) -> list[Goal]:
+    """A task id is a position in this list."""
+    ordered = list(goals)
+    random.Random(_SHUFFLE_SEED).shuffle(ordered)
+    return ordered
+
+
+def without_price(instruction: str) -> str:
+    """The part of an instruction that is the same under every draw of prices."""
+    return _PRICE_CLAUSE.sub("", instruction).strip()
+
+
+def _draw_limit(price: float, rng: random.Random) -> tuple[float, str]:
+    candidates = [limit for limit in _PRICE_LIMITS if limit > price][:4]
+    if len(candidates) < 2:
+        return _NO_LIMIT, ""
+    limit = max(rng.sample(candidates, 2))
+    return limit, f", and price lower than {limit:.2f} dollars"

@@ -1,0 +1,80 @@
+"""The reward of a purchase, quirks included, so that a score means what a published one does."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rapidfuzz import fuzz, utils
+
+from spa_rl.envs.webshop.catalogue import Product
+from spa_rl.envs.webshop.goals import Goal
+from spa_rl.envs.webshop.nouns import Tagger
+
+_COLOURS = """
+alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy camel camo
+caramel champagne charcoal cheetah chestnut chocolate christmas coffee cognac copper coral cranberry cream crystal dark
+denim eggplant elephant espresso fuchsia gold granite grape graphite grass gray green grey heather indigo ivory ivy
+khaki lavender lemon leopard light lilac lime magenta maroon mauve merlot midnight mint mocha multicolor mushroom
+mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal rust sand sapphire seashell
+silver skull slate steel stone stonewash sunflower tan taupe teal tiger turquoise violet walnut wheat white wine yellow
+""".split()
+_DROP_LATIN_1 = dict.fromkeys(range(128, 256))
+_SIMILAR_ABOVE = 85
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    type_factor: float
+    title_score: float
+    attributes_matched: int
+    options_matched: int
+    within_price: bool
+
+
+def score_purchase(goal: Goal, wanted: Product, bought: Product, chosen: Iterable[str], tagger: Tagger) -> Score:
+    """`wanted` is the product that the goal was written for, and `chosen` the selected values."""
+    wanted_nouns = tagger.nouns(wanted.title)
+    shared_nouns = set(wanted_nouns) & set(tagger.nouns(bought.title))
+    title_score = len(shared_nouns) / len(wanted_nouns) if wanted_nouns else 0.2
+    type_factor = _type_factor(title_score, wanted, bought)
+
+    texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
+    attributes = sum(
+        _similar_to_any(attribute, bought.attributes) or any(attribute in text for text in texts)
+        for attribute in goal.attributes
+    )
+    values = [_as_colour(value) for value in chosen]
+    goal_options = goal.options.items() if isinstance(goal.options, dict) else goal.options
+    options = sum(_similar_to_any(_as_colour(option), values) for option in goal_options)
+    within_price = bought.price <= goal.price_limit
+
+    share_met = (attributes + options + within_price) / (len(goal.attributes) + len(goal.options) + 1)
+    return Score(type_factor * share_met, type_factor, title_score, attributes, options, within_price)
+
+
+def _type_factor(title_score: float, wanted: Product, bought: Product) -> float:
+    if title_score == 0:
+        return 0.0
+    if title_score < 0.1:
+        return 0.1
+    shared_categories = _category_parts(wanted) & _category_parts(bought)
+    return 1.0 if title_score > 0.2 or wanted.query == bought.query or len(shared_categories) >= 2 else 0.5
+
+
+def _category_parts(product: Product) -> set[str]:
+    return {part.strip() for part in product.category.split("\u203a")}
+
+
+def _as_colour(option: str | tuple[str, str]) -> str:
+    """`in` finds a substring of a value but only a whole member of a pair, as in the original."""
+    return next((colour for colour in _COLOURS if colour in option), str(option))
+
+
+def _similar_to_any(text: str, candidates: list[str]) -> bool:
+    return any(
+        round(fuzz.token_set_ratio(text, candidate, processor=_simplify)) > _SIMILAR_ABOVE for candidate in candidates
+    )
+
+
+def _simplify(text: str) -> str:
+    return utils.default_process(text.translate(_DROP_LATIN_1))

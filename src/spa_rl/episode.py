@@ -1,0 +1,110 @@
+"""Turn and Episode: the one record that every stage reads and writes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from spa_rl.files import stream_records, write_records
+
+EPISODES_FILE = "episodes.jsonl"
+
+Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
+
+
+class Message(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Grounding(BaseModel):
+    """How well one action fitted the page it was taken on. None means "does not apply"."""
+
+    action: str | None
+    action_type: str | None = None
+    argument: str | None = None
+    parseable: bool
+    element_exists: bool | None = None
+    button_clickable: bool | None = None
+    page_loaded: bool | None = None
+    state_changed: bool | None = None
+    valid: bool
+    score: float
+    reason: str
+
+
+class Turn(BaseModel):
+    """An observation and the reply to it. Each stage fills in the fields that it knows."""
+
+    observation: str
+    reply: str
+    # Every token between the last reply and this one, the template's included.
+    context_ids: list[int] = []
+    # Exactly as sampled: with the end marker, unless the reply was cut off.
+    reply_ids: list[int] = []
+    logprobs: list[float] = []
+    cut_off: bool = False
+    grounding: Grounding | None = None
+    progress: float | None = None
+    reward: float | None = None
+
+
+class Episode(BaseModel):
+    version: Literal[1] = 1
+    task: int | None
+    rollout: int = 0
+    turns: list[Turn] = []
+    ending: Ending = "finished"
+    # The environment's final reward. None for a harness error, and for an expert record.
+    outcome: float | None = None
+    error: str | None = None
+    temperature: float = 0.0
+    # PPO rounds that the sampling policy had trained for. 0 is the SFT model.
+    policy_version: int = 0
+    seconds: float = 0.0
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.context_ids + turn.reply_ids]
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Of every reply token, under the policy that sampled it."""
+        return [logprob for turn in self.turns for logprob in turn.logprobs]
+
+    @property
+    def reply_spans(self) -> list[range]:
+        """Where each reply lies in `token_ids`."""
+        spans, end = [], 0
+        for turn in self.turns:
+            start = end + len(turn.context_ids)
+            end = start + len(turn.reply_ids)
+            spans.append(range(start, end))
+        return spans
+
+    @property
+    def n_tokens(self) -> int:
+        return sum(len(turn.context_ids) + len(turn.reply_ids) for turn in self.turns)
+
+    @property
+    def n_reply_tokens(self) -> int:
+        return sum(len(turn.reply_ids) for turn in self.turns)
+
+    @property
+    def step_rewards(self) -> list[float]:
+        rewards = [turn.reward for turn in self.turns if turn.reward is not None]
+        assert len(rewards) == len(self.turns), "the estimator has not scored this episode"
+        return rewards
+
+    @property
+    def trainable(self) -> bool:
+        return self.outcome is not None and bool(self.turns)
+
+
+def read_episodes(folder: Path) -> list[Episode]:
+    return list(stream_records(folder / EPISODES_FILE, Episode))
+
+
+def write_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
+    write_records(folder / EPISODES_FILE, episodes)

@@ -1,0 +1,1 @@
+"""Evaluation on test tasks, and the paired comparison."""

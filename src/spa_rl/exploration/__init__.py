@@ -1,0 +1,1 @@
+"""The rollout loop, and the engines that sample for it."""

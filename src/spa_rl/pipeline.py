@@ -1,0 +1,130 @@
+"""Runs the stages. Each appears whole or not at all, and one that is finished is not run again."""
+
+import time
+import uuid
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from spa_rl.chat import Renderer
+from spa_rl.config import Recipe
+from spa_rl.console import format_figures, say
+from spa_rl.errors import UserError
+from spa_rl.eval.compare import compare
+from spa_rl.files import digest, read_json, validate, whole_folder, write_json
+from spa_rl.run import Run, Summary
+from spa_rl.stages import Stage, plan
+from spa_rl.training.experts import build_prompt
+from spa_rl.training.models import load_tokenizer
+
+_RECORD_FILE, _RECIPE_FILE, _COMPARISON_FILE = "stage.json", "recipe.toml", "comparison.json"
+_LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
+
+
+class _Record(BaseModel):
+    """A finished stage's `stage.json`."""
+
+    version: Literal[1] = 1
+    id: str
+    # Its settings, and the id of each stage that it read.
+    made_from: dict[str, Any]
+    libraries: dict[str, str]
+    seconds: float
+    summary: Summary
+
+
+def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: bool) -> dict[str, Any] | None:
+    """Run every stage, or one command's. Returns the comparison once both evaluations are finished."""
+    run = Run(recipe, folder)
+    current: dict[str, str] = {}  # The id of each stage whose result fits this recipe.
+    stages = plan(recipe)
+    for stage in stages:
+        if not current.keys() >= set(stage.needs):
+            continue
+        if stage.name == "experts":
+            _check_inputs(run)
+        made_from = _settings_of(stage, run) | {f"the {name} stage": current[name] for name in stage.needs}
+        record = _read_record(folder / stage.name)
+        wanted = command in (None, stage.command)
+        if record and record.made_from == made_from:
+            current[stage.name] = record.id
+            if wanted:
+                say(f"{stage.name}: already finished")
+        elif wanted:
+            _require_free(folder / stage.name, record, made_from, overwrite)
+            current[stage.name] = _execute(stage, run, made_from)
+    _require_reached(stages, current, command, folder)
+
+    if not current.keys() >= {"eval_baseline", "eval"}:
+        return None
+    comparison = compare(folder / "eval_baseline", folder / "eval")
+    write_json(folder / _COMPARISON_FILE, comparison)
+    return comparison
+
+
+def _check_inputs(run: Run) -> None:
+    """Find in seconds the mistakes that would otherwise stop a later stage, hours in."""
+    _ = run.test_tasks, run.dev_tasks, run.exploration_tasks, run.expert_file
+    if run.recipe.model.name:
+        Renderer(load_tokenizer(run.recipe.model.name, run.recipe.model), build_prompt(run))
+
+
+def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
+    values = run.recipe.flat()
+    # Input files count by their content, so they may move but not change.
+    del values["sft.data"]
+    if "inputs" in stage.settings:
+        values |= {f"inputs.{key}": value for key, value in run.tasks.identity.items()}
+        values["inputs.experts"] = digest(run.expert_file)
+    sections = tuple(f"{name}." for name in stage.settings)
+    return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
+
+
+def _read_record(stage_folder: Path) -> _Record | None:
+    path = stage_folder / _RECORD_FILE
+    return validate(_Record, read_json(path), str(path)) if path.is_file() else None
+
+
+def _require_free(stage_folder: Path, record: _Record | None, made_from: dict[str, Any], overwrite: bool) -> None:
+    if record is None and stage_folder.exists():
+        raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
+    if record and not overwrite:
+        changed = [key for key in made_from | record.made_from if made_from.get(key) != record.made_from.get(key)]
+        raise UserError(
+            f"{stage_folder} is finished, but this has changed since: {', '.join(changed)}. "
+            "Choose another --out, or pass --overwrite to redo what depends on the change."
+        )
+
+
+def _require_reached(stages: list[Stage], current: dict[str, str], command: str | None, folder: Path) -> None:
+    own = [stage for stage in stages if command in (None, stage.command)]
+    if not any(stage.name in current for stage in own):
+        by_name = {stage.name: stage for stage in stages}
+        missing = own[0]
+        while unmet := [name for name in missing.needs if name not in current]:
+            missing = by_name[unmet[0]]
+        raise UserError(
+            f"{folder / missing.name} is missing, or was made with other settings. "
+            f"Run `spa-rl {missing.command}` first, with this recipe and these overrides."
+        )
+
+
+def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
+    say(stage.name, style="bold")
+    started, stage_id = time.monotonic(), uuid.uuid4().hex
+    with whole_folder(run.folder / stage.name) as out:
+        summary = stage.work(run, out)
+        record = _Record(
+            id=stage_id,
+            made_from=made_from,
+            libraries={name: version(name) for name in _LIBRARIES},
+            seconds=round(time.monotonic() - started, 1),
+            summary=summary,
+        )
+        write_json(out / _RECORD_FILE, record.model_dump())
+        (run.folder / _COMPARISON_FILE).unlink(missing_ok=True)
+        (run.folder / _RECIPE_FILE).write_text(run.recipe.as_toml(), encoding="utf-8")
+    say(f"  {format_figures(summary | {'seconds': record.seconds})}")
+    return stage_id

@@ -1,0 +1,48 @@
+"""The SFT model with a new LoRA and a value head. With the adapter off, it is the reference."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from peft import get_peft_model
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from spa_rl.config import LoraSettings
+from spa_rl.episode import Episode
+from spa_rl.training.batches import Batch, apply_head
+from spa_rl.training.models import DEVICE, lora_config
+
+
+class Policy(torch.nn.Module):
+    def __init__(self, model: PreTrainedModel, lora: LoraSettings) -> None:
+        super().__init__()
+        self.adapted = get_peft_model(model, lora_config(lora, task_type="CAUSAL_LM"))
+        self.value_head = torch.nn.Linear(model.config.hidden_size, 1, device=DEVICE)
+        for parameter in self.value_head.parameters():
+            torch.nn.init.zeros_(parameter)
+
+    @property
+    def language_model(self) -> PreTrainedModel:
+        return self.adapted.get_base_model()
+
+    def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
+        """A log-probability for each reply token, at its sampling temperature, and a value for each turn."""
+        batch = Batch.of(episodes)
+        hidden = batch.hidden_states(self.language_model)
+        temperatures = [[episode.temperature] for episode in episodes for _ in range(episode.n_reply_tokens)]
+        logprobs = batch.logprobs(
+            self.language_model, hidden, batch.reply_tokens, torch.tensor(temperatures, device=DEVICE)
+        )
+        # Detached, so that fitting values cannot disturb the policy.
+        return logprobs, apply_head(self.value_head, hidden[batch.before_replies].detach())[:, 0]
+
+    @torch.no_grad()
+    def reference_logprobs(self, episodes: Sequence[Episode]) -> Tensor:
+        with self.adapted.disable_adapter():
+            return self(episodes)[0]
+
+    def save(self, folder: Path) -> None:
+        self.adapted.save_pretrained(folder)
+        save_file(self.value_head.state_dict(), folder / "value_head.safetensors")

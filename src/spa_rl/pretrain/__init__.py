@@ -1,0 +1,1 @@
+"""A tiny base model for recipes that name none."""

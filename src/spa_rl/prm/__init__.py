@@ -1,0 +1,1 @@
+"""The progress estimator (PRM), and the step rewards made from it."""

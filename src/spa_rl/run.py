@@ -1,0 +1,80 @@
+"""What every stage is given: the recipe, the run's folder, and its tasks."""
+
+import hashlib
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from spa_rl.config import Recipe
+from spa_rl.envs.protocol import TaskSet
+from spa_rl.envs.splits import Splits
+from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.errors import UserError
+
+# A stage's figures, printed when it ends and kept in its `stage.json`.
+Summary = dict[str, Any]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 32-bit seed that is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+@dataclass
+class Run:
+    recipe: Recipe
+    folder: Path
+
+    @cached_property
+    def tasks(self) -> TaskSet:
+        return WebShopTasks(Shop(self._shop_folder))
+
+    @cached_property
+    def splits(self) -> Splits:
+        return Splits.cut(len(self.tasks), self.recipe.shop.test_tasks, self.recipe.shop.dev_tasks)
+
+    @property
+    def test_tasks(self) -> range:
+        return self.splits.test[: _at_most(self.splits.test, self.recipe.eval.tasks, "eval.tasks")]
+
+    @property
+    def dev_tasks(self) -> range:
+        return self.splits.dev[: _at_most(self.splits.dev, self.recipe.ppo.dev_tasks, "ppo.dev_tasks")]
+
+    @property
+    def exploration_tasks(self) -> list[int]:
+        count = _at_most(self.splits.train, self.recipe.explore.tasks, "explore.tasks")
+        if count < 2:
+            raise UserError("The estimator needs one task to train on and one to validate on. Raise explore.tasks.")
+        return self.rng("exploration tasks").sample(self.splits.train, count)
+
+    @property
+    def base_model(self) -> str:
+        return self.recipe.model.name or str(self.folder / "base")
+
+    @property
+    def expert_file(self) -> Path:
+        path = self.recipe.sft.data or self._shop_folder / DEMONSTRATIONS_FILE
+        if not path.is_file():
+            raise UserError(f"There is no file of expert episodes at {path}. Name yours with sft.data=FILE.")
+        return path
+
+    def seed(self, purpose: str) -> int:
+        return derive_seed(self.recipe.seed, purpose)
+
+    def rng(self, purpose: str) -> random.Random:
+        return random.Random(self.seed(purpose))
+
+    @property
+    def _shop_folder(self) -> Path:
+        return self.recipe.shop.path or self.folder / "shop"
+
+
+def _at_most(split: range, wanted: int | None, key: str) -> int:
+    if wanted is not None and wanted > len(split):
+        raise UserError(f"{key} is {wanted}, but its split has {len(split)} tasks. Lower {key}.")
+    return wanted or len(split)

@@ -1,0 +1,1 @@
+"""What the trainers share: loading, batching, optimising and logging."""

@@ -1,0 +1,59 @@
+"""Expert episodes made ready for training: held-out tasks removed, tokenised, and counted."""
+
+from collections import Counter
+from pathlib import Path
+
+from spa_rl.chat import Prompt, Renderer
+from spa_rl.console import track, warn
+from spa_rl.episode import Episode, Message, write_episodes
+from spa_rl.errors import UserError
+from spa_rl.formats.experts import read_experts
+from spa_rl.run import Run, Summary
+
+
+def select_experts(run: Run, out: Path) -> Summary:
+    """Keep the records that are not about a dev or test task."""
+    kept = []
+    counts = Counter(records=0, left_out_test=0, left_out_dev=0, not_in_shop=0)
+    for episode in read_experts(run.expert_file, run.tasks):
+        counts["records"] += 1
+        by_wording = run.tasks.tasks_matching(episode.turns[0].observation)
+        # An id that is absent, or from another list of goals, must not let a held-out task through.
+        suspects = [episode.task] if episode.task in by_wording else [episode.task, *by_wording]
+        if any(task in run.splits.test for task in suspects):
+            counts["left_out_test"] += 1
+        elif any(task in run.splits.dev for task in suspects):
+            counts["left_out_dev"] += 1
+        else:
+            counts["not_in_shop"] += not by_wording
+            kept.append(episode)
+    if not kept:
+        raise UserError(f"None of the {counts['records']} records in {run.expert_file} is on a training task.")
+    if counts["not_in_shop"]:
+        warn(f"{counts['not_in_shop']} expert records match no instruction of this shop. They are kept.")
+    write_episodes(out, kept)
+    return {**counts, "kept": len(kept)}
+
+
+def build_prompt(run: Run) -> Prompt:
+    settings = run.recipe.prompt
+    preamble = [Message(role="system", content=settings.system)] if settings.system else []
+    if rules := run.tasks.rules if settings.rules is None else settings.rules:
+        preamble += [Message(role="user", content=rules), Message(role="assistant", content="OK")]
+    return Prompt(preamble=preamble, thinking=settings.thinking)
+
+
+def tokenise_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
+    """The episodes that fit the context, whole. The others are left out with a warning, never cut."""
+    tokenised = [renderer.tokenise(episode) for episode in track(episodes, "tokenising")]
+    fitting = [episode for episode in tokenised if episode.n_tokens <= max_context]
+    if len(fitting) < len(tokenised):
+        problem = (
+            f"{len(tokenised) - len(fitting)} of {len(tokenised)} expert episodes are longer than "
+            f"model.max_context ({max_context} tokens)"
+        )
+        remedy = f"Raise it to {max(episode.n_tokens for episode in tokenised)} to keep all."
+        if not fitting:
+            raise UserError(f"{problem}. {remedy}")
+        warn(f"{problem} and are left out. {remedy}")
+    return fitting

@@ -1,0 +1,10 @@
+"""A trainer's figures over time, as JSON Lines."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+def log_figures(folder: Path, **figures: Any) -> None:
+    with (folder / "log.jsonl").open("a", encoding="utf-8") as stream:
+        stream.write(json.dumps(figures) + "\n")
