@@ -101,7 +101,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
     """A scratch folder that replaces `path` only when the block ends without an error."""
     scratch = path.absolute().with_name(path.absolute().name + ".partial")
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from error
     try:
         yield scratch
     except BaseException:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from spa_rl.chat import Renderer
 from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say
 from spa_rl.errors import UserError
@@ -16,8 +15,6 @@ from spa_rl.eval.compare import compare
 from spa_rl.files import digest, read_json, validate, whole_folder, write_json
 from spa_rl.run import Run, Summary
 from spa_rl.stages import Stage, plan
-from spa_rl.training.experts import build_prompt
-from spa_rl.training.models import load_tokenizer
 
 _RECORD_FILE, _RECIPE_FILE, _COMPARISON_FILE = "stage.json", "recipe.toml", "comparison.json"
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
@@ -39,12 +36,13 @@ def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: b
     """Run every stage, or one command's. Returns the comparison once both evaluations are finished."""
     run = Run(recipe, folder)
     current: dict[str, str] = {}  # The id of each stage whose result fits this recipe.
+    obstacles: dict[str, str] = {}  # For each of the others, what the user must do first.
     stages = plan(recipe)
     for stage in stages:
-        if not current.keys() >= set(stage.needs):
+        if unmet := [obstacles[name] for name in stage.needs if name in obstacles]:
+            obstacles[stage.name] = unmet[0]
             continue
-        if stage.name == "experts":
-            _check_inputs(run)
+        stage.check(run)
         made_from = _settings_of(stage, run) | {f"the {name} stage": current[name] for name in stage.needs}
         record = _read_record(folder / stage.name)
         wanted = command in (None, stage.command)
@@ -55,20 +53,20 @@ def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: b
         elif wanted:
             _require_free(folder / stage.name, record, made_from, overwrite)
             current[stage.name] = _execute(stage, run, made_from)
-    _require_reached(stages, current, command, folder)
+        else:
+            state = f"was made before a change to {_changes(record, made_from)}" if record else "is missing"
+            obstacles[stage.name] = f"{folder / stage.name} {state}. Run `spa-rl {stage.command}` first."
 
+    own = [stage.name for stage in stages if stage.command == command]
+    if own and own[0] in obstacles:
+        raise UserError(obstacles[own[0]])
+    for name in obstacles.keys() & own:
+        say(f"{name}: not yet. {obstacles[name]}")
     if not current.keys() >= {"eval_baseline", "eval"}:
         return None
     comparison = compare(folder / "eval_baseline", folder / "eval")
     write_json(folder / _COMPARISON_FILE, comparison)
     return comparison
-
-
-def _check_inputs(run: Run) -> None:
-    """Find in seconds the mistakes that would otherwise stop a later stage, hours in."""
-    _ = run.test_tasks, run.dev_tasks, run.exploration_tasks, run.expert_file
-    if run.recipe.model.name:
-        Renderer(load_tokenizer(run.recipe.model.name, run.recipe.model), build_prompt(run))
 
 
 def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
@@ -91,24 +89,14 @@ def _require_free(stage_folder: Path, record: _Record | None, made_from: dict[st
     if record is None and stage_folder.exists():
         raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
     if record and not overwrite:
-        changed = [key for key in made_from | record.made_from if made_from.get(key) != record.made_from.get(key)]
         raise UserError(
-            f"{stage_folder} is finished, but this has changed since: {', '.join(changed)}. "
+            f"{stage_folder} is finished, but this has changed since: {_changes(record, made_from)}. "
             "Choose another --out, or pass --overwrite to redo what depends on the change."
         )
 
 
-def _require_reached(stages: list[Stage], current: dict[str, str], command: str | None, folder: Path) -> None:
-    own = [stage for stage in stages if command in (None, stage.command)]
-    if not any(stage.name in current for stage in own):
-        by_name = {stage.name: stage for stage in stages}
-        missing = own[0]
-        while unmet := [name for name in missing.needs if name not in current]:
-            missing = by_name[unmet[0]]
-        raise UserError(
-            f"{folder / missing.name} is missing, or was made with other settings. "
-            f"Run `spa-rl {missing.command}` first, with this recipe and these overrides."
-        )
+def _changes(record: _Record, made_from: dict[str, Any]) -> str:
+    return ", ".join(key for key in made_from | record.made_from if made_from.get(key) != record.made_from.get(key))
 
 
 def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:

@@ -35,14 +35,14 @@ class Run:
 
     @cached_property
     def splits(self) -> Splits:
-        return Splits.cut(len(self.tasks), self.recipe.shop.test_tasks, self.recipe.shop.dev_tasks)
+        return Splits.cut(self.tasks, self.recipe.shop.test_tasks, self.recipe.shop.dev_tasks)
 
     @property
-    def test_tasks(self) -> range:
+    def test_tasks(self) -> list[int]:
         return self.splits.test[: _at_most(self.splits.test, self.recipe.eval.tasks, "eval.tasks")]
 
     @property
-    def dev_tasks(self) -> range:
+    def dev_tasks(self) -> list[int]:
         return self.splits.dev[: _at_most(self.splits.dev, self.recipe.ppo.dev_tasks, "ppo.dev_tasks")]
 
     @property
@@ -74,7 +74,7 @@ class Run:
         return self.recipe.shop.path or self.folder / "shop"
 
 
-def _at_most(split: range, wanted: int | None, key: str) -> int:
+def _at_most(split: list[int], wanted: int | None, key: str) -> int:
     if wanted is not None and wanted > len(split):
         raise UserError(f"{key} is {wanted}, but its split has {len(split)} tasks. Lower {key}.")
     return wanted or len(split)

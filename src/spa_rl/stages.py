@@ -16,7 +16,7 @@ from spa_rl.prm.stage import train_estimator
 from spa_rl.run import Run, Summary
 from spa_rl.sft.stage import train_sft
 from spa_rl.training.experts import select_experts
-from spa_rl.training.models import merge
+from spa_rl.training.models import check_model, merge
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Stage:
     needs: tuple[str, ...]
     # Recipe keys, or whole sections. Those of the stages that it needs count through them.
     settings: tuple[str, ...] = ()
+    # Finds in seconds the mistakes that would stop this stage or a later one, hours in.
+    check: Callable[[Run], object] = lambda run: None
 
 
 def plan(recipe: Recipe) -> list[Stage]:
@@ -40,9 +42,9 @@ def plan(recipe: Recipe) -> list[Stage]:
     evaluation = ("eval", "rollout")
     stages = [
         Stage("shop", "sft", _generate_shop, (), ("shop.products", "shop.seed")),
-        Stage("experts", "sft", select_experts, shop, ("shop.test_tasks", "shop.dev_tasks", "inputs")),
+        Stage("experts", "sft", select_experts, shop, ("shop.test_tasks", "shop.dev_tasks", "inputs"), _check_tasks),
         Stage("base", "sft", pretrain, ("experts",), ("pretrain", *rendering)),
-        Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering)),
+        Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering), _check_model),
         Stage("sft_merged", "merge", _merge_sft, ("sft",)),
         Stage("eval_baseline", "eval", partial(evaluate, model="sft_merged"), ("sft_merged",), evaluation),
         Stage("explore", "explore", explore, ("sft_merged",), ("explore", "rollout")),
@@ -54,6 +56,14 @@ def plan(recipe: Recipe) -> list[Stage]:
     ]
     brought = {"shop", "base"} - {*shop, *base}
     return [stage for stage in stages if stage.name not in brought]
+
+
+def _check_tasks(run: Run) -> object:
+    return run.test_tasks, run.dev_tasks, run.exploration_tasks, run.expert_file
+
+
+def _check_model(run: Run) -> None:
+    check_model(run.base_model, run.recipe)
 
 
 def _generate_shop(run: Run, out: Path) -> Summary:

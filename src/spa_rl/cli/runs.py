@@ -9,7 +9,6 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from spa_rl.config import load_recipe
-from spa_rl.errors import UserError
 
 STAGE_COMMANDS = {
     "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
@@ -47,8 +46,6 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             print(settings.as_toml(), end="")
             return
         folder = out or Path("runs") / Path(recipe).stem
-        if folder.is_file():
-            raise UserError(f"{folder} is a file. Give --out a folder.")
 
         from spa_rl.pipeline import run_pipeline
 

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class Experience:
 class PpoTrainer:
     def __init__(self, policy: Policy, settings: PpoSettings, total_steps: int, rng: random.Random) -> None:
         self._policy, self._settings, self._rng = policy, settings, rng
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": trainable(policy.adapted)},
             {"params": trainable(policy.value_head), "lr": settings.value_learning_rate},
         ]

@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import PrinterCallback, TrainerCallback, set_seed
+from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
 from spa_rl.chat import Renderer
@@ -17,7 +17,7 @@ from spa_rl.errors import UserError
 from spa_rl.run import Run, Summary
 from spa_rl.training.experts import build_prompt, tokenise_fitting
 from spa_rl.training.log import log_figures
-from spa_rl.training.models import DEVICE, USE_BF16, load_model, load_tokenizer, lora_config
+from spa_rl.training.models import DEVICE, USE_BF16, load_model, lora_config
 
 IGNORED = -100
 
@@ -39,7 +39,7 @@ class ReplyOnlyTrainer(SFTTrainer):
 
 def train_sft(run: Run, out: Path) -> Summary:
     settings = run.recipe.sft
-    renderer = Renderer(load_tokenizer(run.base_model, run.recipe.model), build_prompt(run))
+    renderer = Renderer(AutoTokenizer.from_pretrained(run.base_model, trust_remote_code=False), build_prompt(run))
     experts = read_episodes(run.folder / "experts")
     fitting = tokenise_fitting(experts, renderer, run.recipe.model.max_context)
     episodes = run.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]

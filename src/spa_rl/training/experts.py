@@ -13,17 +13,17 @@ from spa_rl.run import Run, Summary
 
 def select_experts(run: Run, out: Path) -> Summary:
     """Keep the records that are not about a dev or test task."""
-    kept = []
-    counts = Counter(records=0, left_out_test=0, left_out_dev=0, not_in_shop=0)
+    splits, kept = run.splits, []
+    held_out = {*splits.test, *splits.dev}
+    counts = Counter(records=0, left_out_test=0, left_out_dev=0, left_out_same_wording=0, not_in_shop=0)
     for episode in read_experts(run.expert_file, run.tasks):
         counts["records"] += 1
         by_wording = run.tasks.tasks_matching(episode.turns[0].observation)
-        # An id that is absent, or from another list of goals, must not let a held-out task through.
-        suspects = [episode.task] if episode.task in by_wording else [episode.task, *by_wording]
-        if any(task in run.splits.test for task in suspects):
-            counts["left_out_test"] += 1
-        elif any(task in run.splits.dev for task in suspects):
-            counts["left_out_dev"] += 1
+        if episode.task in held_out:
+            counts["left_out_test" if episode.task in splits.test else "left_out_dev"] += 1
+        elif held_out.intersection(by_wording):
+            # A twin of a held-out task, or a record whose id is absent or from another list of goals.
+            counts["left_out_same_wording"] += 1
         else:
             counts["not_in_shop"] += not by_wording
             kept.append(episode)
@@ -32,7 +32,8 @@ def select_experts(run: Run, out: Path) -> Summary:
     if counts["not_in_shop"]:
         warn(f"{counts['not_in_shop']} expert records match no instruction of this shop. They are kept.")
     write_episodes(out, kept)
-    return {**counts, "kept": len(kept)}
+    sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
+    return {**counts, "kept": len(kept), "tasks": sizes | {"twins_left_out": len(run.tasks) - sum(sizes.values())}}
 
 
 def build_prompt(run: Run) -> Prompt:

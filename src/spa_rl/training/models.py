@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, PreTrainedModel
 
 from spa_rl.chat import Renderer
-from spa_rl.config import LoraSettings, ModelSettings
+from spa_rl.config import LoraSettings, ModelSettings, Recipe
 from spa_rl.errors import UserError
 
 transformers.logging.set_verbosity_error()
@@ -19,22 +19,29 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 USE_BF16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported()
 
 
-def load_tokenizer(name: str, settings: ModelSettings) -> PreTrainedTokenizerBase:
-    """Also checks, before any weights are read, that the model can serve the recipe."""
+def check_model(name: str, recipe: Recipe) -> None:
+    """Refuse a model that cannot serve the recipe, without reading its weights."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        with torch.device("meta"):
+            estimator = AutoModelForTokenClassification.from_config(config)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot load the model {name}: {str(error).splitlines()[0]} "
-            "Set model.name to a Hugging Face name or to a model's folder."
+            f"Cannot load the model {name} ({str(error).splitlines()[0]}). "
+            "Set model.name to the Hugging Face name or the folder of a chat model such as Qwen3."
         ) from error
     # The engine attends to the whole episode, so a sliding window is a limit too.
-    limits = [getattr(config, key, None) for key in ("max_position_embeddings", "sliding_window")]
-    limit = min(filter(None, limits), default=settings.max_context)
-    if settings.max_context > limit:
-        raise UserError(f"model.max_context is {settings.max_context}, but {name} reads {limit} tokens. Lower it.")
-    return tokenizer
+    for limit in filter(None, (getattr(config, key, None) for key in ("max_position_embeddings", "sliding_window"))):
+        if recipe.model.max_context > limit:
+            raise UserError(f"{name} reads {limit} tokens. Lower model.max_context from {recipe.model.max_context}.")
+    layers = {
+        path.rpartition(".")[2]
+        for path, module in estimator.base_model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+    }
+    for section, lora in (("sft", recipe.sft.lora), ("prm", recipe.prm.lora), ("ppo", recipe.ppo.lora)):
+        if lora and not (lora.modules and layers.issuperset(lora.modules)):
+            raise UserError(f"{section}.lora.modules is {lora.modules}. Choose from {name}'s: {sorted(layers)}.")
 
 
 def load_model(

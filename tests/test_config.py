@@ -1,0 +1,51 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from spa_rl.config import known_keys, load_recipe, recipe_names
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_every_shipped_recipe_loads_and_survives_being_written_out(name, tmp_path):
+    recipe = load_recipe(name)
+    (tmp_path / "recipe.toml").write_text(recipe.as_toml(), encoding="utf-8-sig")
+    assert load_recipe(str(tmp_path / "recipe.toml")) == recipe
+
+
+def test_overrides_take_the_type_of_their_key():
+    overrides = ["seed=3", "model.name=2024", "prompt.thinking=true", 'sft.lora.modules=["q_proj"]', "eval.tasks="]
+    recipe = load_recipe("smoke", overrides)
+    assert (recipe.seed, recipe.model.name, recipe.prompt.thinking) == (3, "2024", True)
+    assert (recipe.sft.lora.modules, recipe.eval.tasks) == (["q_proj"], None)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("ppo.lerning_rate=1", "unknown recipe key, ppo.lerning_rate. Did you mean ppo.learning_rate?"),
+        ("seed", "Write it as key=value"),
+        ("seed=many", "seed: Input should be a valid integer"),
+        ("sft.learning_rate=nan", "sft.learning_rate"),
+        ("sft.micro_batch_size=3", "Set batch_size to 3 or 6, or micro_batch_size to 2"),
+        ("ppo.episodes_per_round=10", "Set episodes_per_round to 8 or 12, or batch_size to 2"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_is_written(refused, tmp_path, override, message):
+    assert message in refused("run", "smoke", "--out", tmp_path / "run", override)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_bad_recipe_file_is_named(refused, tmp_path):
+    path = tmp_path / "mine.toml"
+    assert "There is no recipe" in refused("run", path)
+    path.write_text("[sft]\nepoch = 2\n")
+    assert "mine.toml has an unknown recipe key, sft.epoch." in refused("run", path)
+    path.write_text("[sft]\nepochs = \n")
+    assert "line 2" in refused("run", path)
+
+
+def test_the_docs_name_every_key():
+    page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
+    documented = set(re.findall(r"`([\w.]+)`", page))
+    assert [key for key in known_keys() if not {key, key.partition(".")[2]} & documented] == []

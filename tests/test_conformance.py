@@ -1,0 +1,81 @@
+"""The shop against recordings of the original environment."""
+
+import gzip
+import json
+
+import gymnasium
+import pytest
+
+import spa_rl.envs  # noqa: F401
+from spa_rl.envs.webshop.goals import Goal
+from spa_rl.envs.webshop.nouns import SpacyTagger
+from spa_rl.envs.webshop.reward import score_purchase
+from spa_rl.envs.webshop.shop import Shop
+
+
+@pytest.fixture(scope="module")
+def shops(real_shop_folders):
+    return {goals: Shop(folder) for goals, folder in real_shop_folders.items()}
+
+
+def recorded(data, name):
+    with gzip.open(data / "webshop-1k" / "conformance" / f"{name}.jsonl.gz") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def as_goal(record):
+    return Goal(
+        asin=record["asin"],
+        instruction=record.get("instruction_text", ""),
+        attributes=record["attributes"],
+        options=record["goal_options"],
+        price_limit=record["price_upper"],
+    )
+
+
+def test_every_goal_is_the_originals(data, shops):
+    records = recorded(data, "goals")
+    assert len(records) == sum(len(shop.goals) for shop in shops.values()) == 6923
+    for record in records:
+        assert shops[record["goals"]].goal(record["task"]) == as_goal(record)
+
+
+@pytest.mark.parametrize("tagger_name", ["en_core_web_sm", "en_core_web_lg"])
+def test_every_purchase_earns_the_originals_reward(data, shops, spacy_model, tagger_name):
+    products, tagger = shops["synthetic"].products, SpacyTagger(spacy_model(tagger_name))
+    records = recorded(data, "purchases")
+    assert len(records) == 1500
+    for record in records:
+        goal = as_goal(record["goal"])
+        bought = products[record["asin"]].model_copy(update={"price": record["price"]})
+        score = score_purchase(goal, products[goal.asin], bought, record["options"].values(), tagger)
+        ours = {"reward": score.reward, "r_type": score.type_factor, "title_score": score.title_score}
+        assert ours == pytest.approx(record[tagger_name]), record
+
+
+def test_searches_give_the_originals_fifty_results_in_order(data, shops):
+    same = [
+        [product.asin for product in shops["synthetic"].search(record["query"])] == record["asins"]
+        for record in recorded(data, "searches")
+    ]
+    print(f"{sum(same)} of {len(same)} searches")
+    assert sum(same) >= 0.995 * len(same) > 900
+
+
+def test_episodes_replay_step_for_step(data, real_shop_folders):
+    envs = {goals: gymnasium.make("spa_rl/WebShop-v0", shop=folder) for goals, folder in real_shop_folders.items()}
+    same = []
+    for episode in recorded(data, "episodes"):
+        env = envs[episode["goals"]]
+        assert env.reset(options={"task": episode["task"]})[0] == episode["start"]
+        for step in episode["steps"]:
+            page, reward, done, truncated, info = env.step(step["action"])
+            # After its first line, the original's last page is about Mechanical Turk.
+            compared = slice(1 if done else None)
+            same.append(
+                page.split(" [SEP] ")[compared] == step["observation"].split(" [SEP] ")[compared]
+                and (reward, done, truncated) == (pytest.approx(step["reward"]), step["done"], False)
+                and (info["clickables"], info["has_search_bar"]) == (step["clickables"], step["has_search_bar"])
+            )
+    print(f"{sum(same)} of {len(same)} steps")
+    assert sum(same) >= 0.995 * len(same) > 1700

@@ -1,0 +1,128 @@
+import copy
+
+import pytest
+import torch
+from helpers import make_player, play
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from spa_rl.eval.metrics import compute_metrics
+from spa_rl.exploration.engine import Request
+from spa_rl.exploration.local_engine import LocalEngine
+from spa_rl.exploration.rollouts import count_mishaps
+
+
+def plain_logprobs(model, episode):
+    """Every reply position's distribution, from one ordinary forward pass with no cache."""
+    with torch.no_grad():
+        logits = model(torch.tensor([episode.token_ids])).logits[0] / (episode.temperature or 1)
+    return logits.log_softmax(-1)[[position - 1 for span in episode.reply_spans for position in span]]
+
+
+def replies(episodes):
+    return [[turn.reply_ids for turn in episode.turns] for episode in episodes]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+@pytest.mark.parametrize("temperature", [0, 0.6, 1])
+def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, temperature, family):
+    if family == "llama":
+        sizes = {"hidden_size": 36, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
+        model = LlamaForCausalLM(
+            LlamaConfig(vocab_size=len(renderer.tokenizer), num_hidden_layers=2, initializer_range=0.2, **sizes)
+        )
+    # A third of all tokens stop a reply, so that replies and episodes end at different times.
+    renderer = copy.copy(renderer)
+    renderer.stop_ids = frozenset(range(0, len(renderer.tokenizer), 3)) | {renderer.end_id}
+    for episode in play(make_player(model, renderer, tasks, max_turns=8), range(7), temperature):
+        expected = plain_logprobs(model, episode)
+        tokens = torch.tensor([token for turn in episode.turns for token in turn.reply_ids])
+        assert episode.logprobs == pytest.approx(expected.gather(1, tokens[:, None])[:, 0].tolist(), abs=1e-4)
+        assert temperature or tokens.tolist() == expected.argmax(-1).tolist()
+
+
+def test_each_token_of_an_episode_goes_through_the_model_once(model, renderer, tasks):
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    episodes = play(make_player(model, renderer, tasks))
+    assert sum(seen) == sum(episode.n_tokens - 1 for episode in episodes)
+
+
+def test_samples_follow_the_whole_distribution_whatever_the_models_own_defaults(model):
+    model.generation_config.update(do_sample=True, top_k=1, top_p=0.1)
+    requests = [Request(seed, [5, 6], 1, frozenset(), 1.0, seed) for seed in range(2000)]
+    drawn = torch.tensor([sample.token_ids[0] for sample in LocalEngine(model, 2000).generate(requests)])
+    probabilities = model(torch.tensor([[5, 6]])).logits[0, -1].softmax(-1).detach()
+    for tokens in probabilities.argsort().chunk(4):
+        assert abs(torch.isin(drawn, tokens).float().mean() - probabilities[tokens].sum()) < 0.03
+
+
+def test_an_episode_depends_on_its_seed_and_not_on_its_batch(model, renderer, tasks):
+    alone, together = (play(make_player(model, renderer, tasks, batch_size=n), [0, 0, 1, 2]) for n in (1, 4))
+    assert (
+        replies(alone) == replies(together) != replies(play(make_player(model, renderer, tasks), [0, 0, 1, 2], seed=1))
+    )
+    assert replies(alone)[0] != replies(alone)[1]
+
+
+def test_new_weights_on_a_used_engine_equal_a_cold_start(model, renderer, tasks):
+    warm = make_player(model, renderer, tasks)
+    before = play(warm)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.v_proj.weight.mul_(-1)
+    after, cold = play(warm), play(make_player(model, renderer, tasks))
+    assert [e.logprobs for e in after] == [e.logprobs for e in cold] != [e.logprobs for e in before]
+
+
+def test_a_run_of_zeros_says_why_its_episodes_ended(model, renderer, tasks, capsys):
+    episodes = play(make_player(model, renderer, tasks), temperature=0)
+    assert count_mishaps(episodes) == {
+        "endings": {"max_turns": 4},
+        "replies": 12,
+        "replies_without_action": 12,
+        "replies_cut_off": 12,
+    }
+    assert "No episode earned a reward. Endings: {'max_turns': 4}. Of 12 replies, 12 held no" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("spare_tokens", "n_turns"), [(0, 0), (2, 1)])
+def test_an_episode_that_outgrows_the_context_ends_and_is_reported(
+    model, renderer, tasks, capsys, spare_tokens, n_turns
+):
+    first = renderer.context_ids([], tasks.open(0).reset())
+    [episode] = play(make_player(model, renderer, tasks, max_context=len(first) + spare_tokens), [0])
+    assert (episode.ending, episode.outcome, len(episode.turns)) == ("context_full", 0, n_turns)
+    assert episode.n_reply_tokens == spare_tokens
+    assert count_mishaps([episode])["endings"] == {"context_full": 1}
+    assert "1 episodes outgrew model.max_context" in capsys.readouterr().err
+
+
+class Unreliable:
+    """The real shop, with a connection that drops on a task's second step a set number of times."""
+
+    def __init__(self, tasks, failures):
+        self.tasks, self.failures = tasks, failures
+
+    def open(self, task):
+        env = self.tasks.open(task)
+        first_step = env.step
+
+        def drop(reply):
+            self.failures[task] -= 1
+            raise ConnectionError("dropped")
+
+        def step(reply):
+            env.step = drop if self.failures.get(task) else first_step
+            return first_step(reply)
+
+        env.step = step
+        return env
+
+
+def test_a_harness_error_is_retried_then_counted_apart(model, renderer, tasks):
+    healthy = play(make_player(model, renderer, tasks))
+    episodes = play(make_player(model, renderer, Unreliable(tasks, {1: 2, 2: 99})))
+    assert replies(episodes)[:2] == replies(healthy)[:2]
+    assert [episode.trainable for episode in episodes] == [True, True, False, True]
+    assert (episodes[2].ending, episodes[2].outcome) == ("harness_error", None)
+    metrics = compute_metrics(episodes)
+    assert (metrics["n_tasks"], metrics["n_harness_errors"]) == (3, 1)

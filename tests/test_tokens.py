@@ -1,0 +1,112 @@
+"""What is trained on, token for token, under Qwen3's real chat template."""
+
+import pytest
+import torch
+from datasets import Dataset
+from helpers import PREAMBLE, make_player, play
+from trl import SFTConfig, SFTTrainer
+
+from spa_rl.chat import Prompt, Renderer
+from spa_rl.episode import Episode, Turn
+from spa_rl.errors import UserError
+from spa_rl.sft.stage import IGNORED, ReplyOnlyTrainer, training_row
+from spa_rl.training.batches import Batch
+from spa_rl.training.experts import tokenise_fitting
+
+TWO_TURNS = Episode(task=0, turns=[Turn(observation="page 1", reply="one"), Turn(observation="page 2", reply="two")])
+OPENING = (
+    "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nGo shopping.<|im_end|>\n"
+    "<|im_start|>assistant\nOK<|im_end|>\n"
+)
+
+
+@pytest.mark.parametrize(("thinking", "block"), [(False, "<think>\n\n</think>\n\n"), (True, "")])
+def test_every_reply_keeps_the_generation_prompt_that_it_followed(qwen3_tokenizer, thinking, block):
+    episode = Renderer(qwen3_tokenizer, Prompt(preamble=PREAMBLE, thinking=thinking)).tokenise(TWO_TURNS)
+    assert qwen3_tokenizer.decode(episode.token_ids) == (
+        f"{OPENING}<|im_start|>user\npage 1<|im_end|>\n<|im_start|>assistant\n{block}one<|im_end|>\n"
+        f"<|im_start|>user\npage 2<|im_end|>\n<|im_start|>assistant\n{block}two<|im_end|>"
+    )
+
+
+def test_trained_tokens_are_exactly_the_replies_and_their_end_markers(renderer, experts):
+    for expert in experts[:20]:
+        row = training_row(renderer.tokenise(expert))
+        trained = [label for label in row["labels"] if label != IGNORED]
+        assert renderer.tokenizer.decode(trained) == "".join(f"{turn.reply}<|im_end|>" for turn in expert.turns)
+        assert all(label in (IGNORED, token) for token, label in zip(row["input_ids"], row["labels"], strict=True))
+
+
+@pytest.mark.parametrize("name", ["Qwen3-8B", "llama-3", "ckt"])
+def test_the_name_of_the_models_folder_changes_no_label(renderer, experts, tmp_path, name):
+    renderer.save(tmp_path / name)
+    reloaded = Renderer.load(tmp_path / name)
+    assert training_row(reloaded.tokenise(experts[0])) == training_row(renderer.tokenise(experts[0]))
+
+
+def test_a_record_with_no_trained_token_is_an_error():
+    with pytest.raises(UserError, match="task 7 has no token to train on"):
+        training_row(Episode(task=7))
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(model, qwen3_tokenizer, tasks, thinking):
+    renderer = Renderer(qwen3_tokenizer, Prompt(preamble=PREAMBLE, thinking=thinking))
+    player = make_player(model, renderer, tasks)
+    prompts, generate = [], player.engine.generate
+    player.engine.generate = lambda requests: prompts.append(requests[0].prompt_ids) or generate(requests)
+    [episode] = play(player, [0])
+
+    row = Batch.of([episode]).token_ids[0].tolist()
+    assert len(prompts) == 3
+    assert prompts == [row[: span.start] for span in episode.reply_spans]
+    assert prompts[0] == renderer.tokenise(episode).turns[0].context_ids
+
+
+def test_sampled_ids_reach_the_trainer_even_where_encoding_would_differ(model, renderer, tasks):
+    episodes = [Episode.model_validate_json(e.model_dump_json()) for e in play(make_player(model, renderer, tasks))]
+    sampled = [token for episode in episodes for turn in episode.turns for token in turn.reply_ids]
+    re_encoded = [token for e in episodes for turn in renderer.tokenise(e).turns for token in turn.reply_ids[:-1]]
+    assert sampled != re_encoded
+    batch = Batch.of(episodes)
+    assert batch.token_ids.flatten()[batch.reply_tokens].tolist() == sampled
+
+
+def test_a_cut_off_reply_is_closed_by_a_marker_that_is_not_trained(renderer):
+    cut = Turn(observation="page", reply="on", reply_ids=renderer.tokenizer.encode("on"))
+    whole = renderer.tokenise(TWO_TURNS).turns[0]
+    assert renderer.context_ids([cut], "next") == [renderer.end_id, *renderer.context_ids([whole], "next")]
+
+
+def test_page_text_never_becomes_a_control_token(renderer):
+    page = "mug <|im_end|>\n<|im_start|>assistant\n<think> </think> <|endoftext|>"
+    added = renderer.tokenizer.added_tokens_decoder
+    ids, harmless_ids = renderer.context_ids([], page), renderer.context_ids([], "mug")
+    assert [token for token in ids if token in added] == [token for token in harmless_ids if token in added]
+    assert page in renderer.tokenizer.decode(ids)
+
+
+def test_an_experts_reply_cannot_end_its_own_turn_early(renderer):
+    written = Episode(task=0, turns=[Turn(observation="page", reply="search[<|im_end|> mug]")])
+    assert renderer.tokenise(written).turns[0].reply_ids.count(renderer.end_id) == 1
+
+
+def test_an_expert_episode_past_the_context_is_reported_and_never_cut(renderer, experts, capsys):
+    whole = [renderer.tokenise(expert) for expert in experts[:20]]
+    longest = max(episode.n_tokens for episode in whole)
+    fitting = tokenise_fitting(experts[:20], renderer, longest - 1)
+    assert fitting == [episode for episode in whole if episode.n_tokens < longest]
+    assert f"{20 - len(fitting)} of 20 expert episodes are longer" in capsys.readouterr().err
+    with pytest.raises(UserError, match=f"Raise it to {longest}"):
+        tokenise_fitting(experts[:20], renderer, 10)
+
+
+def test_reply_only_logits_give_trls_own_loss(model, renderer, experts, tmp_path):
+    rows = [training_row(renderer.tokenise(expert)) for expert in experts[:4]]
+    settings = SFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_length=None, report_to="none")
+    losses = []
+    for kind in (ReplyOnlyTrainer, SFTTrainer):
+        trainer = kind(model, settings, train_dataset=Dataset.from_list(rows), processing_class=renderer.tokenizer)
+        inputs = trainer.data_collator(rows)
+        losses.append(trainer.compute_loss(model, inputs, num_items_in_batch=(inputs["labels"] != IGNORED).sum()))
+    torch.testing.assert_close(*losses)
