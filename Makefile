@@ -3,7 +3,7 @@ BIN := .venv/bin
 SPA_RL_TEST_DATA ?= ../shared/data
 export SPA_RL_TEST_DATA
 
-.PHONY: install taggers demo test lint test-install
+.PHONY: install taggers demo test lint test-install test-backends environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
@@ -23,12 +23,25 @@ lint: install
 test-install: install
 	$(BIN)/pytest tests/install
 
+test-backends: .venv/.backends taggers
+	$(BIN)/pytest tests/backends
+
+# Needs uv. RL_train takes SPA's versions, so that what one writes the other reads.
+RESOLVE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_31
+environments:
+	$(RESOLVE) pyproject.toml requirements/SPA.in --output-file requirements/SPA.txt
+	$(RESOLVE) pyproject.toml --extra deepspeed --constraint requirements/SPA.txt --output-file requirements/RL_train.txt
+
 # The pins go in before the package, whose open ranges would take the newest torch.
 .venv/.installed: requirements/base.txt requirements/dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "spa-rl needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/dev.txt
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.backends: requirements/backends.txt .venv/.installed
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/backends.txt
 	touch $@
 
 # spaCy's models are not pip packages. conda-forge has them, and so does spaCy's own downloader.

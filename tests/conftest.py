@@ -1,34 +1,31 @@
-"""Shared fixtures. Every model, tokenizer and shop here is the real component, at a small size."""
+"""Shared fixtures. Every model, tokenizer and shop here is the real component, at a small size.
+
+torch is imported only by the fixtures that need it, so that `run_all.py` stays quick.
+"""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-import trl
-from helpers import PREAMBLE
-from transformers import Qwen3ForCausalLM
 
-from spa_rl.chat import Prompt, Renderer
 from spa_rl.cli import main
-from spa_rl.config import PretrainSettings
 from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.formats.experts import read_experts
-from spa_rl.pretrain.stage import tiny_config
-from spa_rl.pretrain.tokenizer import train_tokenizer
-
-
-def unavailable(reason):
-    """CI provides everything, so there a skip would hide a test that never ran."""
-    (pytest.fail if os.environ.get("SPA_RL_TEST_STRICT") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")
-def data():
+def unavailable():
+    """CI provides everything, so there a skip would hide a test that never ran."""
+    return pytest.fail if os.environ.get("SPA_RL_TEST_STRICT") else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def data(unavailable):
     folder = Path(os.environ.get("SPA_RL_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not (folder / "webshop-1k").is_dir():
         unavailable("WebShop's real data is absent. Point SPA_RL_TEST_DATA at it.")
@@ -36,7 +33,7 @@ def data():
 
 
 @pytest.fixture(scope="session")
-def spacy_model():
+def spacy_model(unavailable):
     def find(name):
         import spacy
 
@@ -75,12 +72,16 @@ def tasks(shop):
 
 @pytest.fixture(scope="session")
 def experts(shop_folder, tasks):
-    return list(read_experts(shop_folder / DEMONSTRATIONS_FILE, tasks))
+    return list(read_experts(shop_folder / DEMONSTRATIONS_FILE, tasks.read_dialogue))
 
 
 @pytest.fixture(scope="session")
 def qwen3_tokenizer(experts, tasks):
     """Qwen3's real chat template, and its think tokens, which are added but not special."""
+    import trl
+
+    from spa_rl.pretrain.tokenizer import train_tokenizer
+
     texts = [text for episode in experts[:100] for turn in episode.turns for text in (turn.observation, turn.reply)]
     tokenizer = train_tokenizer(texts, tasks.stock_phrases, 600)
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -90,16 +91,18 @@ def qwen3_tokenizer(experts, tasks):
 
 @pytest.fixture(scope="session")
 def renderer(qwen3_tokenizer):
+    from helpers import PREAMBLE
+
+    from spa_rl.chat import Prompt, Renderer
+
     return Renderer(qwen3_tokenizer, Prompt(preamble=PREAMBLE))
 
 
 @pytest.fixture
 def model(renderer):
-    """Untrained, with grouped key heads as in Qwen3-8B, and weights large enough for context to matter."""
-    config = tiny_config(PretrainSettings(hidden_size=32), renderer, 2048)
-    config.num_key_value_heads, config.initializer_range = 2, 0.2
-    torch.manual_seed(0)
-    return Qwen3ForCausalLM(config)
+    from helpers import untrained_model
+
+    return untrained_model(renderer)
 
 
 @pytest.fixture(scope="session")
@@ -121,5 +124,29 @@ def refused(capsys):
             main([str(argument) for argument in arguments])
         assert stop.value.code == 2
         return capsys.readouterr().err
+
+    return run
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch, capsys):
+    """Run one of the manual's Python commands in an empty folder, and return what it printed."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("SPA_") and not name.startswith("SPA_RL_")]:
+        monkeypatch.delenv(name)
+
+    def run(script, *flags, status=0, **variables):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", [script, *map(str, flags)])
+            for name, value in variables.items():
+                patch.setenv(name, str(value))
+            try:
+                runpy.run_path(str(Path(__file__).parents[1] / script), run_name="__main__")
+                ended = 0
+            except SystemExit as stop:
+                ended = stop.code
+        printed = "".join(capsys.readouterr())
+        assert ended == status, printed
+        return printed
 
     return run

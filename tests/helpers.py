@@ -1,15 +1,27 @@
 import json
 
-from spa_rl.config import RolloutSettings
+import torch
+from transformers import Qwen3ForCausalLM
+
+from spa_rl.config import PretrainSettings, RolloutSettings
 from spa_rl.episode import Message
 from spa_rl.exploration.local_engine import LocalEngine
 from spa_rl.exploration.rollouts import Player, in_task_order
+from spa_rl.pretrain.stage import tiny_config
 
 PREAMBLE = [
     Message(role="system", content="Be brief."),
     Message(role="user", content="Go shopping."),
     Message(role="assistant", content="OK"),
 ]
+
+
+def untrained_model(renderer, hidden_size=32, **options):
+    """With grouped key heads as in Qwen3-8B, and weights large enough for context to matter."""
+    config = tiny_config(PretrainSettings(hidden_size=hidden_size), len(renderer.tokenizer), 2048, renderer.end_id)
+    config.update({"num_key_value_heads": 2, "initializer_range": 0.2} | options)
+    torch.manual_seed(0)
+    return Qwen3ForCausalLM(config)
 
 
 def make_player(model, renderer, tasks, max_context=2048, **settings):
@@ -19,6 +31,28 @@ def make_player(model, renderer, tasks, max_context=2048, **settings):
 
 def play(player, tasks=range(4), temperature=1.0, seed=0, policy_version=0):
     return in_task_order(player.play(tasks, temperature, seed, policy_version))
+
+
+def generate(engine, requests):
+    samples = {}
+    for request in requests:
+        engine.submit(request)
+    while len(samples) < len(requests):
+        samples |= engine.collect()
+    for request in requests:
+        engine.release(request.key)
+    return [samples[request.key] for request in requests]
+
+
+def plain_logprobs(model, episode):
+    """Every reply position's distribution, from one ordinary forward pass with no cache."""
+    with torch.no_grad():
+        logits = model(torch.tensor([episode.token_ids])).logits[0] / (episode.temperature or 1)
+    return logits.log_softmax(-1)[[position - 1 for span in episode.reply_spans for position in span]]
+
+
+def replies(episodes):
+    return [[turn.reply_ids for turn in episode.turns] for episode in episodes]
 
 
 def load(path):

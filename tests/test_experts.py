@@ -4,7 +4,7 @@ import pytest
 from helpers import load
 
 from spa_rl.config import load_recipe
-from spa_rl.envs.splits import Splits
+from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.episode import read_episodes
@@ -37,10 +37,10 @@ def select(shop_folder, expert_file, out, recipe="smoke"):
 def test_there_is_one_value_for_each_real_action(records, experts, tasks, renderer, model, tmp_path, n_examples):
     examples = [message for record in records[1 : 1 + n_examples] for message in record["conversations"]]
     record = {"id": 0, "conversations": RULES + examples + records[0]["conversations"]}
-    [episode] = read_experts(written(tmp_path, [record]), tasks)
+    [episode] = read_experts(written(tmp_path, [record]), tasks.read_dialogue)
     assert episode == experts[0]
     model.save_pretrained(tmp_path / "model")
-    [values] = progress(new_estimator(tmp_path / "model", True), [renderer.tokenise(episode)])
+    [values] = progress(new_estimator(tmp_path / "model", model.dtype), [renderer.tokenise(episode)])
     assert len(values) == len(records[0]["conversations"]) // 2
 
 
@@ -50,7 +50,7 @@ def test_a_return_to_the_start_page_is_not_taken_for_the_end_of_an_example(tasks
     for action in ["click[Buy Now]", "search[tent]", "click[Back to Search]", "search[rug]"]:
         conversation += [{"from": "human", "value": page}, {"from": "gpt", "value": f"Action: {action}"}]
         page = env.step(f"Action: {action}").observation
-    [episode] = read_experts(written(tmp_path, [{"conversations": conversation}]), tasks)
+    [episode] = read_experts(written(tmp_path, [{"conversations": conversation}]), tasks.read_dialogue)
     assert len(episode.turns) == 4
 
 
@@ -60,7 +60,7 @@ def test_other_spellings_are_brought_to_the_live_form(records, experts, tasks, t
         message["value"] = text.replace("Thought: ", "Thought:\n").replace("\nAction: ", "\n\nAction: \n") + " "
     path = tmp_path / "experts.jsonl"
     path.write_text(json.dumps(records[0]) + "\r\n\r\n", encoding="utf-8-sig")
-    assert list(read_experts(path, tasks)) == experts[:1]
+    assert list(read_experts(path, tasks.read_dialogue)) == experts[:1]
 
 
 @pytest.mark.parametrize(
@@ -69,12 +69,12 @@ def test_other_spellings_are_brought_to_the_live_form(records, experts, tasks, t
 )
 def test_a_bad_record_is_named_by_file_and_position(records, tasks, tmp_path, conversation, message):
     with pytest.raises(UserError, match=rf"experts\.json, record 2: .*{message}"):
-        list(read_experts(written(tmp_path, [records[0], {"conversations": conversation}]), tasks))
+        list(read_experts(written(tmp_path, [records[0], {"conversations": conversation}]), tasks.read_dialogue))
 
 
 def test_splits_share_no_id_and_no_wording(real_shop_folders):
     shop = Shop(real_shop_folders["synthetic"])
-    splits = Splits.cut(WebShopTasks(shop), n_test=500, n_dev=200)
+    splits = Splits.cut(WebShopTasks(shop), test=range(500), n_dev=200)
     assert splits.test == list(range(500))
     assert set(splits.dev) <= set(range(500, 700)) and min(splits.train) >= 700
     wordings = [goal.instruction.partition(", and price lower")[0] for goal in shop.goals]
@@ -86,7 +86,7 @@ def test_splits_share_no_id_and_no_wording(real_shop_folders):
 
 def test_splits_that_leave_nothing_to_train_on_are_refused(tasks):
     with pytest.raises(UserError, match="too few to hold out"):
-        Splits.cut(tasks, n_test=len(tasks) - 50, n_dev=50)
+        Splits.cut(tasks, test=range(len(tasks) - 50), n_dev=50)
 
 
 @pytest.mark.parametrize(("ids", "left_out"), [({}, [2, 1, 0]), ({"id": None}, [0, 0, 3]), ({"id": 800}, [0, 0, 3])])
@@ -102,3 +102,23 @@ def test_the_real_expert_file_loses_its_48_test_tasks(data, real_shop_folders, t
     assert (counts["records"], counts["left_out_test"], counts["not_in_shop"]) == (600, 48, 0)
     assert len(kept) == 600 - 48 - counts["left_out_dev"] - counts["left_out_same_wording"]
     assert min(episode.task for episode in kept) >= 700
+
+
+def test_listed_tasks_give_splits_that_do_not_overlap(tasks):
+    splits = Splits.cut(tasks, test=[9, 2, 40], n_dev=4, train=[40, 1, 77, 5])
+    assert splits == Splits(test=[9, 2, 40], dev=[0, 3, 4, 6], train=[1, 77, 5], n_left_out=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a": 1}', "a JSON list"),
+        ('[1, "2"]', "a JSON list"),
+        ("[3, 1, 3]", "task 3 more than once"),
+        ("[10]", "has 10"),
+    ],
+)
+def test_a_bad_list_of_ids_is_refused(tmp_path, text, message):
+    (tmp_path / "ids.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_ids(tmp_path / "ids.json", n_tasks=10)

@@ -6,13 +6,14 @@ import torch
 from helpers import make_player, play
 from transformers import AutoModelForCausalLM
 
-from spa_rl.chat import Renderer
+from spa_rl.chat import Prompt
 from spa_rl.config import LoraSettings, ModelSettings, PpoSettings
 from spa_rl.ppo import objectives
 from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.training.batches import Batch
-from spa_rl.training.models import merge, prepare_for_training
+from spa_rl.training.merging import folded, merge
+from spa_rl.training.models import prepare_for_training
 from spa_rl.training.optimiser import trainable
 
 
@@ -141,8 +142,38 @@ def test_the_merged_model_equals_base_plus_adapter_and_not_the_base(model, rende
     policy.save(tmp_path / "adapter")
     renderer.save(tmp_path / "adapter")
 
-    merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "merged")
+    merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "merged", torch.float32, renderer)
     merged_logits = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(ids).logits
     torch.testing.assert_close(merged_logits, policy.adapted(ids).logits, atol=1e-4, rtol=0)
     assert (merged_logits - base_logits).abs().max() > 0.01
-    assert Renderer.load(tmp_path / "merged").prompt == renderer.prompt
+    assert Prompt.saved_in(tmp_path / "merged") == renderer.prompt
+
+
+def test_an_update_too_small_for_bf16_survives_the_merge(model):
+    policy = Policy(model.bfloat16(), LoraSettings(rank=4))
+    layers = [layer.mlp.up_proj for layer in model.model.layers]
+    for layer in layers:
+        layer.lora_B["default"].weight.data.normal_(std=1e-4)
+    weights = [layer.get_base_layer().weight for layer in layers]
+    before = torch.cat(weights).float()
+    update = torch.cat([layer.get_delta_weight("default") for layer in layers])
+
+    def surviving_share(after):
+        return ((after.float() - before) * update).sum() / update.square().sum()
+
+    assert surviving_share((before + update).bfloat16()) < 0.7
+    folded(policy.adapted)
+    assert 0.9 < surviving_share(torch.cat(weights)) < 1.1
+
+
+@pytest.mark.parametrize("policy_version", [0, 1], ids=["stored", "live"])
+def test_missing_probabilities_are_those_of_the_policy_that_sampled(policy, sample, policy_version):
+    stored = sample(temperature=0.7)
+    _, trainer = train(policy, stored, passes=5)
+    episodes = sample(temperature=0.7, policy_version=1) if policy_version else stored
+    recorded = {episode.task: episode.logprobs for episode in episodes}
+    for episode in episodes:
+        for turn in episode.turns:
+            turn.logprobs = []
+    for experience in trainer.assess(episodes):
+        assert experience.old_logprobs.tolist() == pytest.approx(recorded[experience.episode.task], abs=1e-4)

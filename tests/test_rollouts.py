@@ -2,24 +2,11 @@ import copy
 
 import pytest
 import torch
-from helpers import make_player, play
+from helpers import make_player, plain_logprobs, play, replies
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.eval.metrics import compute_metrics
-from spa_rl.exploration.engine import Request
-from spa_rl.exploration.local_engine import LocalEngine
 from spa_rl.exploration.rollouts import count_mishaps
-
-
-def plain_logprobs(model, episode):
-    """Every reply position's distribution, from one ordinary forward pass with no cache."""
-    with torch.no_grad():
-        logits = model(torch.tensor([episode.token_ids])).logits[0] / (episode.temperature or 1)
-    return logits.log_softmax(-1)[[position - 1 for span in episode.reply_spans for position in span]]
-
-
-def replies(episodes):
-    return [[turn.reply_ids for turn in episode.turns] for episode in episodes]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
@@ -45,23 +32,6 @@ def test_each_token_of_an_episode_goes_through_the_model_once(model, renderer, t
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     episodes = play(make_player(model, renderer, tasks))
     assert sum(seen) == sum(episode.n_tokens - 1 for episode in episodes)
-
-
-def test_samples_follow_the_whole_distribution_whatever_the_models_own_defaults(model):
-    model.generation_config.update(do_sample=True, top_k=1, top_p=0.1)
-    requests = [Request(seed, [5, 6], 1, frozenset(), 1.0, seed) for seed in range(2000)]
-    drawn = torch.tensor([sample.token_ids[0] for sample in LocalEngine(model, 2000).generate(requests)])
-    probabilities = model(torch.tensor([[5, 6]])).logits[0, -1].softmax(-1).detach()
-    for tokens in probabilities.argsort().chunk(4):
-        assert abs(torch.isin(drawn, tokens).float().mean() - probabilities[tokens].sum()) < 0.03
-
-
-def test_an_episode_depends_on_its_seed_and_not_on_its_batch(model, renderer, tasks):
-    alone, together = (play(make_player(model, renderer, tasks, batch_size=n), [0, 0, 1, 2]) for n in (1, 4))
-    assert (
-        replies(alone) == replies(together) != replies(play(make_player(model, renderer, tasks), [0, 0, 1, 2], seed=1))
-    )
-    assert replies(alone)[0] != replies(alone)[1]
 
 
 def test_new_weights_on_a_used_engine_equal_a_cold_start(model, renderer, tasks):

@@ -40,7 +40,7 @@ def test_trained_tokens_are_exactly_the_replies_and_their_end_markers(renderer, 
 @pytest.mark.parametrize("name", ["Qwen3-8B", "llama-3", "ckt"])
 def test_the_name_of_the_models_folder_changes_no_label(renderer, experts, tmp_path, name):
     renderer.save(tmp_path / name)
-    reloaded = Renderer.load(tmp_path / name)
+    reloaded = Renderer.load(tmp_path / name, Prompt.saved_in(tmp_path / name))
     assert training_row(reloaded.tokenise(experts[0])) == training_row(renderer.tokenise(experts[0]))
 
 
@@ -96,7 +96,7 @@ def test_an_expert_episode_past_the_context_is_reported_and_never_cut(renderer, 
     longest = max(episode.n_tokens for episode in whole)
     fitting = tokenise_fitting(experts[:20], renderer, longest - 1)
     assert fitting == [episode for episode in whole if episode.n_tokens < longest]
-    assert f"{20 - len(fitting)} of 20 expert episodes are longer" in capsys.readouterr().err
+    assert f"{20 - len(fitting)} of 20 episodes are longer" in capsys.readouterr().err
     with pytest.raises(UserError, match=f"Raise it to {longest}"):
         tokenise_fitting(experts[:20], renderer, 10)
 

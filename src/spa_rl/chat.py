@@ -26,6 +26,11 @@ class Prompt(BaseModel):
     preamble: list[Message]
     thinking: bool = False
 
+    @classmethod
+    def saved_in(cls, folder: Path) -> "Prompt | None":
+        path = folder / _PROMPT_FILE
+        return validate(cls, read_json(path), str(path)) if path.is_file() else None
+
 
 class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> None:
@@ -52,9 +57,10 @@ class Renderer:
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id} - {None})
 
     @classmethod
-    def load(cls, folder: Path) -> "Renderer":
-        path = folder / _PROMPT_FILE
-        return cls(AutoTokenizer.from_pretrained(folder), validate(Prompt, read_json(path), str(path)))
+    def load(cls, folder: Path, prompt: Prompt) -> "Renderer":
+        if not (folder / "tokenizer_config.json").is_file():
+            raise UserError(f"{folder} has no tokenizer. Name the folder of a whole model.")
+        return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), prompt)
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
@@ -71,13 +77,19 @@ class Renderer:
         return str(self.tokenizer.decode([token for token in reply_ids if token not in self.stop_ids]))
 
     def tokenise(self, written: Episode) -> Episode:
-        """Give token ids to an episode that was written as text, not sampled."""
+        """Give token ids to a recorded episode. Sampled ids are kept, if this tokenizer reads them as the replies."""
+        sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []
         for turn in written.turns:
-            reply = self.tokenizer.encode(turn.reply, add_special_tokens=False, split_special_tokens=True)
-            ids = {"context_ids": self.context_ids(turns, turn.observation), "reply_ids": [*reply, self.end_id]}
+            ids: dict[str, list[int]] = {"context_ids": self.context_ids(turns, turn.observation)}
+            if not sampled:
+                reply = self.tokenizer.encode(turn.reply, add_special_tokens=False, split_special_tokens=True)
+                ids |= {"reply_ids": [*reply, self.end_id], "logprobs": []}
             turns.append(turn.model_copy(update=ids))
         return written.model_copy(update={"turns": turns})
+
+    def _spells(self, ids: list[int], reply: str) -> bool:
+        return bool(ids) and self.reply_text(ids).strip() == reply.strip()
 
     def _render(self, *messages: Message) -> str:
         return str(

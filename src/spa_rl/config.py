@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -25,15 +25,18 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+def nearest_multiples(whole: int, part: int) -> str:
+    below = whole - whole % part
+    return " or ".join(str(value) for value in (below, below + part) if value)
+
+
 def _require_multiple(section: Section, whole_key: str, part_key: str) -> None:
     whole, part = getattr(section, whole_key), getattr(section, part_key)
     if whole % part:
-        below = whole - whole % part
-        nearest = " or ".join(str(value) for value in (below, below + part) if value)
         divisor = max(value for value in range(1, part) if whole % value == 0)
         raise ValueError(
             f"{whole_key} ({whole}) must be a multiple of {part_key} ({part}). "
-            f"Set {whole_key} to {nearest}, or {part_key} to {divisor}"
+            f"Set {whole_key} to {nearest_multiples(whole, part)}, or {part_key} to {divisor}"
         )
 
 
@@ -41,6 +44,13 @@ class ModelSettings(Section):
     name: str | None = None
     max_context: Size = 8192
     gradient_checkpointing: bool = False
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+
+
+class HardwareSettings(Section):
+    devices: Size = 1
+    gpu_gib: Positive | None = None
+    ram_gib: Positive | None = None
 
 
 class PromptSettings(Section):
@@ -51,16 +61,32 @@ class PromptSettings(Section):
 
 class ShopSettings(Section):
     path: Path | None = None
+    data: Path | None = None
+    goals: Literal["human", "synthetic"] = "human"
+    tagger: str = "en_core_web_sm"
     products: Size = 240
     seed: int = 0
     test_tasks: Size = 500
     dev_tasks: Size = 200
+    test_ids: Path | None = None
+    train_ids: Path | None = None
 
 
 class RolloutSettings(Section):
     max_turns: Size = 10
     max_reply_tokens: Size = 512
     batch_size: Size = 16
+    engine: Literal["local", "vllm"] = "local"
+
+
+class VllmSettings(Section):
+    urls: list[Annotated[str, Field(pattern=r"^https?://[^/]")]] = []
+    command: Annotated[list[str], Field(min_length=1)] = ["vllm", "serve"]
+    arguments: list[str] = []
+    gpu_share: Annotated[float, Field(gt=0, le=1)] = 0.9
+    episodes_per_server: Size = 48
+    ppo_servers: Size = 2
+    patience_seconds: Positive = 900
 
 
 class LoraSettings(Section):
@@ -75,6 +101,7 @@ class TrainingSettings(Section):
     micro_batch_size: Size = 1
     schedule: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
     warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.03
+    warmup_steps: Size | None = None
     weight_decay: Amount = 0.0
     max_grad_norm: Positive = 1.0
 
@@ -84,8 +111,22 @@ class TrainingSettings(Section):
         return self
 
 
+class ShardedSettings(TrainingSettings):
+    zero_stage: Count = 0
+    offload: Literal["none", "partial", "all"] = "none"
+
+    @model_validator(mode="after")
+    def _sharding_exists(self) -> Self:
+        if self.zero_stage not in (0, 2, 3):
+            raise ValueError("zero_stage must be 2 or 3, or 0 for no DeepSpeed")
+        if self.offload != "none" and not self.zero_stage:
+            raise ValueError("offload needs DeepSpeed. Set zero_stage to 2 or 3, or offload to none")
+        return self
+
+
 class PretrainSettings(TrainingSettings):
     learning_rate: Positive = 3e-3
+    copy_steps: Count = 400
     steps: Size = 1000
     layers: Size = 2
     hidden_size: Size = 96
@@ -101,7 +142,8 @@ class PretrainSettings(TrainingSettings):
         return self
 
 
-class SftSettings(TrainingSettings):
+class SftSettings(ShardedSettings):
+    offload: Literal["none", "all"] = "none"
     data: Path | None = None
     max_episodes: Size | None = None
     epochs: Size = 3
@@ -115,7 +157,7 @@ class ExploreSettings(Section):
     temperature: Positive = 1.0
 
 
-class PrmSettings(TrainingSettings):
+class PrmSettings(ShardedSettings):
     learning_rate: Positive = 3e-6
     epochs: Size = 1
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -128,9 +170,10 @@ class RewardSettings(Section):
     grounding_baseline: float = 1.0
     invalid_action_penalty: float = 0.0
     match_outcome: bool = True
+    max_episodes: Size | None = None
 
 
-class PpoSettings(TrainingSettings):
+class PpoSettings(ShardedSettings):
     learning_rate: Positive = 1e-5
     value_learning_rate: Positive = 1e-4
     stored_epochs: Count = 1
@@ -164,9 +207,11 @@ class Recipe(Section):
 
     seed: Count = 0
     model: ModelSettings = ModelSettings()
+    hardware: HardwareSettings = HardwareSettings()
     prompt: PromptSettings = PromptSettings()
     shop: ShopSettings = ShopSettings()
     rollout: RolloutSettings = RolloutSettings()
+    vllm: VllmSettings = VllmSettings()
     pretrain: PretrainSettings = PretrainSettings()
     sft: SftSettings = SftSettings()
     explore: ExploreSettings = ExploreSettings()
@@ -178,6 +223,14 @@ class Recipe(Section):
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
         return _flatten(self.model_dump(mode="json"))
+
+    def changed(self, values: Mapping[str, Any]) -> "Recipe":
+        """A copy with other values under some dotted keys."""
+        settings = self.model_dump(mode="json", exclude_none=True)
+        for key, value in values.items():
+            table, name = _table_of(settings, key)
+            table[name] = value
+        return _validated(settings, "The settings")
 
     def as_toml(self) -> str:
         # TOML has no null, and every key that may be None is None by default.
@@ -200,10 +253,24 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
         _require_known(key, str(path))
     for override in overrides:
         _apply(settings, override)
+    return _validated(settings, f"Recipe {name_or_path}")
+
+
+def _validated(settings: dict[str, Any], source: str) -> Recipe:
     try:
         return Recipe.model_validate(settings)
     except ValidationError as error:
-        raise UserError(f"Recipe {name_or_path}: {describe_invalid(error)}.") from error
+        raise UserError(f"{source}: {describe_invalid(error)}.") from error
+
+
+def _table_of(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The innermost table of a dotted key, and the key's name there."""
+    *tables, name = key.split(".")
+    for table in tables:
+        if not isinstance(settings.setdefault(table, {}), dict):
+            raise UserError(f"Cannot set {key}: the recipe gives {table} a plain value. Make it a table.")
+        settings = settings[table]
+    return settings, name
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:
@@ -211,11 +278,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     if not equals:
         raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as seed=1.")
     _require_known(key, "The command line")
-    *tables, name = key.split(".")
-    for table in tables:
-        if not isinstance(settings.setdefault(table, {}), dict):
-            raise UserError(f"Cannot set {key}: the recipe gives {table} a plain value. Make it a table.")
-        settings = settings[table]
+    settings, name = _table_of(settings, key)
     if not text:
         settings.pop(name, None)
     elif text.startswith(("[", "{", '"')):

@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to standard error, so that results can be piped."""
+"""Messages and progress bars. They go to standard error, so that results can be piped. Only rank 0 speaks."""
 
 import time
 from collections.abc import Iterable, Iterator, Sized
@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from rich import progress as bars
 from rich.console import Console
 
+from spa_rl import world
+
 Item = TypeVar("Item")
 
 _console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -14,7 +16,14 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def say(message: str, style: str | None = None) -> None:
-    _console.print(message, style=style)
+    if world.IS_MAIN:
+        _console.print(message, style=style)
+
+
+def complain(message: str) -> None:
+    """Once on each machine, since a file may be missing on just one."""
+    if world.LOCAL_RANK == 0:
+        _console.print(message, style="red")
 
 
 def warn(message: str) -> None:
@@ -27,8 +36,11 @@ def format_figures(figures: dict[str, Any]) -> str:
     )
 
 
-def track(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
+def track(items: Iterable[Item], label: str | None, total: int | None = None) -> Iterator[Item]:
     """Yield the items under a progress bar. A log file gets an occasional line instead."""
+    if label is None or not world.IS_MAIN:
+        yield from items
+        return
     if total is None and isinstance(items, Sized):
         total = len(items)
     if _console.is_terminal:

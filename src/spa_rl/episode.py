@@ -43,8 +43,11 @@ class Turn(BaseModel):
     context_ids: list[int] = []
     # Exactly as sampled: with the end marker, unless the reply was cut off.
     reply_ids: list[int] = []
+    # Empty where the sampler gave none that hold at its temperature. PPO then works them out.
     logprobs: list[float] = []
     cut_off: bool = False
+    # From showing the observation to the environment's answer.
+    seconds: float = 0.0
     grounding: Grounding | None = None
     progress: float | None = None
     reward: float | None = None
@@ -55,6 +58,8 @@ class Episode(BaseModel):
     task: int | None
     rollout: int = 0
     turns: list[Turn] = []
+    # What the last reply led to. No turn answers it.
+    last_observation: str | None = None
     ending: Ending = "finished"
     # The environment's final reward. None for a harness error, and for an expert record.
     outcome: float | None = None

@@ -1,13 +1,35 @@
-"""The one exception for a user's mistake."""
+"""The one exception for a user's mistake, and how a command ends."""
 
-from pydantic import ValidationError
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from spa_rl.console import complain
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class UserError(Exception):
     """Says what is wrong, where, and what to do. The command prints it and exits with status 2."""
 
 
-def describe_invalid(error: ValidationError) -> str:
+def run_command(command: Callable[[], object]) -> None:
+    """SIGTERM unwinds as Ctrl-C does, so that servers and ranks are stopped."""
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command()
+    except UserError as error:
+        complain(f"Error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def describe_invalid(error: "ValidationError") -> str:
     """Pydantic's findings as one line, each led by the field's path."""
     findings = []
     for finding in error.errors():

@@ -80,6 +80,18 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def write_json_whole(path: Path, value: Any) -> None:
+    """Compact, and under its name only when complete."""
+    draft = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w", encoding="utf-8") as stream:
+            json.dump(value, stream, ensure_ascii=False)
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another path.") from error
+
+
 def write_records(path: Path, records: Iterable[BaseModel]) -> None:
     with path.open("w", encoding="utf-8") as stream:
         for record in records:

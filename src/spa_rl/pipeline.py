@@ -8,13 +8,18 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from spa_rl import world
 from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say
 from spa_rl.errors import UserError
 from spa_rl.eval.compare import compare
 from spa_rl.files import digest, read_json, validate, whole_folder, write_json
+from spa_rl.launch import carry_out, dismiss, follow
+from spa_rl.planning.doctor import require_ready
 from spa_rl.run import Run, Summary
 from spa_rl.stages import Stage, plan
+from spa_rl.training import ranks
+from spa_rl.training.layout import TRAINERS
 
 _RECORD_FILE, _RECIPE_FILE, _COMPARISON_FILE = "stage.json", "recipe.toml", "comparison.json"
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
@@ -34,10 +39,23 @@ class _Record(BaseModel):
 
 def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: bool) -> dict[str, Any] | None:
     """Run every stage, or one command's. Returns the comparison once both evaluations are finished."""
-    run = Run(recipe, folder)
+    if world.LAUNCHED and command not in TRAINERS:
+        raise UserError("A launcher starts one trainer: sft, prm or ppo. Run any other command without it.")
+    ranks.join()
+    if not world.IS_MAIN:
+        follow()
+        return None
+    comparison = _lead(Run(recipe, folder), command, overwrite)
+    dismiss()
+    return comparison
+
+
+def _lead(run: Run, command: str | None, overwrite: bool) -> dict[str, Any] | None:
+    recipe, folder = run.recipe, run.folder
     current: dict[str, str] = {}  # The id of each stage whose result fits this recipe.
     obstacles: dict[str, str] = {}  # For each of the others, what the user must do first.
     stages = plan(recipe)
+    require_ready(run, [stage.name for stage in stages if command in (None, stage.command)])
     for stage in stages:
         if unmet := [obstacles[name] for name in stage.needs if name in obstacles]:
             obstacles[stage.name] = unmet[0]
@@ -76,6 +94,8 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
     if "inputs" in stage.settings:
         values |= {f"inputs.{key}": value for key, value in run.tasks.identity.items()}
         values["inputs.experts"] = digest(run.expert_file)
+        for name, path in (("test_ids", run.recipe.shop.test_ids), ("train_ids", run.recipe.shop.train_ids)):
+            values[f"inputs.{name}"] = path and digest(path)
     sections = tuple(f"{name}." for name in stage.settings)
     return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
 
@@ -103,7 +123,7 @@ def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
     say(stage.name, style="bold")
     started, stage_id = time.monotonic(), uuid.uuid4().hex
     with whole_folder(run.folder / stage.name) as out:
-        summary = stage.work(run, out)
+        summary = carry_out(stage, run, out)
         record = _Record(
             id=stage_id,
             made_from=made_from,

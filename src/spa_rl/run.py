@@ -2,14 +2,15 @@
 
 import hashlib
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from spa_rl.config import Recipe
 from spa_rl.envs.protocol import TaskSet
-from spa_rl.envs.splits import Splits
+from spa_rl.envs.splits import Splits, read_ids
+from spa_rl.envs.webshop.dialogue import RULES
 from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
@@ -28,14 +29,28 @@ def derive_seed(*parts: object) -> int:
 class Run:
     recipe: Recipe
     folder: Path
+    # Stages whose results lie outside `folder`, as the manual's do.
+    places: dict[str, Path] = field(default_factory=dict)
+
+    def path(self, stage: str) -> Path:
+        return self.places.get(stage, self.folder / stage)
 
     @cached_property
     def tasks(self) -> TaskSet:
-        return WebShopTasks(Shop(self._shop_folder))
+        return WebShopTasks(Shop(self.shop_folder))
 
     @cached_property
     def splits(self) -> Splits:
-        return Splits.cut(self.tasks, self.recipe.shop.test_tasks, self.recipe.shop.dev_tasks)
+        shop, n_tasks = self.recipe.shop, len(self.tasks)
+        test = read_ids(shop.test_ids, n_tasks) if shop.test_ids else range(min(shop.test_tasks, n_tasks))
+        return Splits.cut(self.tasks, test, shop.dev_tasks, shop.train_ids and read_ids(shop.train_ids, n_tasks))
+
+    def close_shop(self) -> None:
+        vars(self).pop("tasks", None)
+
+    @property
+    def rules(self) -> str:
+        return RULES if self.recipe.prompt.rules is None else self.recipe.prompt.rules
 
     @property
     def test_tasks(self) -> list[int]:
@@ -54,11 +69,11 @@ class Run:
 
     @property
     def base_model(self) -> str:
-        return self.recipe.model.name or str(self.folder / "base")
+        return self.recipe.model.name or str(self.path("base"))
 
     @property
     def expert_file(self) -> Path:
-        path = self.recipe.sft.data or self._shop_folder / DEMONSTRATIONS_FILE
+        path = self.recipe.sft.data or self.shop_folder / DEMONSTRATIONS_FILE
         if not path.is_file():
             raise UserError(f"There is no file of expert episodes at {path}. Name yours with sft.data=FILE.")
         return path
@@ -70,8 +85,8 @@ class Run:
         return random.Random(self.seed(purpose))
 
     @property
-    def _shop_folder(self) -> Path:
-        return self.recipe.shop.path or self.folder / "shop"
+    def shop_folder(self) -> Path:
+        return self.recipe.shop.path or self.path("shop")
 
 
 def _at_most(split: list[int], wanted: int | None, key: str) -> int:

@@ -7,16 +7,20 @@ from pathlib import Path
 
 from spa_rl.config import Recipe
 from spa_rl.envs.webshop.generator import generate_shop
+from spa_rl.envs.webshop.shop import import_shop
 from spa_rl.eval.stage import evaluate
 from spa_rl.exploration.stage import explore
 from spa_rl.ppo.stage import train_ppo
 from spa_rl.pretrain.stage import pretrain
-from spa_rl.prm.rewards import reward_exploration
+from spa_rl.prm.scoring import reward_exploration
 from spa_rl.prm.stage import train_estimator
 from spa_rl.run import Run, Summary
 from spa_rl.sft.stage import train_sft
-from spa_rl.training.experts import select_experts
-from spa_rl.training.models import check_model, merge
+from spa_rl.training.checks import check_model
+from spa_rl.training.experts import load_renderer, select_experts
+from spa_rl.training.hubs import fetch_model
+from spa_rl.training.merging import merge
+from spa_rl.training.models import compute_dtype
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,10 @@ def plan(recipe: Recipe) -> list[Stage]:
     shop = () if recipe.shop.path else ("shop",)
     base = () if recipe.model.name else ("base",)
     stored = ("rewards",) if recipe.ppo.stored_epochs else ()
-    rendering = ("seed", "prompt", "model.name", "model.max_context")
+    rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision")
     evaluation = ("eval", "rollout")
     stages = [
-        Stage("shop", "sft", _generate_shop, (), ("shop.products", "shop.seed")),
+        Stage("shop", "sft", _make_shop, (), ("shop.data", "shop.goals", "shop.tagger", "shop.products", "shop.seed")),
         Stage("experts", "sft", select_experts, shop, ("shop.test_tasks", "shop.dev_tasks", "inputs"), _check_tasks),
         Stage("base", "sft", pretrain, ("experts",), ("pretrain", *rendering)),
         Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering), _check_model),
@@ -58,6 +62,10 @@ def plan(recipe: Recipe) -> list[Stage]:
     return [stage for stage in stages if stage.name not in brought]
 
 
+def stage_named(recipe: Recipe, name: str) -> Stage:
+    return next(stage for stage in plan(recipe) if stage.name == name)
+
+
 def _check_tasks(run: Run) -> object:
     return run.test_tasks, run.dev_tasks, run.exploration_tasks, run.expert_file
 
@@ -66,15 +74,21 @@ def _check_model(run: Run) -> None:
     check_model(run.base_model, run.recipe)
 
 
-def _generate_shop(run: Run, out: Path) -> Summary:
-    return generate_shop(out, run.recipe.shop.products, run.recipe.shop.seed)
+def _make_shop(run: Run, out: Path) -> Summary:
+    settings = run.recipe.shop
+    if settings.data:
+        return import_shop(settings.data, out, settings.goals, settings.tagger, settings.seed).figures
+    return generate_shop(out, settings.products, settings.seed)
 
 
 def _merge_sft(run: Run, out: Path) -> Summary:
-    merge(run.base_model, run.folder / "sft", out)
-    return {}
+    return _merge(run, fetch_model(run.base_model), run.path("sft"), out)
 
 
 def _merge_ppo(run: Run, out: Path) -> Summary:
-    merge(run.folder / "sft_merged", run.folder / "ppo", out)
+    return _merge(run, run.path("sft_merged"), run.path("ppo"), out)
+
+
+def _merge(run: Run, base: Path, adapter: Path, out: Path) -> Summary:
+    merge(base, adapter, out, compute_dtype(run.recipe.model), load_renderer(run, adapter))
     return {}

@@ -6,23 +6,21 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError
 
 from spa_rl import __version__
-from spa_rl.cli import runs, shop
-from spa_rl.console import say
-from spa_rl.errors import UserError
+from spa_rl.cli import preparation, runs, shop
+from spa_rl.errors import run_command
 
 _app = App(name="spa-rl", help="Train and evaluate LLM agents on WebShop.", version=__version__)
 _app.command(runs.pipeline_command(None), name="run", help="Run every stage of a recipe, and compare.", sort_key=0)
 for _position, (_name, _help) in enumerate(runs.STAGE_COMMANDS.items(), 1):
     _app.command(runs.pipeline_command(_name), name=_name, help=_help, group="One stage", sort_key=_position)
 _app.command(runs.compare)
+_app.command(preparation.doctor)
+_app.command(preparation.download)
 _app.command(shop.app)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        _app(arguments, exit_on_error=False, result_action="return_value")
+        run_command(lambda: _app(arguments, exit_on_error=False, result_action="return_value"))
     except CycloptsError:
         sys.exit(2)  # cyclopts has said what was wrong.
-    except UserError as error:
-        say(f"Error: {error}", style="red")
-        sys.exit(2)

@@ -23,6 +23,10 @@ STAGE_COMMANDS = {
 Flag = Annotated[bool, Parameter(negative="")]
 
 
+def default_folder(recipe: str) -> Path:
+    return Path("runs") / Path(recipe).stem
+
+
 def pipeline_command(stage_command: str | None) -> Callable[..., None]:
     def command(
         recipe: str, /, *overrides: str, out: Path | None = None, overwrite: Flag = False, dry_run: Flag = False
@@ -31,7 +35,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         Parameters
         ----------
         recipe
-            A TOML file, or a name: smoke, demo or webshop-1k.
+            A TOML file, or a name: smoke, demo, webshop-1k or qwen3-8b.
         overrides
             Settings as key=value, such as seed=1 or ppo.live_rounds=20.
         out
@@ -45,7 +49,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         if dry_run:
             print(settings.as_toml(), end="")
             return
-        folder = out or Path("runs") / Path(recipe).stem
+        folder = out or default_folder(recipe)
 
         from spa_rl.pipeline import run_pipeline
 

@@ -33,8 +33,7 @@ def import_(
 
     with new_shop_folder(out) as folder:
         manifest = import_shop(data_dir, folder, goals, tagger, seed)
-    figures = {"products": manifest.n_products, "skipped": manifest.n_skipped_products, "tasks": manifest.n_goals}
-    say(f"Wrote {out}: {format_figures(figures)}")
+    say(f"Wrote {out}: {format_figures(manifest.figures)}")
 
 
 @app.command

@@ -17,7 +17,9 @@ def unparseable(action: str | None) -> Grounding:
     return Grounding(action=action, parseable=False, valid=False, score=0.0, reason="unparseable action")
 
 
-def ground(verb: str, argument: str, element_exists: bool, state_changed: bool) -> Grounding:
+def ground(verb: str, argument: str, element_exists: bool | None, state_changed: bool | None) -> Grounding:
+    """None is for what stored text cannot tell."""
+    valid = element_exists is not False
     dimensions = {
         "parseable": True,
         "element_exists": element_exists,
@@ -34,8 +36,8 @@ def ground(verb: str, argument: str, element_exists: bool, state_changed: bool) 
             "action": f"{verb}[{argument}]",
             "action_type": verb,
             "argument": argument,
-            "valid": element_exists,
-            "score": score if element_exists else min(score, _MISSING_ELEMENT_CAP),
-            "reason": "ok" if element_exists else "element does not exist on the current page",
+            "valid": valid,
+            "score": score if valid else min(score, _MISSING_ELEMENT_CAP),
+            "reason": "ok" if valid else "element does not exist on the current page",
         }
     )

@@ -31,10 +31,6 @@ class TaskSet(Protocol):
         """What must be equal for two results to be comparable."""
 
     @property
-    def rules(self) -> str:
-        """The default text of the preamble."""
-
-    @property
     def stock_phrases(self) -> Sequence[str]:
         """Fixed text of pages and replies. A tokenizer built for these tasks keeps each whole."""
 

@@ -1,9 +1,13 @@
 """Train, dev and test tasks. They share no id and no wording, and are the same in every process."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.errors import UserError
+from spa_rl.files import read_json
 
 
 @dataclass(frozen=True)
@@ -11,22 +15,37 @@ class Splits:
     test: list[int]
     dev: list[int]
     train: list[int]
+    # Would-be training tasks that are test tasks, or have the wording of a dev or test task.
+    n_left_out: int
 
     @classmethod
-    def cut(cls, tasks: TaskSet, n_test: int, n_dev: int) -> "Splits":
-        """Three ranges of ids. Two ids can ask for the same thing, so a later range loses such twins."""
-        ids = range(len(tasks))
-        test = list(ids[:n_test])
-        dev = _unlike(test, ids[n_test : n_test + n_dev], tasks)
-        train = _unlike(test + dev, ids[n_test + n_dev :], tasks)
-        if not dev or not train:
+    def cut(cls, tasks: TaskSet, test: Sequence[int], n_dev: int, train: Sequence[int] | None = None) -> "Splits":
+        """Dev is the first ids that neither list names. With no list for it, training takes the rest."""
+        named = {*test, *(train or ())}
+        rest = [task for task in range(len(tasks)) if task not in named]
+        dev = _unlike(test, rest[:n_dev], tasks)
+        candidates = rest[n_dev:] if train is None else train
+        kept = _unlike([*test, *dev], candidates, tasks)
+        if not dev or not kept:
             raise UserError(
-                f"The shop has {len(tasks)} tasks, too few to hold out {n_test} for test and {n_dev} for dev. "
+                f"The shop has {len(tasks)} tasks, too few to hold out {len(test)} for test and {n_dev} for dev. "
                 "Lower shop.test_tasks and shop.dev_tasks, or use a larger shop."
             )
-        return cls(test, dev, train)
+        return cls(list(test), dev, kept, len(candidates) - len(kept))
 
 
-def _unlike(held_out: list[int], candidates: range, tasks: TaskSet) -> list[int]:
-    twins = {twin for task in held_out for twin in tasks.tasks_matching(tasks.open(task).reset())}
+def read_ids(path: Path, n_tasks: int | None = None) -> list[int]:
+    ids = read_json(path)
+    if not (isinstance(ids, list) and ids and all(type(task) is int and task >= 0 for task in ids)):
+        raise UserError(f"{path} must hold a JSON list of task ids, such as [17, 4].")
+    if repeated := [task for task, count in Counter(ids).items() if count > 1]:
+        raise UserError(f"{path} lists task {repeated[0]} more than once. Remove the repeats.")
+    if n_tasks is not None and max(ids) >= n_tasks:
+        raise UserError(f"{path} lists task {max(ids)}, but the shop has {n_tasks}. Use the shop that it was made for.")
+    return ids
+
+
+def _unlike(held_out: Sequence[int], candidates: Sequence[int], tasks: TaskSet) -> list[int]:
+    """Two ids can ask for the same thing."""
+    twins = {twin for task in held_out for twin in (task, *tasks.tasks_matching(tasks.open(task).reset()))}
     return [task for task in candidates if task not in twins]

@@ -1,6 +1,6 @@
 """What the rollout loop asks of a sampler: token ids in, token ids out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,12 +20,18 @@ class Request:
 @dataclass(frozen=True)
 class Sample:
     token_ids: list[int]
-    # After temperature; at temperature 1 for a greedy request.
+    # After temperature, and at 1 for a greedy request. Empty if the engine cannot tell.
     logprobs: list[float]
 
 
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request]) -> list[Sample]: ...
+    # How many episodes may be in flight.
+    capacity: int
+
+    def submit(self, request: Request) -> None: ...
+
+    def collect(self) -> dict[Hashable, Sample]:
+        """Wait for at least one submitted request, if there is any. Returns the finished ones by key."""
 
     def release(self, key: Hashable) -> None:
         """The episode is over, and its cache may go."""

@@ -1,7 +1,7 @@
 """Batched sampling in this process. Each episode's cache is kept from one turn to the next."""
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -17,12 +17,17 @@ class LocalEngine:
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
         self._model = model
-        self._n_slots = n_slots
+        self.capacity = n_slots
         self._cache = SlotCache(n_slots)
         # For each live episode, its slot and how many of its tokens the slot holds.
         self._held: dict[Hashable, tuple[int, int]] = {}
+        self._submitted: list[Request] = []
 
-    def generate(self, requests: Sequence[Request]) -> list[Sample]:
+    def submit(self, request: Request) -> None:
+        self._submitted.append(request)
+
+    def collect(self) -> dict[Hashable, Sample]:
+        requests, self._submitted = self._submitted, []
         samples = [Sample([], []) for _ in requests]
         # A stream for each request, so that a reply does not depend on what shares its batch.
         streams = [random.Random(request.seed) for request in requests]
@@ -44,16 +49,16 @@ class LocalEngine:
                         del pending[row]
                     else:
                         pending[row] = Chunk(chunk.slot, chunk.end, [token])
-        return samples
+        return {request.key: sample for request, sample in zip(requests, samples, strict=True)}
 
     def release(self, key: Hashable) -> None:
         self._held.pop(key, None)
         if not self._held:
-            self._cache = SlotCache(self._n_slots)  # A trainer needs the memory back.
+            self._cache = SlotCache(self.capacity)  # A trainer needs the memory back.
 
     def _unseen_part(self, request: Request) -> Chunk:
         if request.key not in self._held:
-            free = set(range(self._n_slots)) - {slot for slot, _ in self._held.values()}
+            free = set(range(self.capacity)) - {slot for slot, _ in self._held.values()}
             self._held[request.key] = min(free), 0
         slot, n_cached = self._held[request.key]
         return Chunk(slot, n_cached, request.prompt_ids[n_cached:])

@@ -4,9 +4,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-
-from transformers import PreTrainedModel
 
 from spa_rl.chat import Renderer
 from spa_rl.config import RolloutSettings
@@ -14,9 +11,7 @@ from spa_rl.console import warn
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.episode import Ending, Episode, Turn
 from spa_rl.exploration.engine import Engine, Request, Sample
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.run import Run, Summary, derive_seed
-from spa_rl.training.models import load_model
+from spa_rl.run import Summary, derive_seed
 
 _ATTEMPTS = 3
 
@@ -28,6 +23,7 @@ class _Play:
     episode: Episode
     attempt: int = 1
     started: float = 0.0
+    shown: float = 0.0
     env: Env = field(init=False)
     observation: str = ""
     context_ids: list[int] = field(default_factory=list)
@@ -51,15 +47,6 @@ class Player:
     settings: RolloutSettings
     max_context: int
 
-    @classmethod
-    def of(cls, run: Run, model: PreTrainedModel, renderer: Renderer) -> "Player":
-        settings = run.recipe.rollout
-        return cls(LocalEngine(model, settings.batch_size), renderer, run.tasks, settings, run.recipe.model.max_context)
-
-    @classmethod
-    def load(cls, run: Run, model_folder: Path) -> "Player":
-        return cls.of(run, load_model(model_folder), Renderer.load(model_folder))
-
     def play(self, tasks: Iterable[int], temperature: float, seed: int, policy_version: int = 0) -> Iterator[Episode]:
         """Yield one episode for each entry, as they end. A repeated task gets the next rollout number."""
         waiting: deque[_Play] = deque()
@@ -70,13 +57,18 @@ class Player:
             rollouts[task] += 1
 
         playing: list[_Play] = []
+        moved: list[_Play] = []
         while waiting or playing:
-            while waiting and len(playing) < self.settings.batch_size:
+            while waiting and len(playing) < self.engine.capacity:
                 playing.append(self._begin(waiting.popleft()))
-            moving = [play for play in playing if not play.over]
-            samples = self.engine.generate([self._request(play, seed) for play in moving])
-            for play, sample in zip(moving, samples, strict=True):
-                self._advance(play, sample)
+                moved.append(playing[-1])
+            for play in moved:
+                if not play.over:
+                    self.engine.submit(self._request(play, seed))
+            samples = self.engine.collect()
+            moved = [play for play in playing if play in samples]
+            for play in moved:
+                self._advance(play, samples[play])
             for play in [play for play in playing if play.over]:
                 playing.remove(play)
                 self.engine.release(play)
@@ -98,7 +90,7 @@ class Player:
         return play
 
     def _show(self, play: _Play, observation: str) -> None:
-        play.observation = observation
+        play.observation, play.shown = observation, time.monotonic()
         play.context_ids = self.renderer.context_ids(play.episode.turns, observation)
         if play.episode.n_tokens + len(play.context_ids) >= self.max_context:
             play.end("context_full", 0.0)
@@ -130,9 +122,11 @@ class Player:
                 reply_ids=sample.token_ids,
                 logprobs=sample.logprobs,
                 cut_off=sample.token_ids[-1] not in self.renderer.stop_ids,
+                seconds=time.monotonic() - play.shown,
                 grounding=step.grounding,
             )
         )
+        play.episode.last_observation = step.observation
         if step.done:
             play.end("finished", step.reward)
         elif len(play.episode.turns) == self.settings.max_turns:

@@ -1,7 +1,10 @@
 """The SFT model with a new LoRA and a value head. With the adapter off, it is the reference."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from peft import get_peft_model
@@ -9,10 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from spa_rl.config import LoraSettings
-from spa_rl.episode import Episode
+from spa_rl import world
 from spa_rl.training.batches import Batch, apply_head
-from spa_rl.training.models import DEVICE, lora_config
+from spa_rl.training.models import lora_config, save_adapter
+from spa_rl.training.ranks import DEVICE
+
+if TYPE_CHECKING:
+    from spa_rl.config import LoraSettings
+    from spa_rl.episode import Episode
 
 
 class Policy(torch.nn.Module):
@@ -44,5 +51,6 @@ class Policy(torch.nn.Module):
             return self(episodes)[0]
 
     def save(self, folder: Path) -> None:
-        self.adapted.save_pretrained(folder)
-        save_file(self.value_head.state_dict(), folder / "value_head.safetensors")
+        save_adapter(self.adapted, folder)
+        if world.IS_MAIN:
+            save_file(self.value_head.state_dict(), folder / "value_head.safetensors")

@@ -1,19 +1,25 @@
 """The policy's backbone with a scalar head, read at each reply's last token."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
-from spa_rl.episode import Episode
+from spa_rl.errors import UserError
 from spa_rl.training.batches import Batch, apply_head
 from spa_rl.training.models import load_model
 
+if TYPE_CHECKING:
+    from spa_rl.episode import Episode
 
-def new_estimator(policy_folder: Path, all_weights_train: bool) -> PreTrainedModel:
-    model = load_model(policy_folder, AutoModelForTokenClassification, all_weights_train, num_labels=1)
+
+def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    model = load_model(policy_folder, dtype, AutoModelForTokenClassification, num_labels=1)
     # A random head would start with large errors, and undo what the backbone knows.
     for parameter in model.score.parameters():
         torch.nn.init.zeros_(parameter)
@@ -21,11 +27,24 @@ def new_estimator(policy_folder: Path, all_weights_train: bool) -> PreTrainedMod
     return model
 
 
-def load_estimator(folder: Path) -> PreTrainedModel:
-    return load_model(folder, AutoModelForTokenClassification)
+def load_estimator(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    model = load_model(folder, dtype, AutoModelForTokenClassification)
+    if model.config.architectures != [type(model).__name__]:
+        raise UserError(f"{folder} is a {model.config.architectures}, and has no trained head. Name an estimator.")
+    model.score.float()
+    return model
 
 
 def progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
     """For each episode, what each of its turns added to the final reward."""
     batch = Batch.of(episodes)
     return apply_head(model.score, batch.hidden_states(model)[batch.reply_ends])[:, 0].split(batch.turns_per_episode)
+
+
+def predictions(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
+    return torch.stack([turns.sum() for turns in progress(model, episodes)])
+
+
+def squared_error(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
+    predicted = predictions(model, episodes)
+    return (predicted - predicted.new_tensor([episode.outcome for episode in episodes])).square().sum()

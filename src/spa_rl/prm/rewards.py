@@ -1,18 +1,15 @@
 """Step rewards from progress and grounding."""
 
+import random
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from statistics import fmean
-
-import torch
-from transformers import PreTrainedModel
+from typing import TypeVar
 
 from spa_rl.config import RewardSettings
-from spa_rl.console import track
-from spa_rl.episode import Episode, Grounding, read_episodes, write_episodes
-from spa_rl.prm.estimator import load_estimator, progress
-from spa_rl.run import Run, Summary
-from spa_rl.training.batches import micro_batches
+from spa_rl.episode import Episode, Grounding
+
+Item = TypeVar("Item")
+
+_SAMPLE_SEED = 42
 
 
 def step_rewards(
@@ -30,28 +27,24 @@ def step_rewards(
     return rewards
 
 
-@torch.no_grad()
-def add_rewards(estimator: PreTrainedModel, batches: Iterable[Sequence[Episode]], settings: RewardSettings) -> None:
-    """Fill in each turn's `progress` and `reward`."""
-    for episodes in batches:
-        for episode, estimates in zip(episodes, progress(estimator, episodes), strict=True):
-            assert episode.outcome is not None
-            turn_progress = estimates.tolist()
-            checks = [turn.grounding for turn in episode.turns if turn.grounding]
-            rewards = step_rewards(turn_progress, checks, episode.outcome, settings)
-            for turn, added, reward in zip(episode.turns, turn_progress, rewards, strict=True):
-                turn.progress, turn.reward = added, reward
+def add_rewards(episodes: Iterable[Episode], settings: RewardSettings) -> None:
+    """Fill in each turn's `reward`, from its `progress` and `grounding`."""
+    for episode in episodes:
+        assert episode.outcome is not None
+        turn_progress = [turn.progress for turn in episode.turns if turn.progress is not None]
+        checks = [turn.grounding for turn in episode.turns if turn.grounding]
+        for turn, reward in zip(
+            episode.turns, step_rewards(turn_progress, checks, episode.outcome, settings), strict=True
+        ):
+            turn.reward = reward
 
 
-def reward_exploration(run: Run, out: Path) -> Summary:
-    episodes = [episode for episode in read_episodes(run.folder / "explore") if episode.trainable]
-    batches = track(micro_batches(episodes, run.recipe.prm.micro_batch_size), "scoring")
-    add_rewards(load_estimator(run.folder / "prm"), batches, run.recipe.rewards)
-    write_episodes(out, episodes)
-    return {
-        "episodes": len(episodes),
-        "mean_return": fmean(sum(episode.step_rewards) for episode in episodes),
-        "valid_actions": fmean(
-            turn.grounding.valid for episode in episodes for turn in episode.turns if turn.grounding
-        ),
-    }
+def sample_for_ppo(episodes: list[Item], settings: RewardSettings) -> list[Item]:
+    if settings.max_episodes is None or len(episodes) <= settings.max_episodes:
+        return episodes
+    return random.Random(_SAMPLE_SEED).sample(episodes, settings.max_episodes)
+
+
+def idling_pays(settings: RewardSettings) -> bool:
+    """Whether one more valid step adds to the return. A policy that samples its own episodes finds that out."""
+    return settings.grounding_weight * (1 - settings.grounding_baseline) > 0

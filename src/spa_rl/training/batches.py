@@ -1,17 +1,21 @@
 """Episodes as tensors. An episode is one row, and heads read only the positions that matter."""
 
+from __future__ import annotations
+
 import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from spa_rl.episode import Episode
-from spa_rl.training.models import DEVICE, USE_BF16
+from spa_rl.training.ranks import DEVICE
+
+if TYPE_CHECKING:
+    from spa_rl.episode import Episode
 
 Item = TypeVar("Item")
 
@@ -27,7 +31,7 @@ class Batch:
     turns_per_episode: list[int]
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "Batch":
+    def of(cls, episodes: Sequence[Episode]) -> Batch:
         rows = [episode.token_ids for episode in episodes]
         length = max(map(len, rows))
         spans = [
@@ -45,8 +49,7 @@ class Batch:
 
     def hidden_states(self, model: PreTrainedModel) -> Tensor:
         """`[episodes * length, hidden]`. No mask is needed: causal attention never sees the padding."""
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=USE_BF16):
-            return model.get_decoder()(input_ids=self.token_ids, use_cache=False).last_hidden_state.flatten(0, 1)
+        return model.get_decoder()(input_ids=self.token_ids, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def logprobs(
         self, model: PreTrainedModel, hidden: Tensor, positions: Tensor, temperature: Tensor | None = None

@@ -1,10 +1,11 @@
-"""Expert episodes made ready for training: held-out tasks removed, tokenised, and counted."""
+"""Recorded episodes made ready for training: held-out tasks removed, tokenised, and counted."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from spa_rl.chat import Prompt, Renderer
-from spa_rl.console import track, warn
+from spa_rl.console import say, track, warn
 from spa_rl.episode import Episode, Message, write_episodes
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
@@ -12,11 +13,19 @@ from spa_rl.run import Run, Summary
 
 
 def select_experts(run: Run, out: Path) -> Summary:
-    """Keep the records that are not about a dev or test task."""
+    kept, counts = leave_out_held_out(run, read_experts(run.expert_file, run.tasks.read_dialogue), run.expert_file)
+    write_episodes(out, kept)
+    splits = run.splits
+    sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
+    return {**counts, "tasks": sizes | {"overlap_left_out": splits.n_left_out}}
+
+
+def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Summary]:
+    """The recorded episodes that are not about a dev or test task, and the counts."""
     splits, kept = run.splits, []
     held_out = {*splits.test, *splits.dev}
     counts = Counter(records=0, left_out_test=0, left_out_dev=0, left_out_same_wording=0, not_in_shop=0)
-    for episode in read_experts(run.expert_file, run.tasks):
+    for episode in episodes:
         counts["records"] += 1
         by_wording = run.tasks.tasks_matching(episode.turns[0].observation)
         if episode.task in held_out:
@@ -28,20 +37,26 @@ def select_experts(run: Run, out: Path) -> Summary:
             counts["not_in_shop"] += not by_wording
             kept.append(episode)
     if not kept:
-        raise UserError(f"None of the {counts['records']} records in {run.expert_file} is on a training task.")
+        raise UserError(f"None of the {counts['records']} records in {source} is on a training task.")
     if counts["not_in_shop"]:
-        warn(f"{counts['not_in_shop']} expert records match no instruction of this shop. They are kept.")
-    write_episodes(out, kept)
-    sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
-    return {**counts, "kept": len(kept), "tasks": sizes | {"twins_left_out": len(run.tasks) - sum(sizes.values())}}
+        warn(f"{counts['not_in_shop']} records of {source} match no instruction of this shop. They are kept.")
+    return kept, {**counts, "kept": len(kept)}
 
 
 def build_prompt(run: Run) -> Prompt:
     settings = run.recipe.prompt
     preamble = [Message(role="system", content=settings.system)] if settings.system else []
-    if rules := run.tasks.rules if settings.rules is None else settings.rules:
-        preamble += [Message(role="user", content=rules), Message(role="assistant", content="OK")]
+    if run.rules:
+        preamble += [Message(role="user", content=run.rules), Message(role="assistant", content="OK")]
     return Prompt(preamble=preamble, thinking=settings.thinking)
+
+
+def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
+    """The model's tokenizer, with the prompt saved in the first of these folders that has one."""
+    prompt = next(filter(None, map(Prompt.saved_in, (*other_homes, model))), None)
+    if prompt is None:
+        say(f"  {model} has no saved prompt, so the recipe's is used.")
+    return Renderer.load(model, prompt or build_prompt(run))
 
 
 def tokenise_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
@@ -50,7 +65,7 @@ def tokenise_fitting(episodes: list[Episode], renderer: Renderer, max_context: i
     fitting = [episode for episode in tokenised if episode.n_tokens <= max_context]
     if len(fitting) < len(tokenised):
         problem = (
-            f"{len(tokenised) - len(fitting)} of {len(tokenised)} expert episodes are longer than "
+            f"{len(tokenised) - len(fitting)} of {len(tokenised)} episodes are longer than "
             f"model.max_context ({max_context} tokens)"
         )
         remedy = f"Raise it to {max(episode.n_tokens for episode in tokenised)} to keep all."

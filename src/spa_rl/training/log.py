@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from spa_rl import world
+
 
 def log_figures(folder: Path, **figures: Any) -> None:
-    with (folder / "log.jsonl").open("a", encoding="utf-8") as stream:
-        stream.write(json.dumps(figures) + "\n")
+    if world.IS_MAIN:
+        with (folder / "log.jsonl").open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(figures) + "\n")

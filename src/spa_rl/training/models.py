@@ -1,55 +1,45 @@
-"""Loading models, giving them LoRA, and merging it back."""
+"""Loading models, giving them LoRA, and saving what they learned."""
+
+from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from peft import LoraConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from spa_rl.chat import Renderer
-from spa_rl.config import LoraSettings, ModelSettings, Recipe
+from spa_rl import world
 from spa_rl.errors import UserError
+from spa_rl.training.optimiser import trainable
+from spa_rl.training.ranks import DEVICE
+from spa_rl.training.sharding import whole_weights
+
+if TYPE_CHECKING:
+    from spa_rl.config import LoraSettings, ModelSettings
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-USE_BF16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported()
 
-
-def check_model(name: str, recipe: Recipe) -> None:
-    """Refuse a model that cannot serve the recipe, without reading its weights."""
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        with torch.device("meta"):
-            estimator = AutoModelForTokenClassification.from_config(config)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot load the model {name} ({str(error).splitlines()[0]}). "
-            "Set model.name to the Hugging Face name or the folder of a chat model such as Qwen3."
-        ) from error
-    # The engine attends to the whole episode, so a sliding window is a limit too.
-    for limit in filter(None, (getattr(config, key, None) for key in ("max_position_embeddings", "sliding_window"))):
-        if recipe.model.max_context > limit:
-            raise UserError(f"{name} reads {limit} tokens. Lower model.max_context from {recipe.model.max_context}.")
-    layers = {
-        path.rpartition(".")[2]
-        for path, module in estimator.base_model.named_modules()
-        if isinstance(module, torch.nn.Linear)
-    }
-    for section, lora in (("sft", recipe.sft.lora), ("prm", recipe.prm.lora), ("ppo", recipe.ppo.lora)):
-        if lora and not (lora.modules and layers.issuperset(lora.modules)):
-            raise UserError(f"{section}.lora.modules is {lora.modules}. Choose from {name}'s: {sorted(layers)}.")
+def compute_dtype(settings: ModelSettings) -> torch.dtype:
+    bf16 = DEVICE.type == "cuda" if settings.precision == "auto" else settings.precision == "bf16"
+    return torch.bfloat16 if bf16 else torch.float32
 
 
 def load_model(
-    name: str | Path, kind: Any = AutoModelForCausalLM, all_weights_train: bool = False, **options: Any
+    name: str | Path,
+    dtype: torch.dtype,
+    kind: Any = AutoModelForCausalLM,
+    device: torch.device = DEVICE,
+    **options: Any,
 ) -> PreTrainedModel:
-    """Weights that train stay in fp32, since bf16 rounds a small update away."""
-    dtype = torch.bfloat16 if USE_BF16 and not all_weights_train else torch.float32
-    return kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options).to(DEVICE)
+    try:
+        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, use_safetensors=True, **options)
+    except OSError as error:
+        raise UserError(f"Cannot load the model {name} ({str(error).splitlines()[0]}). Check the path.") from error
+    return model.to(device)
 
 
 def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> None:
@@ -61,6 +51,10 @@ def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> Non
             module.attention_dropout = 0.0
     if settings.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
+    if compute_dtype(settings) == torch.bfloat16:
+        # Weights that train may be kept in fp32, since bf16 rounds a small update away.
+        decoder = model.get_decoder()
+        decoder.forward = torch.autocast(DEVICE.type, torch.bfloat16)(decoder.forward)
     model.train()
 
 
@@ -68,7 +62,10 @@ def lora_config(settings: LoraSettings, **options: Any) -> LoraConfig:
     return LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
 
 
-def merge(base: str | Path, adapter: Path, out: Path) -> None:
-    """Write a plain Hugging Face model, with the tokenizer and prompt that the adapter learned on."""
-    PeftModel.from_pretrained(load_model(base), adapter).merge_and_unload().save_pretrained(out)
-    Renderer.load(adapter).save(out)
+def save_adapter(model: PeftModel, folder: Path) -> None:
+    """Every rank calls this, and rank 0 writes."""
+    with whole_weights(trainable(model)):
+        if not all(parameter.isfinite().all() for parameter in trainable(model)):
+            raise UserError("Training diverged: the adapter's weights are not finite. Lower the learning rate.")
+        if world.IS_MAIN:
+            model.save_pretrained(folder, save_embedding_layers=False)

@@ -1,45 +1,140 @@
-"""One optimiser step over micro-batches, shared by every trainer that we write ourselves."""
+"""One optimiser step over micro-batches and ranks, shared by every trainer that we write ourselves."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import get_scheduler
+from torch.nn import Module
+from transformers import PreTrainedModel, get_scheduler
 
-from spa_rl.config import TrainingSettings
+from spa_rl import world
 from spa_rl.console import warn
+from spa_rl.training import ranks, sharding
+from spa_rl.training.streamed_adam import StreamedAdamW
+
+if TYPE_CHECKING:
+    from spa_rl.config import TrainingSettings
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 
 
 class Optimiser:
-    def __init__(self, groups: list[dict[str, Any]], settings: TrainingSettings, total_steps: int) -> None:
-        """`groups` are torch's parameter groups. Each is clipped apart, so none can throttle another."""
-        self._adam = torch.optim.AdamW(groups, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
-        # One step is added and taken at once, because warm-up starts from a rate of 0.
-        warmup = math.ceil(settings.warmup_share * total_steps)
-        self._schedule = get_scheduler(settings.schedule, self._adam, warmup, total_steps + 1)
-        self._adam.step()
-        self._schedule.step()
-        self._max_norm = settings.max_grad_norm
-        self.skipped_steps = 0
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        settings: TrainingSettings,
+        total_steps: int,
+        heads: Sequence[tuple[Module, float]] = (),
+    ) -> None:
+        """Each of `heads` has its own learning rate, is clipped apart from the model, and is never sharded."""
+        sharded = getattr(settings, "zero_stage", 0)
+        self._main = _Sharded(model, settings) if sharded else _Plain(model, settings, settings.learning_rate)
+        self._heads = [_Plain(head, settings, rate) for head, rate in heads]
+        warmup = settings.warmup_steps or math.ceil(settings.warmup_share * total_steps)
+        # Steps count from 1, because warm-up starts from a rate of 0.
+        self._rate_share = get_scheduler(settings.schedule, self._main.adam, warmup, total_steps + 1).lr_lambdas[0]
+        self._steps = self.skipped_steps = 0
 
-    def step(self, losses: Iterable[Tensor]) -> float:
-        """Descend the sum of the losses, and return it. Pass a generator, so one graph lives at a time."""
-        total = 0.0
-        for loss in losses:
-            loss.backward()
-            total += loss.item()
-        norms = [torch.nn.utils.clip_grad_norm_(group["params"], self._max_norm) for group in self._adam.param_groups]
-        if math.isfinite(total + float(sum(norms))):
-            self._adam.step()
-        else:
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {"skipped_steps": self.skipped_steps, **sharding.describe(self._main.engine)}
+
+    def step(self, parts: Sequence[Part], figures_of: Callable[[Part], dict[str, Tensor]]) -> dict[str, float]:
+        """Descend the sum of the parts' `loss` figures. Returns every figure, summed over the parts."""
+        own: Counter[str] = Counter()
+        dealt = ranks.deal(parts)
+        for number, (part, counts) in enumerate(dealt, 1):
+            self._main.expect(last=number == len(dealt))
+            figures = self._main.engine(figures_of, part)
+            # Ranks average their gradients, and we want the sum.
+            self._main.backward(figures["loss"] * (world.SIZE * counts))
+            own.update({name: figure.item() * counts for name, figure in figures.items()})
+
+        self._steps += 1
+        applied = True
+        for weights in (self._main, *self._heads):
+            for group in weights.adam.param_groups:
+                group["lr"] = weights.rate * self._rate_share(self._steps)
+            applied = applied and weights.update()
+        for head in self._heads:
+            head.adam.zero_grad()
+        if not applied:
             self.skipped_steps += 1
             warn("A loss or gradient was not finite, so that step left the weights alone.")
-        self._adam.zero_grad()
-        self._schedule.step()
-        return total
+        by_rank = ranks.gather(own)
+        return {name: sum(figures[name] for figures in by_rank) for name in own}
+
+    @torch.no_grad()
+    def read(self, work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
+        """`work` of each part, where it uses the model but does not train it."""
+        return ranks.share_out(lambda part: self._main.engine(work, part), parts, label)
 
 
-def trainable(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+class _Using(Module):
+    """DeepSpeed follows only what happens inside its module's `forward`. This one's runs any function."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[Part], Result], part: Part) -> Result:
+        return work(part)
+
+
+class _Plain:
+    """Every rank holds all the weights and all of Adam's state."""
+
+    def __init__(self, module: Module, settings: TrainingSettings, rate: float) -> None:
+        self.engine, self.rate, self._parameters = _Using(module), rate, trainable(module)
+        self.adam = torch.optim.AdamW(self._parameters, rate, weight_decay=settings.weight_decay, fused=True)
+        self._max_norm = settings.max_grad_norm
+
+    def expect(self, last: bool) -> None:
+        pass
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def update(self) -> bool:
+        if world.SIZE > 1:
+            for parameter in self._parameters:
+                assert parameter.grad is not None
+                torch.distributed.all_reduce(parameter.grad.div_(world.SIZE))
+        finite = bool(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm).isfinite())
+        if finite:
+            self.adam.step()
+        self.adam.zero_grad()
+        return finite
+
+
+class _Sharded:
+    def __init__(self, model: PreTrainedModel, settings: Any) -> None:
+        self.rate, dtype = settings.learning_rate, model.dtype
+        self.adam: torch.optim.Optimizer = (
+            StreamedAdamW(trainable(model), self.rate, settings.weight_decay, dtype)
+            if settings.offload == "partial"
+            else torch.optim.AdamW(trainable(model), self.rate, weight_decay=settings.weight_decay, fused=True)
+        )
+        self.engine, *_ = sharding.start_deepspeed().initialize(
+            model=_Using(model), optimizer=self.adam, config=sharding.deepspeed_config(settings, dtype)
+        )
+
+    def expect(self, last: bool) -> None:
+        self.engine.set_gradient_accumulation_boundary(last)
+
+    def backward(self, loss: Tensor) -> None:
+        self.engine.backward(loss, scale_wrt_gas=False)
+
+    def update(self) -> bool:
+        self.engine.step()
+        return bool(self.engine.was_step_applied())
+
+
+def trainable(module: Module) -> list[torch.nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]

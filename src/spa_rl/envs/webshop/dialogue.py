@@ -36,14 +36,15 @@ def instruction_on(page: str) -> str | None:
 
 def read_dialogue(messages: list[Message]) -> list[Turn]:
     """The turns of a recorded episode, less its preamble and examples, in the live form."""
-    spoken = [message for message in messages if message.role != "system"]
-    if any(message.role != ("user", "assistant")[position % 2] for position, message in enumerate(spoken)):
-        raise ValueError("its messages must alternate, the user's first")
-    texts = [message.content.replace("\r\n", "\n").strip() for message in spoken]
-    pages = [_RECORDED_PREFIX.sub("", text) for text in texts[::2]]
-    replies = [_LABEL.sub(r"\n\1: ", text).strip() for text in texts[1::2]]
+    pages, replies = spoken_texts(
+        [message.model_copy(update={"content": message.content.replace("\r\n", "\n")}) for message in messages]
+    )
+    pages = [bare_page(page) for page in pages]
+    replies = [_LABEL.sub(r"\n\1: ", reply).strip() for reply in replies]
 
-    start = _episode_start(pages, replies)
+    start = find_episode(pages, replies)
+    if start is None:
+        raise ValueError("it has no start page (`WebShop [SEP] Instruction: [SEP] ... [SEP] Search`)")
     # A closing page has no reply, and so makes no turn.
     pairs = list(zip(pages, replies, strict=False))[start:]
     if not pairs:
@@ -56,18 +57,32 @@ def read_dialogue(messages: list[Message]) -> list[Turn]:
     ]
 
 
-def _episode_start(pages: list[str], replies: list[str]) -> int:
+def spoken_texts(messages: list[Message]) -> tuple[list[str], list[str]]:
+    """The user's texts and the assistant's, trimmed."""
+    spoken = [message for message in messages if message.role != "system"]
+    if any(message.role != ("user", "assistant")[position % 2] for position, message in enumerate(spoken)):
+        raise ValueError("its messages must alternate, the user's first")
+    texts = [message.content.strip() for message in spoken]
+    return texts[::2], texts[1::2]
+
+
+def bare_page(observation: str) -> str:
+    return _RECORDED_PREFIX.sub("", observation)
+
+
+def find_episode(pages: list[str], replies: list[str]) -> int | None:
     """An example ends with a purchase, so the episode opens at the last start page after one."""
     starts = [position for position, page in enumerate(pages) if instruction_on(page) is not None]
     if not starts:
-        raise ValueError("it has no start page (`WebShop [SEP] Instruction: [SEP] ... [SEP] Search`)")
+        return None
     after_purchase = [
         position
         for position in starts[1:]
-        if position - 1 not in starts and split_action(find_action(replies[position - 1]) or "") == ("click", "buy now")
+        if pages[position - 1].endswith("Buy Now")
+        and split_action(find_action(replies[position - 1]) or "") == ("click", "buy now")
     ]
     return after_purchase[-1] if after_purchase else starts[0]
 
 
 def _live_form(page: str) -> str:
-    return NO_ACTION_NOTICE if page == _RECORDED_PREFIX.sub("", NO_ACTION_NOTICE) else OBSERVATION_PREFIX + page
+    return NO_ACTION_NOTICE if page == bare_page(NO_ACTION_NOTICE) else OBSERVATION_PREFIX + page

@@ -16,12 +16,22 @@ from spa_rl.envs.webshop.nouns import LexiconTagger, SpacyTagger, Tagger
 from spa_rl.envs.webshop.reward import Score, score_purchase
 from spa_rl.envs.webshop.search import SearchIndex
 from spa_rl.errors import UserError
-from spa_rl.files import digest, read_json, stream_records, validate, whole_folder, write_json, write_records
+from spa_rl.files import (
+    digest,
+    open_input,
+    read_json,
+    stream_records,
+    validate,
+    whole_folder,
+    write_json,
+    write_records,
+)
 
 GoalKind = Literal["human", "synthetic"]
 
 _MANIFEST = "shop.json"
 _PRODUCTS, _GOALS, _INDEX = _PARTS = "products.jsonl", "goals.jsonl", "index.npz"
+_RAM_PER_PRODUCT, _OFFICIAL_BYTES_PER_PRODUCT = 8000, 4600
 _REMEDY = "Make the shop with `spa-rl shop import` or `spa-rl shop generate`."
 
 
@@ -39,15 +49,16 @@ class Manifest(BaseModel):
     n_skipped_products: int
     n_goals: int
 
+    @property
+    def figures(self) -> dict[str, int]:
+        return {"products": self.n_products, "skipped": self.n_skipped_products, "tasks": self.n_goals}
+
 
 class Shop:
     """Read-only, and shared by every session of a process."""
 
     def __init__(self, folder: Path) -> None:
-        for name in (_MANIFEST, *_PARTS):
-            if not (folder / name).is_file():
-                raise UserError(f"{folder} is not a whole shop: {folder / name} is missing. {_REMEDY}")
-        self.manifest = validate(Manifest, read_json(folder / _MANIFEST), str(folder / _MANIFEST))
+        self.manifest = _read_manifest(folder)
         if digest(*(folder / name for name in _PARTS)) != self.manifest.checksum:
             raise UserError(f"The products, goals and index in {folder} do not belong together. {_REMEDY}")
         self.tagger = _load_tagger(self.manifest.tagger)
@@ -66,6 +77,38 @@ class Shop:
 
     def score(self, goal: Goal, bought: Product, chosen: Iterable[str]) -> Score:
         return score_purchase(goal, self.products[goal.asin], bought, chosen, self.tagger)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    for name in (_MANIFEST, *_PARTS):
+        if not (folder / name).is_file():
+            raise UserError(f"{folder} is not a whole shop: {folder / name} is missing. {_REMEDY}")
+    return validate(Manifest, read_json(folder / _MANIFEST), str(folder / _MANIFEST))
+
+
+def check_shop_folder(folder: Path) -> str:
+    """Without reading the catalogue."""
+    manifest = _read_manifest(folder)
+    _load_tagger(manifest.tagger)
+    return f"{manifest.n_products} products in {folder}"
+
+
+def check_official_files(data_dir: Path, goal_kind: GoalKind, tagger: str) -> str:
+    """Without reading them."""
+    products_path = catalogue.find_official_file(data_dir, catalogue.PRODUCTS_FILE)
+    catalogue.find_official_file(data_dir, catalogue.ATTRIBUTES_FILE)
+    if goal_kind == "human":
+        open_input(data_dir / catalogue.HUMAN_GOALS_FILE).close()
+    _load_tagger(tagger)
+    return str(products_path)
+
+
+def ram_when_open(folder: Path, data_dir: Path | None) -> int:
+    """An estimate in bytes, from the shop or else from the official files that it will be made of."""
+    if (folder / _MANIFEST).is_file():
+        return _read_manifest(folder).n_products * _RAM_PER_PRODUCT
+    files = data_dir.glob(catalogue.PRODUCTS_FILE.replace(".json", "*.json")) if data_dir else []
+    return sum(path.stat().st_size for path in files) // _OFFICIAL_BYTES_PER_PRODUCT * _RAM_PER_PRODUCT
 
 
 @contextmanager

@@ -51,7 +51,6 @@ class WebShopEnv:
 
 
 class WebShopTasks:
-    rules = dialogue.RULES
     stock_phrases = _STOCK_PHRASES
     read_dialogue = staticmethod(dialogue.read_dialogue)
 

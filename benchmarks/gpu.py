@@ -1,0 +1,244 @@
+"""Peak memory and speed of each trainer's step and of sampling, beside the plan that `spa-rl doctor` prints.
+
+    python benchmarks/gpu.py                          Qwen3-8B's shape with random weights, on one GPU capped at 40 GiB
+    python benchmarks/gpu.py --shape small            a model that fits a CPU
+    torchrun --nproc_per_node 4 benchmarks/gpu.py     the same under DeepSpeed, sharded as the recipe says
+
+It is offline, and needs torch, transformers, peft and accelerate. So its episodes and settings are plain namespaces.
+"""
+
+import argparse
+import ctypes
+import gc
+import json
+import random
+import re
+import sys
+import time
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace as Plain
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Qwen3Config
+
+SOURCE = Path(__file__).parents[1] / "src"
+sys.path.insert(0, str(SOURCE))
+
+from spa_rl import world
+from spa_rl.exploration.engine import Request
+from spa_rl.exploration.local_engine import LocalEngine
+from spa_rl.planning.memory import GIB, QWEN3_8B, Shape, Training, sampling
+from spa_rl.ppo.policy import Policy
+from spa_rl.ppo.trainer import PpoTrainer
+from spa_rl.prm.estimator import squared_error
+from spa_rl.sft.loss import IGNORED, summed_reply_loss
+from spa_rl.training import ranks, sharding
+from spa_rl.training.models import lora_config, prepare_for_training
+from spa_rl.training.optimiser import Optimiser, trainable
+
+SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 16_000}
+SHAPES = {"qwen3-8b": QWEN3_8B, "small": QWEN3_8B | SMALL | {"num_attention_heads": 4, "num_key_value_heads": 1}}
+RECIPE = tomllib.loads((SOURCE / "spa_rl" / "recipes" / "qwen3-8b.toml").read_text(encoding="utf-8"))
+MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TURNS, REPLY_SHARE, SAMPLED_TOKENS = 8, 1 / 8, 32
+ON_GPU = ranks.DEVICE.type == "cuda"
+
+# A job is ready to run. It has a step that returns the tokens it handled, and the planned bytes.
+Job = tuple[Callable[[], int], int]
+
+
+def settings_of(stage: str) -> Plain:
+    """The recipe's, with two micro-batches a rank, so that gradients accumulate."""
+    unstated = {"schedule": "cosine", "warmup_steps": None, "warmup_share": 0, "weight_decay": 0, "max_grad_norm": 1}
+    unstated |= {"offload": "none", "value_learning_rate": 1e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip": 0.2}
+    values = unstated | RECIPE[stage] | {"batch_size": 2 * world.SIZE, "passes": 1}
+    values["lora"] = Plain(**values["lora"], modules=MODULES) if "lora" in values else None
+    return Plain(**values if world.LAUNCHED else values | {"zero_stage": 0, "offload": "none"})
+
+
+def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
+    turn, reply = tokens // TURNS, int(tokens // TURNS * REPLY_SHARE)
+    return [
+        Plain(
+            token_ids=random.Random(number).choices(range(config.vocab_size), k=tokens),
+            reply_spans=[range(end - reply, end) for end in range(turn, tokens + 1, turn)],
+            turns=[Plain(reply_ids=[0] * reply)] * TURNS,
+            n_tokens=tokens,
+            n_reply_tokens=reply * TURNS,
+            step_rewards=[0.1] * TURNS,
+            outcome=0.8,
+            temperature=1.0,
+            policy_version=1,
+            logprobs=[],
+        )
+        for number in range(2 * world.SIZE)
+    ]
+
+
+def random_model(config: Qwen3Config, kind: Any = AutoModelForCausalLM) -> Any:
+    with ranks.DEVICE:
+        model = kind.from_config(config, dtype=torch.bfloat16)
+    prepare_for_training(model, Plain(**RECIPE["model"]))
+    return model
+
+
+def plan(config: Qwen3Config, tokens: int, settings: Plain, with_logits: bool) -> Training:
+    replies = int(tokens * REPLY_SHARE) * with_logits
+    sharded = settings.zero_stage, settings.offload, world.SIZE
+    return Training(Shape.of(config, 2), tokens, replies, settings.lora, True, *sharded)
+
+
+def planned_bytes(training: Training) -> int:
+    return training.device if ON_GPU else training.device + training.host
+
+
+def sft(config: Qwen3Config, tokens: int) -> Job:
+    settings, episodes, model = settings_of("sft"), random_episodes(config, tokens), random_model(config)
+    get_peft_model(model, lora_config(settings.lora, lora_dropout=settings.lora_dropout))
+    optimiser = Optimiser(model, settings, 100)
+
+    def loss(episode: Plain) -> dict[str, torch.Tensor]:
+        ids = torch.tensor([episode.token_ids], device=ranks.DEVICE)
+        labels = torch.full_like(ids, IGNORED)
+        for span in episode.reply_spans:
+            labels[:, span.start : span.stop] = ids[:, span.start : span.stop]
+        return {"loss": summed_reply_loss(model, ids, labels) / episode.n_reply_tokens}
+
+    def step() -> int:
+        optimiser.step(episodes, loss)
+        return tokens * len(episodes)
+
+    return step, planned_bytes(plan(config, tokens, settings, with_logits=True))
+
+
+def estimator(config: Qwen3Config, tokens: int) -> Job:
+    settings, episodes = settings_of("prm"), random_episodes(config, tokens)
+    model = random_model(config, AutoModelForTokenClassification)
+    if world.LAUNCHED:
+        optimiser = Optimiser(model, settings, 100)
+        planned = planned_bytes(plan(config, tokens, settings, with_logits=False))
+    else:
+        # One card cannot hold the optimiser of all the weights. This is a rank's passes, with each gradient
+        # dropped where ZeRO-2 would send it away.
+        for parameter in trainable(model):
+            parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+        training = Training(Shape.of(config, 2), tokens, 0, None, True, zero_stage=2)
+        planned = training.weights + training.passes
+
+    def step() -> int:
+        if world.LAUNCHED:
+            optimiser.step(episodes, lambda episode: {"loss": squared_error(model, [episode])})
+        else:
+            for episode in episodes:
+                squared_error(model, [episode]).backward()
+        return tokens * len(episodes)
+
+    return step, planned
+
+
+def ppo(config: Qwen3Config, tokens: int) -> Job:
+    """A round of one pass: values, the reference, and the update."""
+    settings, episodes = settings_of("ppo"), random_episodes(config, tokens)
+    trainer = PpoTrainer(Policy(random_model(config), settings.lora), settings, 100, random.Random(0))
+
+    def step() -> int:
+        trainer.train_round(episodes)
+        return tokens * len(episodes)
+
+    return step, planned_bytes(plan(config, tokens, settings, with_logits=True))
+
+
+def sample(config: Qwen3Config, tokens: int) -> Job:
+    """The local engine, through episodes that grow to the full length. It counts sampled tokens alone."""
+    n_episodes, turn = RECIPE["rollout"]["batch_size"], tokens // TURNS
+    engine, pages = LocalEngine(random_model(config), n_episodes), random_episodes(config, tokens)[0].token_ids
+    reply = min(SAMPLED_TOKENS, int(turn * REPLY_SHARE))
+
+    def step() -> int:
+        prompts: dict[Any, list[int]] = {key: [] for key in range(n_episodes)}
+        for _ in range(TURNS):
+            for key in prompts:
+                prompts[key] = prompts[key] + pages[: turn - reply]
+                engine.submit(Request(key, prompts[key], reply, frozenset(), 1.0, key))
+            for key, drawn in engine.collect().items():
+                prompts[key] = prompts[key] + drawn.token_ids
+        for key in prompts:
+            engine.release(key)
+        return n_episodes * TURNS * reply
+
+    shape = Shape.of(config, 2)
+    return step, shape.parameters() * shape.width + sampling(shape, n_episodes, tokens, turn)
+
+
+def memory_now_and_peak() -> tuple[int, int]:
+    """Tensors on a GPU, or this process's resident memory. Reading starts a new peak."""
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        figures = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return figures
+    ctypes.CDLL(None).malloc_trim(0)
+    status = dict(re.findall(r"(VmRSS|VmHWM):\s+(\d+)", Path("/proc/self/status").read_text()))
+    Path("/proc/self/clear_refs").write_text("5")
+    return int(status["VmRSS"]) * 1024, int(status["VmHWM"]) * 1024
+
+
+def measure(job: Callable[[Qwen3Config, int], Job], config: Qwen3Config, tokens: int, steps: int) -> dict[str, Any]:
+    before, _ = memory_now_and_peak()
+    step, planned = job(config, tokens)
+    rates = []
+    for _ in range(1 + steps):
+        started = time.perf_counter()
+        handled = step()
+        if ON_GPU:
+            torch.cuda.synchronize()
+        rates.append(handled / (time.perf_counter() - started))
+    peak = memory_now_and_peak()[1] - before
+    return {
+        "planned_gib": round(planned / GIB, 3),
+        "measured_gib": round(peak / GIB, 3),
+        "plan_over_measured": round(planned / peak, 3),
+        "tokens_a_second": round(median(rates[1:]), 1),
+    }
+
+
+def main() -> None:
+    jobs = {"sft": sft, "estimator": estimator, "ppo": ppo, "sampling": sample}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--cap-gib", type=float, default=40)
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
+    flags = parser.parse_args()
+    if ON_GPU:
+        card = torch.cuda.get_device_properties(ranks.DEVICE)
+        torch.cuda.set_per_process_memory_fraction(min(flags.cap_gib * GIB / card.total_memory, 1.0), ranks.DEVICE)
+    elif flags.shape != "small":
+        parser.error("torch sees no GPU. Use --shape small on a CPU.")
+    else:
+        ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor leaves resident memory at once.
+    if world.LAUNCHED:
+        sharding.start_deepspeed()
+
+    config = Qwen3Config(**SHAPES[flags.shape], num_labels=1)
+    speck = Qwen3Config(**SHAPES["small"] | {"num_hidden_layers": 1, "vocab_size": 64}, num_labels=1)
+    for name in flags.jobs:
+        line = {"job": name, "device": card.name if ON_GPU else "CPU", "ranks": world.SIZE, "tokens": flags.tokens}
+        jobs[name](speck, 64)[0]()  # Code that loads on first use is not the model's memory.
+        try:
+            line |= measure(jobs[name], config, flags.tokens, flags.steps)
+        except torch.OutOfMemoryError:
+            line["error"] = f"out of memory under {flags.cap_gib:g} GiB"
+        if world.IS_MAIN:
+            print(json.dumps(line), flush=True)
+
+
+if __name__ == "__main__":
+    main()

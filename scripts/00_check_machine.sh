@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Step 0: what this machine has. Step 4 checks it against the recipe.
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+df -h .
+free -g
+if ! nvidia-smi --id="$SPA_GPUS" --query-gpu=index,name,memory.total,memory.used,driver_version --format=csv; then
+    [[ "${SPA_RECIPE:-qwen3-8b}" != qwen3-8b ]] ||
+        fail "nvidia-smi cannot see GPUs $SPA_GPUS. Set SPA_GPUS, or choose a recipe for CPUs with SPA_RECIPE."
+    echo "No GPU, so ${#GPU_LIST[@]} CPU processes will do the work."
+fi
+verify

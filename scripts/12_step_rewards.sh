@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Step 12: step rewards from progress and grounding.
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+use_environment SPA
+require 11 "$SCORED"
+python "$ROOT/prm/rl_data_org.py" "$@"
+verify "$TRAINING_FILE"

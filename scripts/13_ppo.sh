@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Step 13: PPO.
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+# Live rounds start vLLM, which only SPA has.
+vllm="$(environment_folder SPA)/bin/vllm"
+use_environment RL_train SPA
+[[ ! -x "$vllm" ]] || export SPA_SET="'vllm.command=[\"$vllm\", \"serve\"]' ${SPA_SET:-}"
+
+require 06 "$SFT_MERGED/config.json"
+require 12 "$TRAINING_FILE"
+bash "$ROOT/ppo/train_ppo_qwen3_8b.sh" "$@"
+verify "$(python -m spa_rl.manual print_checkpoint)/adapter_model.safetensors"

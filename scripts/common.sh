@@ -1,0 +1,61 @@
+# Sourced by the numbered scripts: environments, and checks before and after a step.
+source "$(dirname "${BASH_SOURCE[0]}")/settings.sh"
+
+export SPA_MODEL="${SPA_MODEL:-$SPA_WORK/models/Qwen3-8B}"
+SFT=ckt/qwen3_8b_webshop_sft
+SFT_MERGED=ckt/qwen3_8b_webshop_sft_merged
+PRM=ckt/qwen3_8b_webshop_prm
+MERGED=ckt/qwen3_8b_webshop_merged
+EXPLORED=exploration/webshop/exploration_outputs
+SCORED=prm/exploration_inference_results_webshop.json
+TRAINING_FILE=prm/sampled_data_rl_training_webshop_qwen3.json
+BASELINE=eval/webshop_eval_qwen3_baseline
+FINAL=eval/webshop_eval_qwen3
+
+CONDA="${SPA_CONDA:-$(command -v "${CONDA_EXE:-conda}" || command -v micromamba || echo none)}"
+
+fail() {
+    echo "Error: $*" >&2
+    exit 2
+}
+
+# require STEP FILE...: the files that an earlier step makes.
+require() {
+    local step="$1" file
+    shift
+    for file; do [[ -s "$file" ]] || fail "$file is missing in $SPA_WORK. Run scripts/${step}_*.sh first."; done
+}
+
+# verify FILE...: what this step should have made.
+verify() {
+    local file
+    for file; do [[ -s "$file" ]] || fail "The step ended without making $file. Read its messages above."; done
+    echo "Done: $(basename "$0" .sh)"
+}
+
+environment_folder() {
+    [[ "$CONDA" == none ]] || "$CONDA" env list | awk -v name="$1" '$1 == name { print $NF; exit }'
+}
+
+# activate NAME...: the first of these conda environments that exists. With none, the current Python or `.venv`.
+activate() {
+    local name folder
+    for name; do
+        folder="$(environment_folder "$name")"
+        [[ -n "$folder" ]] || continue
+        set +u # Activation scripts read unset variables.
+        if [[ "$CONDA" == *micromamba ]]; then
+            eval "$("$CONDA" shell hook --shell bash)" && micromamba activate "$folder"
+        else
+            eval "$("$CONDA" shell.bash hook)" && conda activate "$folder"
+        fi
+        set -u
+        return
+    done
+    command -v spa-rl >/dev/null || PATH="$ROOT/.venv/bin:$PATH"
+}
+
+use_environment() {
+    activate "$@"
+    command -v spa-rl >/dev/null || fail "spa-rl is not installed here. Run scripts/02_create_environments.sh first."
+}

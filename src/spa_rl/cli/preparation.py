@@ -1,0 +1,51 @@
+"""Commands for before a run."""
+
+import json as json_module
+import sys
+from pathlib import Path
+
+from spa_rl.cli.runs import Flag, default_folder
+from spa_rl.config import load_recipe
+
+
+def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag = False) -> None:
+    """Check this machine against a recipe, and plan each stage's memory. The status is 2 if anything is amiss.
+
+    Parameters
+    ----------
+    recipe
+        A TOML file, or a name such as qwen3-8b.
+    overrides
+        Settings as key=value.
+    out
+        The run's folder, whose disk is checked.
+    json
+        Print JSON.
+    """
+    settings = load_recipe(recipe, overrides)
+
+    from spa_rl.planning.doctor import examine, show
+    from spa_rl.run import Run
+
+    report = examine(Run(settings, out or default_folder(recipe)))
+    if json:
+        print(json_module.dumps(report, indent=2))
+    else:
+        show(report)
+    if not report["ok"]:
+        sys.exit(2)
+
+
+def download(name: str, /, *, out: Path) -> None:
+    """Download a model into a folder. Run it again to resume.
+
+    Parameters
+    ----------
+    name
+        A Hugging Face name, fetched from HF_ENDPOINT if that is set, or modelscope:OWNER/NAME.
+    out
+        The folder, which model.name can then name.
+    """
+    from spa_rl.training.hubs import fetch_model
+
+    print(fetch_model(name, into=out))

@@ -1,0 +1,139 @@
+"""Steps 10 and 11."""
+
+from pathlib import Path
+from typing import Any
+
+from spa_rl.console import say, warn
+from spa_rl.episode import Episode
+from spa_rl.errors import UserError
+from spa_rl.files import write_json_whole
+from spa_rl.formats.manual import Dialogue, extras, messages_of, read_dialogues, turn_list
+from spa_rl.manual import workspace
+from spa_rl.prm.validation import regression_errors, split_by_task, task_key
+from spa_rl.run import Run, Summary
+
+_KEYS = {"epochs": "prm.epochs", "warmup_steps": "prm.warmup_steps", "learning_rate": "prm.learning_rate"}
+
+
+def train_estimator() -> None:
+    parser = workspace.new_parser("Train the progress estimator.")
+    workspace.add_recipe_flags(parser, _KEYS)
+    parser.add_argument("--model_path", default=str(workspace.PLACES["sft_merged"]))
+    parser.add_argument("--train_path", type=Path, default=workspace.EXPLORATION)
+    parser.add_argument("--val_path", type=Path, default=workspace.VALIDATION)
+    parser.add_argument("--output_dir", type=Path, default=workspace.PLACES["prm"])
+    parser.add_argument("--batch_size", type=int, help="episodes in one GPU's pass")
+    parser.add_argument("--grad_accum", type=int)
+    flags = parser.parse_args()
+
+    from spa_rl.planning.checks import check_packages
+    from spa_rl.prm.stage import fit_estimator
+    from spa_rl.training import ranks
+    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.layout import check_trainer
+
+    run = workspace.enter()
+    workspace.apply_flags(run, flags, _KEYS)
+    run.recipe = run.recipe.changed(workspace.batch_settings(run.recipe, "prm", flags.batch_size, flags.grad_accum))
+    ranks.join(even_alone=bool(run.recipe.prm.zero_stage))
+    check_trainer(run.recipe, "prm")
+    check_packages(run, ["prm"])
+    model = run.places["sft_merged"] = fetch_model(flags.model_path)
+    if model.resolve() == flags.output_dir.resolve():
+        raise UserError(f"Writing {flags.output_dir} would destroy the model. Choose another --output_dir.")
+    training, validation, counts = ranks.on_main(lambda: _read_split(run, flags.train_path, flags.val_path))
+    run.close_shop()
+    marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
+    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks)) as out:
+        workspace.report(counts | fit_estimator(run, out, training, validation, run.rng("prm")), out)
+
+
+def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Summary]:
+    """No task is on both sides, even when the validation file is a slice of the training file."""
+    episodes, counts = workspace.training_episodes(run, _read_tokenised(run, train_path), train_path)
+    validation = _read_tokenised(run, val_path)
+    held_out = set(map(task_key, validation))
+    training = [episode for episode in episodes if task_key(episode) not in held_out]
+    if not training or not validation:
+        say(f"{val_path} holds none or all of the training tasks, so prm.validation_share of them is held out instead.")
+        training, validation = split_by_task(episodes, run.recipe.prm.validation_share, run.rng("prm"))
+    if not validation:
+        raise UserError(f"{train_path} needs episodes of two tasks: one to train on and one to validate on.")
+    return training, validation, counts
+
+
+def _read_tokenised(run: Run, path: Path) -> list[Episode]:
+    from spa_rl.training.experts import load_renderer, tokenise_fitting
+
+    renderer = load_renderer(run, run.path("sft_merged"))
+    episodes = [dialogue.episode for dialogue in _with_reward(list(read_dialogues(path)), path)]
+    return tokenise_fitting(episodes, renderer, run.recipe.model.max_context)
+
+
+def _with_reward(dialogues: list[Dialogue], path: Path) -> list[Dialogue]:
+    usable = [dialogue for dialogue in dialogues if dialogue.episode.trainable]
+    if len(usable) < len(dialogues):
+        warn(f"{len(dialogues) - len(usable)} records of {path} have no reward or no action, and are not used.")
+    if count := sum(dialogue.paid_without_buying for dialogue in usable):
+        warn(f"{count} records of {path} have a reward but bought nothing. Their reward is taken as 0.")
+    return usable
+
+
+def score_exploration() -> None:
+    parser = workspace.new_parser("Give each turn the estimator's value.")
+    parser.add_argument("--model_path", type=Path, default=workspace.PLACES["prm"])
+    parser.add_argument("--data_path", type=Path, default=workspace.EXPLORATION)
+    parser.add_argument("--output_path", type=Path, default=workspace.SCORED)
+    parser.add_argument("--device", help="cuda:0, or the CPU when there is no GPU")
+    flags = parser.parse_args()
+    workspace.choose_device(flags.device)
+
+    from spa_rl.prm.estimator import load_estimator
+    from spa_rl.prm.scoring import add_progress
+    from spa_rl.training import ranks
+    from spa_rl.training.experts import load_renderer
+    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.models import compute_dtype
+
+    run = workspace.enter()
+    ranks.join()
+    if (flags.model_path / "our_model_state.pt").exists():
+        raise UserError(f"{flags.model_path} keeps its head in a pickle, which could run any code. Run step 10 again.")
+    model = fetch_model(str(flags.model_path))
+    renderer, dialogues = load_renderer(run, model), list(read_dialogues(flags.data_path))
+    usable = _with_reward(dialogues, flags.data_path)
+    for dialogue in usable:
+        dialogue.episode = renderer.tokenise(dialogue.episode)
+    episodes = [dialogue.episode for dialogue in usable if dialogue.episode.n_tokens <= run.recipe.model.max_context]
+    if not episodes:
+        raise UserError(f"No record of {flags.data_path} has a reward and fits model.max_context. Check the file.")
+    if len(episodes) < len(usable):
+        warn(f"{len(usable) - len(episodes)} records are longer than model.max_context, and get no values.")
+
+    estimator = load_estimator(model, compute_dtype(run.recipe.model))
+    add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "scoring")
+    results = [_result(position, dialogue) for position, dialogue in enumerate(dialogues)]
+    ranks.on_main(lambda: write_json_whole(flags.output_path, results))
+    scored = [result for result in results if result["turn_values"]]
+    errors = regression_errors(
+        [result["prediction"] for result in scored], [result["ground_truth"] for result in scored]
+    )
+    ranks.on_main(lambda: print(f"avg_loss: {errors['mse']:.6f}\nmse: {errors['mse']:.6f}\nmae: {errors['mae']:.6f}"))
+    say(f"Wrote {flags.output_path}. These errors include training episodes; step 10 printed the held-out ones.")
+
+
+def _result(position: int, dialogue: Dialogue) -> dict[str, Any]:
+    episode = dialogue.episode
+    values = [turn.progress for turn in episode.turns if turn.progress is not None]
+    return {
+        "sample_id": position,
+        # The preamble's OK is no action, and adds nothing.
+        "turn_values": [0.0] * bool(dialogue.preamble) + values if values else [],
+        "prediction": sum(values) if values else None,
+        "ground_truth": episode.outcome,
+        "loss": (sum(values) - (episode.outcome or 0.0)) ** 2 if values else None,
+        "conversations": turn_list(messages_of(dialogue.preamble, episode)),
+        **dialogue.record.model_dump(include={"id", "iteration", "agent_final_reward", "success", "path"}),
+        **dialogue.record.model_dump(include={"available_actions", "sampled"}, exclude_none=True),
+        **{key: value for key, value in extras(episode).items() if key == "grounding_checks"},
+    }

@@ -1,0 +1,29 @@
+"""Steps 6 and 14."""
+
+from pathlib import Path
+
+from spa_rl.console import say
+from spa_rl.errors import UserError
+from spa_rl.manual import workspace
+
+
+def merge() -> None:
+    parser = workspace.new_parser("Merge a LoRA adapter into its base model.")
+    parser.add_argument("--base_model_path", required=True)
+    parser.add_argument("--adapter_path", type=Path, required=True)
+    parser.add_argument("--output_dir", type=Path, required=True)
+    flags = parser.parse_args()
+
+    from spa_rl.training import merging
+    from spa_rl.training.experts import load_renderer
+    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.models import compute_dtype
+
+    run = workspace.enter()
+    base = fetch_model(flags.base_model_path)
+    if any(source.resolve().is_relative_to(flags.output_dir.resolve()) for source in (base, flags.adapter_path)):
+        raise UserError(f"Writing {flags.output_dir} would destroy an input. Choose another --output_dir.")
+    renderer = load_renderer(run, base, flags.adapter_path)
+    with workspace.replacing(flags.output_dir, "config.json") as out:
+        merging.merge(base, flags.adapter_path, out, compute_dtype(run.recipe.model), renderer)
+    say(f"Wrote {flags.output_dir}")

@@ -1,0 +1,62 @@
+"""Steps 7, 8 and 14: playing tasks with a merged model."""
+
+import os
+from pathlib import Path
+
+from spa_rl.console import format_figures
+from spa_rl.episode import EPISODES_FILE, read_episodes
+from spa_rl.eval.metrics import METRICS_FILE
+from spa_rl.files import read_json, write_json, write_json_whole
+from spa_rl.formats.manual import evaluated_record, explored_record
+from spa_rl.launch import carry_out
+from spa_rl.manual import workspace
+from spa_rl.planning.checks import check_packages
+from spa_rl.run import Run, Summary
+from spa_rl.stages import stage_named
+from spa_rl.training.batches import chunks
+from spa_rl.training.experts import load_renderer
+from spa_rl.training.hubs import fetch_model
+
+_EPISODES_IN_A_FILE = 500
+
+
+def evaluate() -> None:
+    workspace.new_parser("Evaluate MODEL_PATH on the test tasks, into SAVE_PATH.").parse_args()
+    run = workspace.enter()
+    model = run.places["merged"] = fetch_model(os.environ.get("MODEL_PATH") or str(workspace.PLACES["merged"]))
+    workspace.note_unused(["MODEL_NAME"] if "MODEL_NAME" in os.environ else [], "MODEL_PATH alone names the model.")
+    folder = Path(os.environ.get("SAVE_PATH") or "eval/webshop_eval_qwen3")
+    with workspace.replacing(folder, METRICS_FILE, "logs/model_worker.log") as out:
+        _play(run, "eval", out)
+        preamble, lines = load_renderer(run, model).prompt.preamble, []
+        for episode in read_episodes(out):
+            write_json(out / f"{episode.task}.json", evaluated_record(preamble, episode))
+            figures = {
+                "task": episode.task,
+                "reward": episode.outcome,
+                "steps": len(episode.turns),
+                "ending": episode.ending,
+            }
+            lines.append(format_figures(figures))
+        lines.append(format_figures(read_json(out / METRICS_FILE)))
+        (out / "log.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    print(lines[-1])
+
+
+def explore() -> None:
+    workspace.new_parser("Sample episodes on the training tasks with the merged SFT model.").parse_args()
+    run = workspace.enter()
+    model = fetch_model(str(run.path("sft_merged")))
+    with workspace.replacing(run.path("explore"), "explore", "logs") as out:
+        workspace.report(_play(run, "explore", out), out)
+        preamble = load_renderer(run, model).prompt.preamble
+        for number, episodes in enumerate(chunks(read_episodes(out), _EPISODES_IN_A_FILE)):
+            records = [explored_record(preamble, episode) for episode in episodes]
+            write_json_whole(out / workspace.TRAJECTORIES.name / f"webshop_traj_{number}.json", records)
+        (out / EPISODES_FILE).unlink()
+
+
+def _play(run: Run, stage: str, out: Path) -> Summary:
+    check_packages(run, [stage])
+    workspace.find_shop(run, required=True)
+    return carry_out(stage_named(run.recipe, stage), run, out)

@@ -1,0 +1,107 @@
+"""Step 13."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from spa_rl import world
+from spa_rl.console import say
+from spa_rl.episode import Episode
+from spa_rl.errors import UserError
+from spa_rl.files import read_json, validate, whole_folder
+from spa_rl.formats.manual import read_training_file
+from spa_rl.manual import workspace
+from spa_rl.manual.ppo_folders import new_run_folder
+from spa_rl.run import Run, Summary
+
+_KEYS = {"epochs": "ppo.stored_epochs", "max_context_len": "model.max_context", "seed": "seed"}
+_CONFIG_KEYS = {
+    "peft_kwargs.r": "ppo.lora.rank",
+    "peft_kwargs.lora_alpha": "ppo.lora.alpha",
+    "peft_kwargs.target_modules": "ppo.lora.modules",
+    "ppo_kwargs.learning_rate": "ppo.learning_rate",
+    "ppo_kwargs.init_kl_coef": "ppo.kl_weight",
+    "ppo_kwargs.gamma": "ppo.gamma",
+    "ppo_kwargs.lam": "ppo.gae_lambda",
+    "ppo_kwargs.cliprange": "ppo.clip",
+    "ppo_kwargs.ppo_epochs": "ppo.passes",
+    "ppo_kwargs.max_grad_norm": "ppo.max_grad_norm",
+}
+_BATCH_KEYS = ("ppo_kwargs.batch_size", "ppo_kwargs.mini_batch_size", "ppo_kwargs.gradient_accumulation_steps")
+_ROUNDS_BETWEEN_CHECKPOINTS = 100
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    peft_kwargs: dict[str, Any] = {}
+    ppo_kwargs: dict[str, Any] = {}
+    reward_kwargs: dict[str, Any] = {}
+
+
+def train_ppo() -> None:
+    parser = workspace.new_parser("PPO on step 12's episodes, then on live ones if the recipe has ppo.live_rounds.")
+    workspace.add_recipe_flags(parser, _KEYS)
+    parser.add_argument("--config_path", type=Path)
+    parser.add_argument("--data_file", type=Path, required=True)
+    parser.add_argument("--model_path", default=str(workspace.PLACES["sft_merged"]))
+    parser.add_argument("--model_type", default="qwen3-8b", help="names the run's folder")
+    unused = ("tokenizer_path", "max_length", "max_response_len", "use_my_ppo_trainer", "no_wandb")
+    for flag in unused:
+        parser.add_argument(f"--{flag}", nargs="?", const="True", help="no effect")
+    flags = parser.parse_args()
+
+    from spa_rl.planning.checks import check_packages
+    from spa_rl.ppo.stage import fit_policy
+    from spa_rl.training import ranks
+    from spa_rl.training.checks import check_model
+    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.layout import check_trainer
+
+    run = workspace.enter()
+    if flags.config_path:
+        _apply_config(run, flags.config_path)
+    workspace.apply_flags(run, flags, _KEYS)
+    workspace.note_unused([f"--{flag}" for flag in unused if getattr(flags, flag)], "docs/manual.md says why.")
+    ranks.join(even_alone=bool(run.recipe.ppo.zero_stage))
+    check_trainer(run.recipe, "ppo")
+    check_packages(run, ["ppo"])
+    check_model(flags.model_path, run.recipe)
+    run.places["sft_merged"] = fetch_model(flags.model_path)
+    if run.recipe.ppo.live_rounds:
+        fetch_model(str(run.path("prm")))
+
+    has_shop = ranks.on_main(lambda: workspace.find_shop(run, required=bool(run.recipe.ppo.live_rounds)))
+    if not has_shop:
+        say("With no shop there are no dev checks, and the last checkpoint is kept.")
+    stored, counts = ranks.on_main(lambda: _read_stored(run, flags.data_file))
+    folder = ranks.on_main(lambda: new_run_folder(flags.model_type))
+    with ranks.main_folder(lambda: whole_folder(folder)) as out:
+        workspace.report(counts | fit_policy(run, out, stored, has_shop, _ROUNDS_BETWEEN_CHECKPOINTS), out)
+    say(f"Wrote {folder}")
+
+
+def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Summary]:
+    from spa_rl.training.experts import load_renderer, tokenise_fitting
+
+    episodes, counts = workspace.training_episodes(run, read_training_file(path), path)
+    fitting = tokenise_fitting(episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context)
+    from_text = sum(not episode.logprobs for episode in fitting)
+    return fitting, counts | {"left_out_too_long": len(episodes) - len(fitting), "without_logprobs": from_text}
+
+
+def _apply_config(run: Run, path: Path) -> None:
+    sections = validate(_Config, read_json(path), str(path)).model_dump()
+    values = {f"{section}.{key}": value for section, table in sections.items() for key, value in table.items()}
+    per_rank, micro_batch, accumulation = (values.get(key) for key in _BATCH_KEYS)
+    if not all(size is None or type(size) is int for size in (per_rank, micro_batch, accumulation)):
+        raise UserError(f"{path}: {', '.join(_BATCH_KEYS)} must be whole numbers.")
+    batches = workspace.batch_settings(run.recipe, "ppo", micro_batch, accumulation)
+    if per_rank is not None:
+        batches["ppo.episodes_per_round"] = per_rank * world.SIZE
+    run.recipe = run.recipe.changed(batches)
+    workspace.apply_flags(run, values, _CONFIG_KEYS)
+    workspace.note_unused(
+        [key for key in values if key not in (*_CONFIG_KEYS, *_BATCH_KEYS)], "docs/manual.md says why."
+    )

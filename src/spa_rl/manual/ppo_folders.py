@@ -1,0 +1,32 @@
+"""Step 13's run folders, and the checkpoint that step 14 takes from them."""
+
+import re
+import time
+from pathlib import Path
+
+from spa_rl.errors import UserError
+from spa_rl.manual import workspace
+
+_RUNS, _PREFIX = Path("ckpts"), "steptool_"
+
+
+def new_run_folder(model_type: str) -> Path:
+    second = int(time.time())
+    while (folder := _RUNS / f"{_PREFIX}{model_type}_{second}").exists():
+        second += 1
+    return folder
+
+
+def print_checkpoint() -> None:
+    """Of the newest finished run: the best on dev, or in a run of the manual's own code, the last epoch's."""
+    workspace.enter()
+    runs = {
+        int(match[0]): folder for folder in _RUNS.glob(f"{_PREFIX}*") if (match := re.search(r"\d{9,}$", folder.name))
+    }
+    for _, folder in sorted(runs.items(), reverse=True):
+        epochs = sorted(folder.glob("epoch-*"), key=lambda path: (len(path.name), path.name), reverse=True)
+        for checkpoint in (folder, *epochs):
+            if (checkpoint / "adapter_config.json").is_file():
+                print(checkpoint)
+                return
+    raise UserError(f"There is no finished run in {_RUNS.absolute()}. Run step 13 first.")

@@ -1,0 +1,34 @@
+"""What the scripts ask before they start a step."""
+
+import sys
+
+from spa_rl.console import say
+from spa_rl.manual.workspace import enter, find_shop
+
+
+def import_shop() -> None:
+    run = enter()
+    find_shop(run, required=True)
+    splits = run.splits
+    say(
+        f"Tasks: {len(splits.test)} test, {len(splits.dev)} dev and {len(splits.train)} training. "
+        f"{splits.n_left_out} more are left out of training, for being or reading like held-out ones."
+    )
+    say(f"Expert episodes: {run.expert_file}")
+
+
+def doctor() -> None:
+    from spa_rl.planning.doctor import examine, show
+
+    report = examine(enter())
+    show(report)
+    sys.exit(0 if report["ok"] else 2)
+
+
+def print_ranks() -> None:
+    """How many PPO ranks to launch: the GPUs that its servers leave."""
+    from spa_rl.training.layout import check_trainer, count_ranks
+
+    recipe = enter().recipe
+    check_trainer(recipe, "ppo")
+    print(max(count_ranks(recipe, "ppo"), 1))

@@ -1,0 +1,106 @@
+"""Steps 9 and 12, which rearrange records and need no model."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any, get_args
+
+from spa_rl.console import format_figures, say, warn
+from spa_rl.envs.webshop.recorded import ground_recorded
+from spa_rl.episode import Grounding
+from spa_rl.errors import UserError
+from spa_rl.files import write_json_whole
+from spa_rl.formats.manual import Dialogue, Template, extras, messages_of, read_dialogues, training_file, turn_list
+from spa_rl.manual import workspace
+from spa_rl.prm.rewards import add_rewards, sample_for_ppo
+from spa_rl.prm.validation import split_by_task
+
+_KEYS = {
+    "progress_weight": "rewards.progress_weight",
+    "grounding_weight": "rewards.grounding_weight",
+    "invalid_action_penalty": "rewards.invalid_action_penalty",
+    "max_samples": "rewards.max_episodes",
+}
+
+
+def join_exploration() -> None:
+    workspace.new_parser("Join step 8's files, and set some tasks aside to validate the estimator.").parse_args()
+    run = workspace.enter()
+    paths = sorted(workspace.TRAJECTORIES.glob("*.json"), key=lambda path: (len(path.name), path.name))
+    dialogues = [dialogue for path in paths for dialogue in read_dialogues(path)]
+    if not dialogues:
+        raise UserError(f"{workspace.TRAJECTORIES} holds no episodes. Run step 8 first.")
+    usable = [dialogue.episode for dialogue in dialogues if dialogue.episode.trainable]
+    validation = {id(episode) for episode in split_by_task(usable, run.recipe.prm.validation_share, run.rng("prm"))[1]}
+    write_json_whole(workspace.EXPLORATION, [_joined(dialogue) for dialogue in dialogues])
+    write_json_whole(workspace.VALIDATION, [_joined(one) for one in dialogues if id(one.episode) in validation])
+    say(f"Wrote {len(dialogues)} episodes to {workspace.EXPLORATION}, and {len(validation)} to {workspace.VALIDATION}")
+
+
+def _joined(dialogue: Dialogue) -> dict[str, Any]:
+    record = dialogue.record
+    return {
+        "conversations": turn_list(messages_of(dialogue.preamble, dialogue.episode)),
+        **record.model_dump(include={"id", "iteration", "agent_final_reward", "success"}),
+        **extras(dialogue.episode),
+    }
+
+
+def make_training_file() -> None:
+    parser = workspace.new_parser("Give each turn its step reward, for PPO.")
+    workspace.add_recipe_flags(parser, _KEYS)
+    parser.add_argument("--inference_results", type=Path, default=workspace.SCORED)
+    parser.add_argument("--output", type=Path, default=workspace.TRAINING_FILE)
+    parser.add_argument("--template", choices=get_args(Template), default="qwen3")
+    parser.add_argument("--max_turns", type=int, default=35, help="episodes with fewer turns stay")
+    flags = parser.parse_args()
+    run = workspace.enter()
+    workspace.apply_flags(run, flags, _KEYS)
+    settings = run.recipe.rewards
+
+    dialogues, kept, left_out = list(read_dialogues(flags.inference_results)), [], Counter[str]()
+    for dialogue in dialogues:
+        episode, values = dialogue.episode, dialogue.record.turn_values
+        recorded = ground_recorded(episode.turns, dialogue.record.available_actions)
+        for turn, check in zip(episode.turns, recorded, strict=True):
+            turn.grounding = turn.grounding or check
+        if not episode.trainable:
+            left_out["no_reward_or_no_action"] += 1
+        elif len(values) != dialogue.n_earlier + len(episode.turns):
+            left_out["not_one_value_a_turn"] += 1
+        elif len(values) >= flags.max_turns:
+            left_out["max_turns"] += 1
+        else:
+            for turn, value in zip(episode.turns, values[dialogue.n_earlier :], strict=True):
+                turn.progress = value
+            kept.append(dialogue)
+    if not kept:
+        raise UserError(
+            f"None of the {len(dialogues)} records of {flags.inference_results} can be used: {dict(left_out)}."
+        )
+    if left_out:
+        warn(f"{left_out.total()} of {len(dialogues)} records are left out: {format_figures(left_out)}.")
+
+    chosen = sample_for_ppo(kept, settings)
+    add_rewards((dialogue.episode for dialogue in chosen), settings)
+    write_json_whole(flags.output, training_file(chosen, flags.template))
+    checks = [turn.grounding for dialogue in dialogues for turn in dialogue.episode.turns if turn.grounding]
+    for name, figure in _grounding_figures(checks).items():
+        print(f"{name}: {figure}")
+    say(f"Wrote {len(chosen)} episodes to {flags.output}. --max_samples left out {len(kept) - len(chosen)}.")
+
+
+def _grounding_figures(checks: list[Grounding]) -> dict[str, float | None]:
+    def share(values: Iterable[bool | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return round(fmean(known), 4) if known else None
+
+    return {
+        "n_actions": len(checks),
+        "action_anchoring_accuracy": share(check.valid for check in checks),
+        "invalid_action_rate": share(not check.valid for check in checks),
+        "parseable_rate": share(check.parseable for check in checks),
+        "element_existence_accuracy": share(check.element_exists for check in checks),
+        "state_change_rate": share(check.state_changed for check in checks),
+    }

@@ -1,0 +1,86 @@
+"""Step 5."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from spa_rl.envs.webshop.dialogue import read_dialogue
+from spa_rl.formats.experts import read_experts
+from spa_rl.manual import workspace
+
+_KEYS = {
+    "model_name_or_path": "model.name",
+    "data_path": "sft.data",
+    "model_max_length": "model.max_context",
+    "gradient_checkpointing": "model.gradient_checkpointing",
+    "learning_rate": "sft.learning_rate",
+    "weight_decay": "sft.weight_decay",
+    "max_grad_norm": "sft.max_grad_norm",
+    "warmup_ratio": "sft.warmup_share",
+    "lora_r": "sft.lora.rank",
+    "lora_alpha": "sft.lora.alpha",
+    "lora_dropout": "sft.lora_dropout",
+    "lora_target_modules": "sft.lora.modules",
+    "seed": "seed",
+}
+_UNUSED = (
+    "flash_attn lazy_preprocess evaluation_strategy eval_strategy eval_data_path cache_dir trust_remote_code lora_bias "
+    "lora_weight_path padding_side"
+).split()
+_CHECKPOINTS = {"save_strategy": "epoch", "save_total_limit": 5, "save_only_model": True}
+
+
+def train_sft() -> None:
+    from transformers.hf_argparser import string_to_bool
+
+    parser = workspace.new_parser("LoRA SFT on expert episodes. Any other flag goes to Hugging Face's trainer.")
+    workspace.add_recipe_flags(parser, _KEYS)
+    parser.add_argument("--output_dir", type=Path, default=workspace.PLACES["sft"])
+    parser.add_argument("--per_device_train_batch_size", type=int)
+    parser.add_argument("--gradient_accumulation_steps", type=int)
+    parser.add_argument("--bf16", type=string_to_bool, nargs="?", const=True)
+    for flag in (*_UNUSED, "tf32"):
+        parser.add_argument(f"--{flag}", nargs="?", const="True", help="no effect")
+    flags, others = parser.parse_known_args()
+    options = _CHECKPOINTS | _trainer_options(others)
+
+    from spa_rl.planning.checks import check_packages
+    from spa_rl.sft.stage import fit_sft
+    from spa_rl.training import ranks
+    from spa_rl.training.checks import check_model
+    from spa_rl.training.layout import check_trainer
+
+    run = workspace.enter()
+    workspace.apply_flags(run, flags, _KEYS)
+    changes: dict[str, Any] = workspace.batch_settings(
+        run.recipe, "sft", flags.per_device_train_batch_size, flags.gradient_accumulation_steps
+    )
+    if flags.bf16 is not None:
+        changes["model.precision"] = "bf16" if flags.bf16 else "fp32"
+    run.recipe = run.recipe.changed(changes)
+    unused = [f"--{flag}" for flag in (*_UNUSED, "tf32") if getattr(flags, flag) is not None]
+    workspace.note_unused(unused, "docs/manual.md says why.")
+
+    ranks.join(even_alone=bool(run.recipe.sft.zero_stage or options.get("deepspeed")))
+    check_trainer(run.recipe, "sft")
+    check_packages(run, ["sft"])
+    check_model(run.base_model, run.recipe)
+    experts, counts = ranks.on_main(
+        lambda: workspace.training_episodes(run, list(read_experts(run.expert_file, read_dialogue)), run.expert_file)
+    )
+    run.close_shop()
+    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, "adapter_config.json", "checkpoint-*")) as out:
+        workspace.report(counts | fit_sft(run, out, experts, **options), out)
+
+
+def _trainer_options(words: list[str]) -> dict[str, Any]:
+    """The flags of Hugging Face's trainer that were given, each with its own type."""
+    from transformers import HfArgumentParser, TrainingArguments
+
+    parser = HfArgumentParser(TrainingArguments, allow_abbrev=False)
+    absent = object()
+    parser.set_defaults(**dict.fromkeys((field.name for field in fields(TrainingArguments)), absent))
+    names = {field.name for field in fields(TrainingArguments)}
+    return {
+        name: value for name, value in vars(parser.parse_args(words)).items() if name in names and value is not absent
+    }

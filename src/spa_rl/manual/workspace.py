@@ -1,0 +1,138 @@
+"""Where the manual keeps things, and the recipe that its steps share."""
+
+import os
+import shlex
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from spa_rl import world
+from spa_rl.config import Recipe, load_recipe
+from spa_rl.console import format_figures, say, warn
+from spa_rl.envs.webshop.shop import import_shop, new_shop_folder
+from spa_rl.episode import Episode
+from spa_rl.errors import UserError
+from spa_rl.files import whole_folder, write_json
+from spa_rl.run import Run, Summary
+
+PLACES = {
+    "shop": Path("envs/webshop/shop"),
+    "sft": Path("ckt/qwen3_8b_webshop_sft"),
+    "sft_merged": Path("ckt/qwen3_8b_webshop_sft_merged"),
+    "explore": Path("exploration/webshop/exploration_outputs"),
+    "prm": Path("ckt/qwen3_8b_webshop_prm"),
+    "merged": Path("ckt/qwen3_8b_webshop_merged"),
+}
+TRAJECTORIES = PLACES["explore"] / "explore"
+EXPLORATION = PLACES["explore"] / "exploration.json"
+VALIDATION = PLACES["explore"] / "exploration_tiny.json"
+SCORED = Path("prm/exploration_inference_results_webshop.json")
+TRAINING_FILE = Path("prm/sampled_data_rl_training_webshop_qwen3.json")
+
+
+def enter() -> Run:
+    """Move to `SPA_WORK`, and read the recipe that `SPA_RECIPE`, `SPA_GPUS`, `SPA_MODEL` and `SPA_SET` describe."""
+    overrides = []
+    if gpus := os.environ.get("SPA_GPUS"):
+        overrides.append(f"hardware.devices={len(gpus.split(','))}")
+    if model := os.environ.get("SPA_MODEL"):
+        overrides.append(f"model.name={model}")
+    recipe = load_recipe(
+        os.environ.get("SPA_RECIPE") or "qwen3-8b", overrides + shlex.split(os.environ.get("SPA_SET", ""))
+    )
+    if work := os.environ.get("SPA_WORK"):
+        Path(work).mkdir(parents=True, exist_ok=True)
+        os.chdir(work)
+    return Run(recipe, Path(), dict(PLACES))
+
+
+def new_parser(description: str) -> ArgumentParser:
+    """A flag that is not given takes the recipe's value."""
+    parser = ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--local_rank", "--local-rank", help="added by the launcher")
+    return parser
+
+
+def add_recipe_flags(parser: ArgumentParser, keys: Mapping[str, str]) -> None:
+    for flag, key in keys.items():
+        parser.add_argument(f"--{flag}", nargs="+" if key.endswith(".modules") else None, help=f"the recipe's {key}")
+
+
+def apply_flags(run: Run, values: Namespace | Mapping[str, Any], keys: Mapping[str, str]) -> None:
+    given = vars(values) if isinstance(values, Namespace) else values
+    run.recipe = run.recipe.changed({key: given[flag] for flag, key in keys.items() if given.get(flag) is not None})
+
+
+def batch_settings(recipe: Recipe, stage: str, micro_batch: int | None, accumulation: int | None) -> dict[str, int]:
+    """The manual counts for one GPU, and the recipe for all. What is not given stays as the recipe has it."""
+    if micro_batch is None and accumulation is None:
+        return {}
+    settings = getattr(recipe, stage)
+    if accumulation is None:
+        accumulation = max(settings.batch_size // (settings.micro_batch_size * recipe.hardware.devices), 1)
+    if micro_batch is None:
+        micro_batch = settings.micro_batch_size
+    return {f"{stage}.micro_batch_size": micro_batch, f"{stage}.batch_size": micro_batch * accumulation * world.SIZE}
+
+
+def choose_device(name: str | None) -> None:
+    """Call it before torch first looks for a GPU."""
+    if name == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif name and name != "cuda":
+        index = name.removeprefix("cuda:")
+        gpus = world.visible_gpus(int(index) + 1)[int(index) :] if index.isdigit() else []
+        if not gpus:
+            raise UserError(f"There is no device {name}. Give cpu, or a visible GPU such as cuda:0.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[0]
+
+
+def note_unused(names: list[str], reason: str) -> None:
+    if names:
+        say(f"No effect here: {', '.join(names)}. {reason}")
+
+
+def find_shop(run: Run, required: bool = False) -> bool:
+    """Whether there is a shop. The official files are imported the first time that they are needed."""
+    settings = run.recipe.shop
+    if settings.path or run.shop_folder.exists():
+        return True
+    if settings.data is None:
+        if required:
+            raise UserError("The recipe has no shop. Set shop.data to WebShop's files, or shop.path to a shop.")
+        return False
+    if not required and not any(settings.data.glob("items_*.json")):
+        return False
+    with new_shop_folder(run.shop_folder) as folder:
+        manifest = import_shop(settings.data, folder, settings.goals, settings.tagger, settings.seed)
+    say(f"Wrote {run.shop_folder}: {format_figures(manifest.figures)}")
+    return True
+
+
+def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Summary]:
+    """Those that are on no dev or test task."""
+    from spa_rl.training.experts import leave_out_held_out
+
+    if find_shop(run):
+        return leave_out_held_out(run, episodes, source)
+    warn(f"There is no shop here (step 3), so {source} could not be cleared of dev and test tasks.")
+    return episodes, {"records": len(episodes), "checked_for_test_tasks": False}
+
+
+@contextmanager
+def replacing(folder: Path, *marks: str) -> Iterator[Path]:
+    """The manual's steps overwrite their earlier results, which are known by a file that matches one of `marks`."""
+    if folder.exists() and not (
+        folder.is_dir() and (not any(folder.iterdir()) or any(any(folder.glob(mark)) for mark in marks))
+    ):
+        raise UserError(f"{folder} holds something other than this step's results. Move it, or name another folder.")
+    with whole_folder(folder) as scratch:
+        yield scratch
+
+
+def report(summary: Summary, out: Path) -> None:
+    say(format_figures(summary))
+    if world.IS_MAIN:
+        write_json(out / "summary.json", summary)

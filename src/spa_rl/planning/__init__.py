@@ -1,0 +1,1 @@
+"""What a recipe will need, and whether this machine has it."""

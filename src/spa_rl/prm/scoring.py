@@ -1,0 +1,46 @@
+"""Reading the trained estimator: each turn's progress, and from it the stored episodes' rewards."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from transformers import PreTrainedModel
+
+from spa_rl.episode import Episode, read_episodes, write_episodes
+from spa_rl.prm.estimator import load_estimator, progress
+from spa_rl.prm.rewards import add_rewards, sample_for_ppo
+from spa_rl.run import Run, Summary
+from spa_rl.training import ranks
+from spa_rl.training.batches import micro_batches
+from spa_rl.training.models import compute_dtype
+
+
+@torch.no_grad()
+def add_progress(
+    estimator: PreTrainedModel, episodes: Sequence[Episode], micro_batch_size: int, label: str | None = None
+) -> None:
+    """Fill in each turn's `progress`, on every rank."""
+    parts = micro_batches(episodes, micro_batch_size)
+    results = ranks.share_out(lambda part: [turns.tolist() for turns in progress(estimator, part)], parts, label)
+    for part, estimates in zip(parts, results, strict=True):
+        for episode, turn_progress in zip(part, estimates, strict=True):
+            for turn, added in zip(episode.turns, turn_progress, strict=True):
+                turn.progress = added
+
+
+def reward_exploration(run: Run, out: Path) -> Summary:
+    explored = [episode for episode in read_episodes(run.path("explore")) if episode.trainable]
+    episodes = sample_for_ppo(explored, run.recipe.rewards)
+    estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
+    add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "scoring")
+    add_rewards(episodes, run.recipe.rewards)
+    ranks.on_main(lambda: write_episodes(out, episodes))
+    return {
+        "episodes": len(episodes),
+        "left_out_by_max_episodes": len(explored) - len(episodes),
+        "mean_return": fmean(sum(episode.step_rewards) for episode in episodes),
+        "valid_actions": fmean(
+            turn.grounding.valid for episode in episodes for turn in episode.turns if turn.grounding
+        ),
+    }

@@ -1,0 +1,38 @@
+"""Holding tasks out from the estimator, and measuring it on them."""
+
+import random
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from spa_rl.episode import Episode
+from spa_rl.run import Summary
+
+_CLOSE_ENOUGH = 0.1
+
+
+def task_key(episode: Episode) -> Hashable:
+    """A record with no id is known by its first page."""
+    return episode.turns[0].observation if episode.task is None else episode.task
+
+
+def split_by_task(episodes: list[Episode], share: float, rng: random.Random) -> tuple[list[Episode], list[Episode]]:
+    """Training and validation episodes. All rollouts of a task fall on one side."""
+    tasks = list(dict.fromkeys(task_key(episode) for episode in episodes))
+    held_out = set(rng.sample(tasks, min(max(round(share * len(tasks)), 1), max(len(tasks) - 1, 0))))
+    return (
+        [episode for episode in episodes if task_key(episode) not in held_out],
+        [episode for episode in episodes if task_key(episode) in held_out],
+    )
+
+
+def regression_errors(predicted: Sequence[float], actual: Sequence[float]) -> Summary:
+    """R² is None when every outcome is the same, and there is no variance to explain."""
+    errors = np.subtract(predicted, actual)
+    mse = float(np.mean(errors**2))
+    return {
+        "r2": 1 - mse / float(np.var(actual)) if len(set(actual)) > 1 else None,
+        "mse": mse,
+        "mae": float(np.mean(np.abs(errors))),
+        "accuracy": float(np.mean(np.abs(errors) <= _CLOSE_ENOUGH)),
+    }

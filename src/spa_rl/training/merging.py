@@ -1,0 +1,46 @@
+"""Folding an adapter into its base model."""
+
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from spa_rl.chat import Renderer
+from spa_rl.errors import UserError
+from spa_rl.training.models import load_model
+
+
+def merge(base: str | Path, adapter: Path, out: Path, dtype: torch.dtype, renderer: Renderer) -> None:
+    """Write a plain Hugging Face model. It is done in RAM, and leaves the GPUs free."""
+    if not (adapter / "adapter_model.safetensors").is_file():
+        raise UserError(f"{adapter} has no adapter_model.safetensors. Name a LoRA checkpoint's folder.")
+    model = load_model(base, dtype, device=torch.device("cpu"))
+    try:
+        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"{adapter} does not fit {base}. Name the model that it was trained on.") from error
+    folded(adapted).save_pretrained(out)
+    renderer.save(out)
+
+
+@torch.no_grad()
+def folded(adapted: PeftModel) -> PreTrainedModel:
+    """The base model, with the adapter's change in its own weights."""
+    if adapted.dtype != torch.bfloat16 or adapted.active_peft_config.use_dora:
+        return adapted.merge_and_unload()
+    generator = torch.Generator(adapted.device).manual_seed(0)
+    for layer in adapted.modules():
+        if isinstance(layer, LoraLinear):
+            weight = layer.get_base_layer().weight
+            weight.copy_(_round_at_random(weight.float() + layer.get_delta_weight("default").float(), generator))
+    return adapted.unload()
+
+
+def _round_at_random(exact: Tensor, generator: torch.Generator) -> Tensor:
+    """To bf16, and right on average. PPO moves many weights by less than half a step, which "nearest" erases."""
+    bits = exact.view(torch.int32)
+    bits += torch.randint(1 << 16, bits.shape, dtype=torch.int32, device=bits.device, generator=generator)
+    return (bits & -(1 << 16)).view(torch.float32).bfloat16()

@@ -1,0 +1,26 @@
+"""This process's place among the ranks, as DeepSpeed's launcher, torchrun or our own describes it."""
+
+import os
+
+# Some clusters set RANK and WORLD_SIZE for whole machines. Only a launcher sets LOCAL_RANK.
+LAUNCHED = "LOCAL_RANK" in os.environ
+_environment = dict(os.environ) if LAUNCHED else {}
+
+RANK = int(_environment.get("RANK", 0))
+SIZE = int(_environment.get("WORLD_SIZE", 1))
+LOCAL_RANK = int(_environment.get("LOCAL_RANK", 0))
+LOCAL_SIZE = int(_environment.get("LOCAL_WORLD_SIZE") or _environment.get("LOCAL_SIZE", 1))
+IS_MAIN = RANK == 0
+
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "CROSS_", "MASTER_", "TORCHELASTIC_")
+
+
+def environment_without_rank() -> dict[str, str]:
+    """For a child process, which would otherwise try to join its parent's ranks."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_RANK_VARIABLES)}
+
+
+def visible_gpus(count: int) -> list[str]:
+    """The ids that `CUDA_VISIBLE_DEVICES` lists or, if it is not set, the first `count`."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",") if listed else [str(index) for index in range(count)]

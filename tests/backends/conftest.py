@@ -1,0 +1,44 @@
+"""Real DeepSpeed on CPU ranks, and servers behind the vLLM client."""
+
+import os
+import shlex
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from helpers import untrained_model
+from stand_in_server import StandIn
+
+
+@pytest.fixture(scope="session")
+def server_command():
+    """SPA_RL_TEST_VLLM, such as "vllm serve", puts a real vLLM in the stand-in's place."""
+    real = os.environ.get("SPA_RL_TEST_VLLM")
+    return shlex.split(real) if real else [sys.executable, str(Path(__file__).with_name("stand_in_server.py"))]
+
+
+@pytest.fixture(scope="session")
+def model_folder(renderer, tmp_path_factory):
+    """Its own defaults ask for top-k, as Qwen3's do. vLLM needs heads of at least 32."""
+    folder = tmp_path_factory.mktemp("model")
+    model = untrained_model(renderer, hidden_size=128, initializer_range=0.08, tie_word_embeddings=False)
+    model.generation_config.update(do_sample=True, top_k=1, top_p=0.1)
+    model.save_pretrained(folder)
+    renderer.save(folder)
+    return folder
+
+
+@pytest.fixture
+def serve(model_folder):
+    """Starts a stand-in in this process, where a test can look inside it."""
+    with ExitStack() as stack:
+
+        def start(**options):
+            server = stack.enter_context(StandIn(model_folder, **options))
+            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+            stack.callback(server.shutdown)
+            return server
+
+        yield start

@@ -1,0 +1,173 @@
+"""Two ranks end with the weights of one process."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import load, summary
+from launching import has_namespaces, isolated, run, two_machines
+from safetensors.torch import load_file
+from train_all import train_all
+
+from spa_rl.cli import main
+from spa_rl.episode import read_episodes, write_episodes
+
+PROGRAM = str(Path(__file__).with_name("train_all.py"))
+WEIGHTS = {
+    "sft": ["adapter_model.safetensors"],
+    "prm": ["model.safetensors"],
+    "ppo": ["adapter_model.safetensors", "value_head.safetensors"],
+}
+# 9 episodes in batches of 4 leave one rank with nothing at the end of each epoch. Clipping is always in force.
+RECIPE = """
+model = { max_context = 2048, precision = "fp32", gradient_checkpointing = true }
+prompt = { rules = "Go shopping." }
+rollout = { max_turns = 3, max_reply_tokens = 5 }
+sft = { max_episodes = 9, epochs = 2, batch_size = 4, learning_rate = 1e-3, lora_dropout = 0, max_grad_norm = 0.1 }
+explore = { tasks = 4, rollouts = 3 }
+prm = { epochs = 2, batch_size = 4, learning_rate = 1e-4, validation_share = 0.25, max_grad_norm = 0.1 }
+rewards = { max_episodes = 11, match_outcome = false }
+eval = { tasks = 3 }
+[ppo]
+episodes_per_round = 8
+batch_size = 4
+live_rounds = 2
+learning_rate = 1e-3
+max_grad_norm = 0.1
+dev_tasks = 1
+"""
+
+
+@pytest.fixture(scope="module")
+def source(shop_folder, model_folder, tmp_path_factory):
+    """A run up to PPO, whose episodes have different lengths and outcomes."""
+    folder = tmp_path_factory.mktemp("source")
+    (folder / "given.toml").write_text(RECIPE)
+    arguments = [
+        str(folder / "given.toml"),
+        "--out",
+        str(folder),
+        f"shop.path={shop_folder}",
+        f"model.name={model_folder}",
+    ]
+    for command in ("sft", "merge", "explore"):
+        main([command, *arguments])
+    episodes = read_episodes(folder / "explore")
+    for number, episode in enumerate(episodes):
+        episode.turns, episode.outcome = episode.turns[: 1 + number % 3], number % 5 / 4
+    write_episodes(folder / "explore", episodes)
+    for command in ("prm", "rewards"):
+        main([command, *arguments])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    train_all(source, folder, [])
+    return folder
+
+
+def assert_same_training(out, expected, stage, source):
+    """Adam makes a full step of a gradient that is only rounding, so the measure is the share of the whole update."""
+    for name in WEIGHTS[stage]:
+        ours, theirs = load_file(out / stage / name), load_file(expected / stage / name)
+        start = load_file(source / "sft_merged" / name) if stage == "prm" else {}
+        assert ours.keys() == theirs.keys()
+        error = torch.cat([(ours[key] - theirs[key]).flatten() for key in ours]).norm()
+        update = torch.cat([(theirs[key] - start.get(key, 0)).flatten() for key in ours if "lora_A" not in key]).norm()
+        assert error < 2e-3 * update, f"{stage}/{name}"
+    for line, expected_line in zip(log(out / stage), log(expected / stage), strict=True):
+        assert line.get("loss") == pytest.approx(expected_line.get("loss"), abs=1e-4)
+
+
+def log(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+
+
+def assert_all_trainers(out, expected, source, engine):
+    for stage in WEIGHTS:
+        figures = load(out / stage / "summary.json")
+        assert (figures["engine"], figures["ranks"]) == (engine, 2)
+        assert_same_training(out, expected, stage, source)
+
+
+def test_zero_2_with_offload_under_deepspeeds_launcher(source, alone, tmp_path):
+    settings = [f"{stage}.zero_stage=2" for stage in WEIGHTS] + [
+        "sft.offload=all",
+        "prm.offload=partial",
+        "ppo.offload=all",
+    ]
+    run(isolated("deepspeed", "--include=localhost:0,1", PROGRAM, source, tmp_path, *settings), LOCAL_SIZE=2)
+    assert_all_trainers(tmp_path, alone, source, "DeepSpeed ZeRO-2 with offload")
+
+
+def test_zero_3_across_two_machines_under_torchrun(source, server_command, tmp_path, unavailable):
+    """Rank 0 starts a server for PPO, on its machine's second device."""
+    if not has_namespaces():
+        unavailable("Network namespaces need root and iproute2.")
+    sampling = ["rollout.engine=vllm", f"vllm.command={json.dumps(server_command)}", "vllm.ppo_servers=1"]
+    settings = [*sampling, *(f"{stage}.zero_stage=3" for stage in WEIGHTS)]
+    launcher = "torchrun --nnodes=2 --nproc_per_node=1 --master_addr=10.0.0.1".split()
+
+    def start(number, prefix):
+        program = [PROGRAM, str(source), str(tmp_path / "ranks"), *settings]
+        run([*prefix, *launcher, f"--node_rank={number}", *program], GLOO_SOCKET_IFNAME="wire")
+
+    with two_machines() as machines, ThreadPoolExecutor() as threads:
+        list(threads.map(start, range(2), machines))
+    train_all(source, tmp_path / "alone", sampling)
+    assert_all_trainers(tmp_path / "ranks", tmp_path / "alone", source, "DeepSpeed ZeRO-3")
+    live = [line for line in log(tmp_path / "ranks" / "ppo") if line.get("source") == "live"]
+    assert len(live) == 2 and all(line["kl"] > 0 for line in live)
+
+
+def test_a_command_starts_its_own_ranks(source, alone, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "run")
+    main(["ppo", str(folder / "recipe.toml"), "--out", str(folder), "hardware.devices=2"])
+    assert (summary(folder, "ppo")["engine"], summary(folder, "ppo")["ranks"]) == ("torch", 2)
+    assert_same_training(folder, alone, "ppo", source)
+
+
+def test_a_command_leads_a_launchers_ranks(source, tmp_path):
+    """With LoRA, under ZeRO-3: the saved estimator is whole, and the same as one process's."""
+    folders = [shutil.copytree(source, tmp_path / name) for name in ("ranks", "alone")]
+    ours, theirs = (
+        ["prm", str(to / "recipe.toml"), "--out", str(to), "--overwrite", "prm.lora.rank=4"] for to in folders
+    )
+    run(
+        isolated(
+            "torchrun",
+            "--nproc_per_node=2",
+            "--master_addr=127.0.0.1",
+            "--master_port=6603",
+            "-m",
+            "spa_rl",
+            *ours,
+            "prm.zero_stage=3",
+        )
+    )
+    main(theirs)
+    assert (summary(folders[0], "prm")["engine"], summary(folders[0], "prm")["ranks"]) == ("DeepSpeed ZeRO-3", 2)
+    assert summary(folders[0], "prm")["mse"] == pytest.approx(summary(folders[1], "prm")["mse"], rel=1e-3)
+    assert_same_training(*folders, "prm", source)
+
+
+def test_a_mistake_that_the_ranks_find_is_one_message(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "run")
+    (folder / "prm" / "model.safetensors").unlink()
+    arguments = [
+        "rewards",
+        folder / "recipe.toml",
+        "--out",
+        folder,
+        "--overwrite",
+        "hardware.devices=2",
+        "rewards.max_episodes=5",
+    ]
+    printed = run([sys.executable, "-m", "spa_rl", *map(str, arguments)], status=2)
+    assert printed.count("Error: Cannot load the model") == 1 and "Traceback" not in printed
