@@ -90,7 +90,8 @@ def random_model(config: Qwen3Config, kind: Any = AutoModelForCausalLM) -> Any:
 def plan(config: Qwen3Config, tokens: int, settings: Plain, with_logits: bool) -> Training:
     replies = int(tokens * REPLY_SHARE) * with_logits
     sharded = settings.zero_stage, settings.offload, world.SIZE
-    return Training(Shape.of(config, 2), tokens, replies, settings.lora, True, *sharded)
+    dropout = hasattr(settings, "lora_dropout")
+    return Training(Shape.of(config, 2), tokens, replies, settings.lora, True, *sharded, dropout)
 
 
 def planned_bytes(training: Training) -> int:

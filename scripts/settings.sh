@@ -1,4 +1,4 @@
-# Sourced by every script. docs/manual.md explains the SPA_* variables.
+# Sourced by every script. docs/server.md explains the SPA_* variables.
 set -euo pipefail
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"

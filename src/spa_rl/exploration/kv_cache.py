@@ -15,7 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 _ATTENTION_NAME = "spa_rl_slots"
-_GROWTH_TOKENS = 256
+GROWTH_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class SlotCache:
             self._layers[layer] = key.new_zeros(2, self._n_slots, key.shape[0], 0, key.shape[2])
         missing = self._longest - self._layers[layer].shape[3]
         if missing > 0:
-            self._layers[layer] = pad(self._layers[layer], (0, 0, 0, missing + _GROWTH_TOKENS))
+            self._layers[layer] = pad(self._layers[layer], (0, 0, 0, missing + GROWTH_TOKENS))
         return self._layers[layer]
 
 

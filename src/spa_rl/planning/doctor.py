@@ -70,8 +70,8 @@ def show(report: dict[str, Any]) -> None:
         )
     console.print(found)
     if report["stages"]:
-        cards = f"{report['gpu_gib']} GiB GPUs" if report["gpu_gib"] else "no GPU"
-        plan = Table("Stage", title=f"Planned peaks in GiB, for {cards} and {report['ram_gib']} GiB of RAM")
+        cards = f"{report['gpu_gib']:g} GiB GPUs" if report["gpu_gib"] else "no GPU"
+        plan = Table("Stage", title="Planned peaks in GiB", caption=f"For {cards} and {report['ram_gib']:g} GiB of RAM")
         for heading in ("Each GPU", "RAM", "Disk"):
             plan.add_column(heading, justify="right")
         plan.add_column("Fits", overflow="fold")

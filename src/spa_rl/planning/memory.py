@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from spa_rl.exploration.kv_cache import GROWTH_TOKENS
 from spa_rl.training.sharding import BUCKET
 from spa_rl.training.streamed_adam import CHUNK
 
@@ -98,6 +99,7 @@ class Training:
     zero_stage: int = 0
     offload: str = "none"
     ranks: int = 1
+    lora_dropout: bool = False
 
     @property
     def weights(self) -> int:
@@ -128,6 +130,8 @@ class Training:
         # Log-probabilities, their gradient and the logits' gradient, in fp32; and the last norm's states.
         in_head = self.reply_tokens * shape.vocabulary * 3 * FP32 + self.tokens * shape.hidden * (FP32 + width)
         in_layer = (layer if self.checkpointing else 0) + self.tokens * (2 * shape.mlp + 2 * shape.hidden) * width
+        # An adapter works on an fp32 copy of its input, and dropout on another. Each has its gradient.
+        in_layer += self.tokens * shape.mlp * 2 * FP32 * (bool(self.lora) + self.lora_dropout)
         in_embedding = 0 if self.lora else shape.embedding * width
         return max(kept + max(in_head, in_layer), in_embedding)
 
@@ -137,12 +141,13 @@ class Training:
         shape = self.shape
         normalised = 2 * shape.hidden + (shape.queries + shape.keys if shape.normalises_heads else 0)
         numbers = 2 * shape.queries + 2 * shape.keys + 3 * shape.mlp
-        if self.lora and shape.width < FP32:
-            # Each adapter keeps its own cast of its input.
-            numbers += sum(inputs for inputs, _ in shape.adapted(self.lora))
+        adapter_inputs = sum(inputs for inputs, _ in shape.adapted(self.lora)) if self.lora else 0
+        if self.lora and (shape.width < FP32 or self.lora_dropout):
+            numbers += adapter_inputs  # Each adapter keeps its own copy.
         else:
             numbers += 2 * shape.hidden + shape.mlp + (0 if self.lora else normalised)
-        return normalised * FP32 + numbers * shape.width
+        dropout_masks = adapter_inputs * self.lora_dropout
+        return (normalised + dropout_masks) * FP32 + numbers * shape.width
 
     @property
     def _gathered(self) -> int:
@@ -170,4 +175,4 @@ class Training:
 def sampling(shape: Shape, episodes: int, context: int, new_tokens: int) -> int:
     """The local engine beside its weights: a full cache, and one pass over `new_tokens` for each episode."""
     in_layer = episodes * new_tokens * (3 * shape.mlp + 4 * shape.hidden) * shape.width
-    return shape.cache(episodes * context) + in_layer
+    return shape.cache(episodes * (context + GROWTH_TOKENS)) + in_layer

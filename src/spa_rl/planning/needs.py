@@ -109,6 +109,7 @@ def _training(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> Trainin
         zero_stage=settings.zero_stage,
         offload=settings.offload,
         ranks=n_ranks,
+        lora_dropout=stage == "sft" and recipe.sft.lora_dropout > 0,
     )
 
 

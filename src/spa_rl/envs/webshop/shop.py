@@ -31,7 +31,7 @@ GoalKind = Literal["human", "synthetic"]
 
 _MANIFEST = "shop.json"
 _PRODUCTS, _GOALS, _INDEX = _PARTS = "products.jsonl", "goals.jsonl", "index.npz"
-_RAM_PER_PRODUCT, _OFFICIAL_BYTES_PER_PRODUCT = 8000, 4600
+_RAM_PER_PRODUCT, _OFFICIAL_BYTES_PER_PRODUCT = 6000, 4600
 _REMEDY = "Make the shop with `spa-rl shop import` or `spa-rl shop generate`."
 
 

@@ -1,0 +1,36 @@
+"""Exploration and live PPO through `spa-rl`, with a server beside a DeepSpeed rank."""
+
+import json
+
+from helpers import summary
+
+from spa_rl.cli import main
+from spa_rl.episode import read_episodes, write_episodes
+
+SETTINGS = """model.max_context=2048 rollout.max_turns=2 rollout.max_reply_tokens=5 rollout.engine=vllm vllm.ppo_servers=1
+sft.max_episodes=4 explore.temperature=1 ppo.temperature=1 ppo.stored_epochs=0 ppo.batch_size=8 ppo.zero_stage=2
+ppo.learning_rate=0.003 rewards.match_outcome=false""".split()
+
+
+def test_the_server_samples_each_new_version_of_the_policy(shop_folder, model_folder, server_command, tmp_path):
+    inputs = [f"shop.path={shop_folder}", f"model.name={model_folder}", f"vllm.command={json.dumps(server_command)}"]
+    arguments = ["smoke", "--out", str(tmp_path), "model.precision=fp32", *SETTINGS, *inputs]
+    for command in ("sft", "merge", "explore"):
+        main([command, *arguments])
+    episodes = read_episodes(tmp_path / "explore")
+    assert len(episodes) == 16 and all(len(episode.logprobs) == episode.n_reply_tokens for episode in episodes)
+    # The model never buys. These give the estimator, and so PPO, something to learn.
+    for number, episode in enumerate(episodes):
+        episode.outcome = number % 3 / 2
+    write_episodes(tmp_path / "explore", episodes)
+    main(["prm", *arguments])
+    main(["ppo", *arguments, "hardware.devices=2"])
+
+    figures = summary(tmp_path, "ppo")
+    assert (figures["engine"], figures["ranks"], figures["live_rounds"]) == ("DeepSpeed ZeRO-2", 1, 2)
+    lines = map(json.loads, (tmp_path / "ppo" / "log.jsonl").read_text().splitlines())
+    first, second = (line for line in lines if "source" in line)
+    # The policy has left the reference, and the server has followed it.
+    assert first["kl"] < 1e-6 and second["kl"] > 0.01
+    assert first["ratio_error"] < 1e-3 and second["ratio_error"] < 1e-3
+    assert not (tmp_path / "ppo" / "adapters").exists()
