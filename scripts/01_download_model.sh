@@ -8,6 +8,6 @@ command -v spa-rl >/dev/null || bash "$ROOT/scripts/02_create_environments.sh"
 use_environment SPA
 
 # Given a folder, `download` only checks that the model in it is whole.
-spa-rl download "$SPA_MODEL" --out "$SPA_MODEL" 2>/dev/null ||
+{ [[ -s "$SPA_MODEL/tokenizer_config.json" ]] && spa-rl download "$SPA_MODEL" --out "$SPA_MODEL"; } ||
     spa-rl download "${SPA_MODEL_SOURCE:-Qwen/Qwen3-8B}" --out "$SPA_MODEL"
 verify "$SPA_MODEL/config.json" "$SPA_MODEL/tokenizer_config.json"

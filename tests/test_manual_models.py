@@ -19,8 +19,8 @@ ONE_PROCESS = (
 SFT_FLAGS = """--num_train_epochs 3 --per_device_train_batch_size 1 --gradient_accumulation_steps 4
 --per_device_eval_batch_size 1 --model_max_length 2048 --learning_rate 2e-5 --weight_decay 0 --warmup_ratio 0.03
 --lr_scheduler_type cosine --lora_r 4 --lora_alpha 32 --lora_dropout 0.05 --lora_target_modules q_proj v_proj
---bf16 True --tf32 True --gradient_checkpointing True --flash_attn False --lazy_preprocess False --evaluation_strategy no
---save_strategy epoch --save_total_limit 2 --logging_steps 1 --local_rank=0""".split()
+--tf32 True --gradient_checkpointing True --flash_attn False --lazy_preprocess False --evaluation_strategy no
+--bf16 True --save_strategy epoch --save_total_limit 2 --logging_steps 1 --local_rank=0""".split()
 
 
 @pytest.fixture
@@ -55,7 +55,10 @@ def test_step_5_takes_the_manuals_flags_and_step_6_merges_its_adapter(step, sft_
         PLACES["sft"] / "checkpoint-3",
         "--output_dir",
     ]
+    Path("larger disk").mkdir()
+    Path("merged").symlink_to("larger disk")
     step(*merge, "merged", SPA_SET="")
+    assert Path("merged").is_symlink()
     assert {tensor.dtype for tensor in load_file("merged/model.safetensors").values()} == {torch.bfloat16}
     assert "would destroy an input" in step(*merge, "ckt", status=2)
     assert "holds something other than this step's results" in step(*merge, "data", status=2)
@@ -98,7 +101,10 @@ def test_the_files_of_an_earlier_run_are_read_by_each_next_step(step, sft_model,
 def test_a_validation_file_that_holds_every_task_is_not_used(step, sft_model):
     step("scripts/make_demo_data.py")
     toy = "data/demo/exploration_demo.json"
-    assert "is held out instead" in step("prm/train_our_progress_model.py", "--train_path", toy, "--val_path", toy)
+    flags = ["--train_path", toy, "--val_path", toy, "--grad_accum", 1]
+    # With no launcher there is one rank, whatever the recipe's devices.
+    printed = step("prm/train_our_progress_model.py", *flags, SPA_SET=f"{ONE_PROCESS} hardware.devices=4")
+    assert "is held out instead" in printed
     assert load(PLACES["prm"] / "summary.json")["training_episodes"] == 2
 
 

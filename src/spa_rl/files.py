@@ -111,7 +111,8 @@ def digest(*paths: Path) -> str:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """A scratch folder that replaces `path` only when the block ends without an error."""
-    scratch = path.absolute().with_name(path.absolute().name + ".partial")
+    path = path.resolve()  # A link to a larger disk stays a link.
+    scratch = path.with_name(path.name + ".partial")
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         scratch.mkdir(parents=True)

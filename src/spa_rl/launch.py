@@ -1,5 +1,6 @@
 """Starting a stage's ranks, or leading those that DeepSpeed's launcher or torchrun has started."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -7,6 +8,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
 
 from spa_rl import world
@@ -38,7 +40,10 @@ class _Outcome(BaseModel):
 def carry_out(stage: Stage, run: Run, out: Path) -> Summary:
     n_ranks = count_ranks(run.recipe, stage.name)
     if not n_ranks:
-        return stage.work(run, out)
+        summary = stage.work(run, out)
+        gc.collect()
+        torch.cuda.empty_cache()  # The next stage may want this GPU for a server.
+        return summary
     job = _Job(recipe=run.recipe, folder=run.folder, places=run.places, stage=stage.name, out=out)
     if world.LAUNCHED:
         ranks.on_main(lambda: job)
@@ -51,10 +56,12 @@ def follow() -> None:
     """What every rank but 0 does under a launcher: rank 0's jobs, until it calls `dismiss`."""
     while job := ranks.on_main(_no_job):
         job.do()
+    ranks.leave()
 
 
 def dismiss() -> None:
     ranks.on_main(_no_job)
+    ranks.leave()
 
 
 def _no_job() -> _Job | None:
@@ -105,6 +112,7 @@ def _be_a_rank(folder: Path) -> None:
     draft.rename(draft.with_suffix(".outcome"))
     if outcome.error:
         sys.exit(2)  # The parent prints the message, once.
+    ranks.leave()
 
 
 if __name__ == "__main__":

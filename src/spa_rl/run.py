@@ -43,7 +43,8 @@ class Run:
     def splits(self) -> Splits:
         shop, n_tasks = self.recipe.shop, len(self.tasks)
         test = read_ids(shop.test_ids, n_tasks) if shop.test_ids else range(min(shop.test_tasks, n_tasks))
-        return Splits.cut(self.tasks, test, shop.dev_tasks, shop.train_ids and read_ids(shop.train_ids, n_tasks))
+        train = read_ids(shop.train_ids, n_tasks) if shop.train_ids else None
+        return Splits.cut(self.tasks, test, shop.dev_tasks, train)
 
     def close_shop(self) -> None:
         vars(self).pop("tasks", None)

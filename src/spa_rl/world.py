@@ -9,7 +9,7 @@ _environment = dict(os.environ) if LAUNCHED else {}
 RANK = int(_environment.get("RANK", 0))
 SIZE = int(_environment.get("WORLD_SIZE", 1))
 LOCAL_RANK = int(_environment.get("LOCAL_RANK", 0))
-LOCAL_SIZE = int(_environment.get("LOCAL_WORLD_SIZE") or _environment.get("LOCAL_SIZE", 1))
+LOCAL_SIZE = int(_environment.get("LOCAL_WORLD_SIZE") or _environment.get("LOCAL_SIZE", "1"))
 IS_MAIN = RANK == 0
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "CROSS_", "MASTER_", "TORCHELASTIC_")

@@ -7,9 +7,9 @@ from helpers import summary
 from spa_rl.cli import main
 from spa_rl.episode import read_episodes, write_episodes
 
-SETTINGS = """model.max_context=2048 rollout.max_turns=2 rollout.max_reply_tokens=5 rollout.engine=vllm vllm.ppo_servers=1
+SETTINGS = """model.max_context=2048 rollout.max_turns=2 rollout.max_reply_tokens=5 rollout.engine=vllm
 sft.max_episodes=4 explore.temperature=1 ppo.temperature=1 ppo.stored_epochs=0 ppo.batch_size=8 ppo.zero_stage=2
-ppo.learning_rate=0.003 rewards.match_outcome=false""".split()
+ppo.learning_rate=0.003 rewards.match_outcome=false vllm.ppo_servers=1""".split()
 
 
 def test_the_server_samples_each_new_version_of_the_policy(shop_folder, model_folder, server_command, tmp_path):

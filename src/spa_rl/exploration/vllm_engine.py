@@ -1,5 +1,6 @@
 """Sampling on vLLM servers. A prompt is the whole episode as token ids, so any server can take over."""
 
+import math
 import threading
 import time
 import uuid
@@ -74,7 +75,7 @@ class VllmEngine:
 
     def _sample(self, request: Request) -> Sample:
         """A failure is never the agent's. The turn is asked for again, or else the stage stops."""
-        pause, deadline, cause = _FIRST_PAUSE, time.monotonic() + self._patience, "every server was down"
+        pause, deadline, cause = _FIRST_PAUSE, math.inf, "every server was down"
         while True:
             if server := self._home(request.key):
                 try:
@@ -84,6 +85,7 @@ class VllmEngine:
                     if server.up and not self._closed.is_set():
                         server.up = False
                         warn(f"{cause}. Its episodes will go on, there or on another server.")
+            deadline = min(deadline, time.monotonic() + self._patience)  # From the first failure.
             if time.monotonic() > deadline or self._closed.wait(pause):
                 down = " ".join(server.describe_failure() for server in self._servers if not server.up)
                 raise UserError(f"No reply came in vllm.patience_seconds ({self._patience:g}): {cause}. {down}")

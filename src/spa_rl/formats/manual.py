@@ -206,7 +206,7 @@ def read_training_file(path: Path) -> list[Episode]:
     if len(set(map(len, columns))) > 1:
         raise UserError(f"The arrays of {path} differ in length. Run step 12 again.")
     episodes = []
-    for number, (prompts, responses, rewards, task, sampled) in enumerate(zip(*columns, strict=True), 1):  # type: ignore[call-overload]
+    for number, (prompts, responses, rewards, task, sampled) in enumerate(zip(*columns, strict=True), 1):
         place = f"{path}, episode {number}"
         if not len(prompts) == len(responses) == len(rewards):
             raise UserError(f"{place} needs one response and one reward for each prompt. Run step 12 again.")

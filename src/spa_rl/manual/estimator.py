@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from spa_rl import world
 from spa_rl.console import say, warn
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
@@ -18,7 +19,7 @@ _KEYS = {"epochs": "prm.epochs", "warmup_steps": "prm.warmup_steps", "learning_r
 def train_estimator() -> None:
     parser = workspace.new_parser("Train the progress estimator.")
     workspace.add_recipe_flags(parser, _KEYS)
-    parser.add_argument("--model_path", default=str(workspace.PLACES["sft_merged"]))
+    parser.add_argument("--model_path", type=Path, default=workspace.PLACES["sft_merged"])
     parser.add_argument("--train_path", type=Path, default=workspace.EXPLORATION)
     parser.add_argument("--val_path", type=Path, default=workspace.VALIDATION)
     parser.add_argument("--output_dir", type=Path, default=workspace.PLACES["prm"])
@@ -29,16 +30,16 @@ def train_estimator() -> None:
     from spa_rl.planning.checks import check_packages
     from spa_rl.prm.stage import fit_estimator
     from spa_rl.training import ranks
-    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.hubs import require_model
     from spa_rl.training.layout import check_trainer
 
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
     run.recipe = run.recipe.changed(workspace.batch_settings(run.recipe, "prm", flags.batch_size, flags.grad_accum))
     ranks.join(even_alone=bool(run.recipe.prm.zero_stage))
-    check_trainer(run.recipe, "prm")
+    check_trainer(run.recipe, "prm", world.SIZE)
     check_packages(run, ["prm"])
-    model = run.places["sft_merged"] = fetch_model(flags.model_path)
+    model = run.places["sft_merged"] = require_model(flags.model_path)
     if model.resolve() == flags.output_dir.resolve():
         raise UserError(f"Writing {flags.output_dir} would destroy the model. Choose another --output_dir.")
     training, validation, counts = ranks.on_main(lambda: _read_split(run, flags.train_path, flags.val_path))
@@ -46,6 +47,7 @@ def train_estimator() -> None:
     marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
     with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks)) as out:
         workspace.report(counts | fit_estimator(run, out, training, validation, run.rng("prm")), out)
+    ranks.leave()
 
 
 def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Summary]:
@@ -92,14 +94,14 @@ def score_exploration() -> None:
     from spa_rl.prm.scoring import add_progress
     from spa_rl.training import ranks
     from spa_rl.training.experts import load_renderer
-    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.hubs import require_model
     from spa_rl.training.models import compute_dtype
 
     run = workspace.enter()
     ranks.join()
     if (flags.model_path / "our_model_state.pt").exists():
         raise UserError(f"{flags.model_path} keeps its head in a pickle, which could run any code. Run step 10 again.")
-    model = fetch_model(str(flags.model_path))
+    model = require_model(flags.model_path)
     renderer, dialogues = load_renderer(run, model), list(read_dialogues(flags.data_path))
     usable = _with_reward(dialogues, flags.data_path)
     for dialogue in usable:
@@ -119,6 +121,7 @@ def score_exploration() -> None:
         [result["prediction"] for result in scored], [result["ground_truth"] for result in scored]
     )
     ranks.on_main(lambda: print(f"avg_loss: {errors['mse']:.6f}\nmse: {errors['mse']:.6f}\nmae: {errors['mae']:.6f}"))
+    ranks.leave()
     say(f"Wrote {flags.output_path}. These errors include training episodes; step 10 printed the held-out ones.")
 
 

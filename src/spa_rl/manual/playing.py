@@ -15,7 +15,7 @@ from spa_rl.run import Run, Summary
 from spa_rl.stages import stage_named
 from spa_rl.training.batches import chunks
 from spa_rl.training.experts import load_renderer
-from spa_rl.training.hubs import fetch_model
+from spa_rl.training.hubs import require_model
 
 _EPISODES_IN_A_FILE = 500
 
@@ -23,7 +23,7 @@ _EPISODES_IN_A_FILE = 500
 def evaluate() -> None:
     workspace.new_parser("Evaluate MODEL_PATH on the test tasks, into SAVE_PATH.").parse_args()
     run = workspace.enter()
-    model = run.places["merged"] = fetch_model(os.environ.get("MODEL_PATH") or str(workspace.PLACES["merged"]))
+    model = run.places["merged"] = require_model(Path(os.environ.get("MODEL_PATH") or workspace.PLACES["merged"]))
     workspace.note_unused(["MODEL_NAME"] if "MODEL_NAME" in os.environ else [], "MODEL_PATH alone names the model.")
     folder = Path(os.environ.get("SAVE_PATH") or "eval/webshop_eval_qwen3")
     with workspace.replacing(folder, METRICS_FILE, "logs/model_worker.log") as out:
@@ -46,7 +46,7 @@ def evaluate() -> None:
 def explore() -> None:
     workspace.new_parser("Sample episodes on the training tasks with the merged SFT model.").parse_args()
     run = workspace.enter()
-    model = fetch_model(str(run.path("sft_merged")))
+    model = require_model(run.path("sft_merged"))
     with workspace.replacing(run.path("explore"), "explore", "logs") as out:
         workspace.report(_play(run, "explore", out), out)
         preamble = load_renderer(run, model).prompt.preamble

@@ -45,7 +45,7 @@ def train_ppo() -> None:
     workspace.add_recipe_flags(parser, _KEYS)
     parser.add_argument("--config_path", type=Path)
     parser.add_argument("--data_file", type=Path, required=True)
-    parser.add_argument("--model_path", default=str(workspace.PLACES["sft_merged"]))
+    parser.add_argument("--model_path", type=Path, default=workspace.PLACES["sft_merged"])
     parser.add_argument("--model_type", default="qwen3-8b", help="names the run's folder")
     unused = ("tokenizer_path", "max_length", "max_response_len", "use_my_ppo_trainer", "no_wandb")
     for flag in unused:
@@ -56,7 +56,7 @@ def train_ppo() -> None:
     from spa_rl.ppo.stage import fit_policy
     from spa_rl.training import ranks
     from spa_rl.training.checks import check_model
-    from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.hubs import require_model
     from spa_rl.training.layout import check_trainer
 
     run = workspace.enter()
@@ -65,12 +65,12 @@ def train_ppo() -> None:
     workspace.apply_flags(run, flags, _KEYS)
     workspace.note_unused([f"--{flag}" for flag in unused if getattr(flags, flag)], "docs/manual.md says why.")
     ranks.join(even_alone=bool(run.recipe.ppo.zero_stage))
-    check_trainer(run.recipe, "ppo")
+    check_trainer(run.recipe, "ppo", world.SIZE)
     check_packages(run, ["ppo"])
-    check_model(flags.model_path, run.recipe)
-    run.places["sft_merged"] = fetch_model(flags.model_path)
+    run.places["sft_merged"] = require_model(flags.model_path)
+    check_model(str(flags.model_path), run.recipe)
     if run.recipe.ppo.live_rounds:
-        fetch_model(str(run.path("prm")))
+        require_model(run.path("prm"))
 
     has_shop = ranks.on_main(lambda: workspace.find_shop(run, required=bool(run.recipe.ppo.live_rounds)))
     if not has_shop:
@@ -79,6 +79,7 @@ def train_ppo() -> None:
     folder = ranks.on_main(lambda: new_run_folder(flags.model_type))
     with ranks.main_folder(lambda: whole_folder(folder)) as out:
         workspace.report(counts | fit_policy(run, out, stored, has_shop, _ROUNDS_BETWEEN_CHECKPOINTS), out)
+    ranks.leave()
     say(f"Wrote {folder}")
 
 

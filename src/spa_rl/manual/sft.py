@@ -4,6 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from spa_rl import world
 from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.formats.experts import read_experts
 from spa_rl.manual import workspace
@@ -62,7 +63,7 @@ def train_sft() -> None:
     workspace.note_unused(unused, "docs/manual.md says why.")
 
     ranks.join(even_alone=bool(run.recipe.sft.zero_stage or options.get("deepspeed")))
-    check_trainer(run.recipe, "sft")
+    check_trainer(run.recipe, "sft", world.SIZE)
     check_packages(run, ["sft"])
     check_model(run.base_model, run.recipe)
     experts, counts = ranks.on_main(
@@ -71,6 +72,7 @@ def train_sft() -> None:
     run.close_shop()
     with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, "adapter_config.json", "checkpoint-*")) as out:
         workspace.report(counts | fit_sft(run, out, experts, **options), out)
+    ranks.leave()
 
 
 def _trainer_options(words: list[str]) -> dict[str, Any]:

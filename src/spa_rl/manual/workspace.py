@@ -79,6 +79,8 @@ def batch_settings(recipe: Recipe, stage: str, micro_batch: int | None, accumula
 
 def choose_device(name: str | None) -> None:
     """Call it before torch first looks for a GPU."""
+    if name and name != "cpu" and world.SIZE > 1:
+        raise UserError("Under a launcher, each rank takes its own GPU. Leave --device out.")
     if name == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif name and name != "cuda":

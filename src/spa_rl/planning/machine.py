@@ -1,5 +1,6 @@
 """What this machine has. Asking takes no GPU memory."""
 
+import os
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Gpu:
 
 def find_gpus() -> list[Gpu]:
     """Those that `CUDA_VISIBLE_DEVICES` allows, in its order."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return []
     query = "--query-gpu=index,uuid,name,memory.total,memory.used,driver_version"
     try:
         answer = subprocess.run(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import PretrainedConfig
@@ -49,6 +50,8 @@ class Planner:
             training = _training(recipe, stage, shape, n_ranks)
             device, offloaded = training.device, training.host * n_ranks
             disk = shape.parameters(lm_head=False) * shape.width if stage == "prm" else training.trained * FP32
+            if stage == "sft" and not Path(recipe.model.name or "").is_dir():
+                disk += weights  # The download
             if stage == "ppo" and plays_locally:
                 device = max(device, device - training.passes + _playing(recipe, shape))
             if stage == "ppo" and recipe.ppo.live_rounds:

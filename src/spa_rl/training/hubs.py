@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from spa_rl.errors import UserError
+from spa_rl.files import read_json
 
 MODELSCOPE_PREFIX = "modelscope:"
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -11,20 +12,28 @@ _WEIGHTS = ["*.safetensors"]
 
 def fetch_model(name: str, weights: bool = True, into: Path | None = None) -> Path:
     """The folder that holds the model. A hub's client resumes its downloads and keeps a cache."""
-    folder = Path(name)
-    if not folder.is_dir():
-        patterns = _DESCRIPTION + (_WEIGHTS if weights else [])
-        try:
-            folder = Path(_download(name, patterns, into and str(into)))
-        except Exception as error:  # Each client has errors of its own.
-            raise UserError(
-                f"Cannot load the model {name}: it is no folder, and its hub answered: {_first_line(error)}. "
-                f"Check the name, set HF_ENDPOINT to a mirror, or write {MODELSCOPE_PREFIX}OWNER/NAME."
-            ) from error
-    for pattern in ["config.json", *(_WEIGHTS if weights else [])]:
-        if not any(folder.glob(pattern)):
-            raise UserError(f"Cannot load the model {name}: {folder} has no {pattern}. Download it again.")
+    if Path(name).is_dir():
+        return require_model(Path(name), weights)
+    try:
+        folder = _download(name, _DESCRIPTION + (_WEIGHTS if weights else []), str(into) if into else None)
+    except Exception as error:  # Each client has errors of its own.
+        raise UserError(
+            f"Cannot load the model {name}: it is no folder, and its hub answered: {_first_line(error)}. "
+            f"Check the name, set HF_ENDPOINT to a mirror, or write {MODELSCOPE_PREFIX}OWNER/NAME."
+        ) from error
+    return require_model(Path(folder), weights)
+
+
+def require_model(folder: Path, weights: bool = True) -> Path:
+    for name in ["config.json", *(_weight_files(folder) if weights else [])]:
+        if not (folder / name).is_file():
+            raise UserError(f"Cannot load the model {folder}: it has no {name}. Check the path, or make it again.")
     return folder
+
+
+def _weight_files(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
 
 
 def _download(name: str, patterns: list[str], into: str | None) -> str:

@@ -31,9 +31,10 @@ def count_ranks(recipe: Recipe, stage: str) -> int:
     return recipe.hardware.devices if (local_sampling or stage == "rewards") and recipe.hardware.devices > 1 else 0
 
 
-def check_trainer(recipe: Recipe, stage: str) -> None:
+def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> None:
+    """`n_ranks` is for a caller that starts no ranks of its own."""
     settings: ShardedSettings = getattr(recipe, stage)
-    if not world.LAUNCHED and count_servers(recipe, stage) >= recipe.hardware.devices:
+    if not (world.LAUNCHED or n_ranks) and count_servers(recipe, stage) >= recipe.hardware.devices:
         raise UserError(
             f"PPO's {recipe.vllm.ppo_servers} servers leave none of the {recipe.hardware.devices} devices to train. "
             "Lower vllm.ppo_servers, or set rollout.engine=local."
@@ -42,7 +43,7 @@ def check_trainer(recipe: Recipe, stage: str) -> None:
         raise UserError(
             "The local engine cannot sample from split weights. Set ppo.zero_stage=2, or rollout.engine=vllm."
         )
-    n_ranks = max(count_ranks(recipe, stage), 1)
+    n_ranks = n_ranks or max(count_ranks(recipe, stage), 1)
     if settings.batch_size % (settings.micro_batch_size * n_ranks):
         raise UserError(
             f"{stage}.batch_size ({settings.batch_size}) must be a multiple of {stage}.micro_batch_size "

@@ -46,6 +46,14 @@ def join(even_alone: bool = False) -> None:
     _patient_group()
 
 
+def leave() -> None:
+    """After the last shared work. A rank that simply exits can make the others abort."""
+    if dist.is_initialized():
+        gather(None)
+        dist.destroy_process_group()
+        _patient_group.cache_clear()
+
+
 @cache
 def _patient_group() -> Any:
     """For Python objects. A rank may wait on it for hours, while rank 0 imports a shop or samples."""

@@ -33,7 +33,7 @@ class StreamedAdamW(torch.optim.Optimizer):
             state["step"] = 0
             state["exp_avg"] = torch.zeros_like(weights, dtype=self._first_moment_dtype, device=DEVICE)
             state["exp_avg_sq"] = torch.zeros_like(weights, device=DEVICE)
-        tensors = (weights, weights.grad, state["exp_avg"], state["exp_avg_sq"])
+        tensors: tuple[Any, ...] = (weights, weights.grad, state["exp_avg"], state["exp_avg_sq"])
         for chunk, gradient, first, second in zip(*(tensor.view(-1).split(CHUNK) for tensor in tensors), strict=True):
             moved, exact_first = chunk.to(DEVICE), first.float()
             adamw(
