@@ -9,7 +9,7 @@ import torch
 from helpers import load, make_player, play, untrained_model
 from safetensors.torch import load_file
 
-from spa_rl.formats.manual import explored_record, read_dialogues
+from spa_rl.formats.manual import explored_record, read_dialogues, read_training_file
 from spa_rl.manual.workspace import EXPLORATION, PLACES, SCORED, TRAINING_FILE, TRAJECTORIES, VALIDATION
 
 ONE_PROCESS = (
@@ -96,6 +96,15 @@ def test_the_files_of_an_earlier_run_are_read_by_each_next_step(step, sft_model,
     assert load(folder / "epoch-0" / "adapter_config.json")["r"] == 2 and (folder / "epoch-1").is_dir()
     figures = load(folder / "summary.json")
     assert (figures["stored_rounds"], figures["without_logprobs"]) == (4, 4)
+
+
+def test_an_earlier_runs_training_file_reads_as_the_episodes_that_it_was_made_from(data):
+    def texts(episode):
+        return [(turn.observation, turn.reply) for turn in episode.turns]
+
+    explored = [texts(dialogue.episode) for dialogue in read_dialogues(data / "spa-rl-files" / "exploration.json")]
+    episodes = read_training_file(data / "spa-rl-files" / "sampled_data_rl_training_webshop.json")
+    assert [texts(episode) in explored for episode in episodes] == [True] * 41
 
 
 def test_a_validation_file_that_holds_every_task_is_not_used(step, sft_model):

@@ -118,7 +118,7 @@ def test_an_out_that_cannot_be_a_folder_is_refused(refused, tmp_path):
 
 
 def test_a_folder_that_no_run_made_is_left_alone(refused, tmp_path):
-    (tmp_path / "shop").mkdir()
+    (tmp_path / "experts").mkdir()
     assert "no run made it" in refused("run", "smoke", "--out", tmp_path, "--overwrite")
 
 

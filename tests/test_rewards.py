@@ -60,7 +60,7 @@ def test_errors_equal_a_worked_example():
 
 def test_a_turns_value_is_read_at_its_end_marker_and_ignores_what_follows(model, renderer, experts, tmp_path):
     model.save_pretrained(tmp_path)
-    estimator = new_estimator(tmp_path, all_weights_train=True)
+    estimator = new_estimator(tmp_path, model.dtype)
     torch.nn.init.normal_(estimator.score.weight)
     whole = renderer.tokenise(experts[0])
     start = whole.model_copy(update={"turns": whole.turns[:2]})

@@ -53,8 +53,8 @@ def test_a_record_with_no_trained_token_is_an_error():
 def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(model, qwen3_tokenizer, tasks, thinking):
     renderer = Renderer(qwen3_tokenizer, Prompt(preamble=PREAMBLE, thinking=thinking))
     player = make_player(model, renderer, tasks)
-    prompts, generate = [], player.engine.generate
-    player.engine.generate = lambda requests: prompts.append(requests[0].prompt_ids) or generate(requests)
+    prompts, submit = [], player.engine.submit
+    player.engine.submit = lambda request: prompts.append(request.prompt_ids) or submit(request)
     [episode] = play(player, [0])
 
     row = Batch.of([episode]).token_ids[0].tolist()

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from spa_rl.envs.webshop.dialogue import find_episode, spoken_texts
+from spa_rl.envs.webshop.dialogue import find_episode, instruction_on, spoken_texts
 from spa_rl.episode import Ending, Episode, Grounding, Message, Turn
 from spa_rl.errors import UserError
 from spa_rl.files import read_json, stream_records, validate
@@ -25,6 +25,9 @@ _MARKUP: dict[Template, tuple[str, str, str, str]] = {
     "qwen3": ("<|im_start|>user\n", "<|im_end|>\n", "<|im_start|>assistant\n", "<|im_end|>\n"),
     "llama3": ("<|start_header_id|>user<|end_header_id|>\n\n", "<|eot_id|>", "", "<|eot_id|>"),
 }
+# Older files end each llama3 prompt with this.
+_LLAMA3_CUE = "<|start_header_id|>assistant<|end_header_id|>\n\n"
+_SPEAKERS: tuple[Literal["user", "assistant"], ...] = ("user", "assistant")
 _ENDINGS = {"finished": "success", "max_turns": "max_steps"}
 
 
@@ -94,7 +97,7 @@ def _dialogue(record: Record, place: str) -> Dialogue:
         pages, replies = spoken_texts(record.messages)
     except ValueError as error:
         raise UserError(f"{place}: {error}. Correct or remove it.") from error
-    has_preamble = bool(replies) and re.fullmatch(r"ok\.?", replies[0], re.IGNORECASE) is not None
+    has_preamble = bool(replies) and replies[0].lower() in ("ok", "ok.") and instruction_on(pages[0]) is None
     start = max(find_episode(pages, replies) or 0, has_preamble)
     turns = [Turn(observation=page, reply=reply) for page, reply in zip(pages[start:], replies[start:], strict=False)]
 
@@ -210,13 +213,7 @@ def read_training_file(path: Path) -> list[Episode]:
         place = f"{path}, episode {number}"
         if not len(prompts) == len(responses) == len(rewards):
             raise UserError(f"{place} needs one response and one reward for each prompt. Run step 12 again.")
-        markup = next((marks for marks in _MARKUP.values() if prompts and prompts[0].startswith(marks[0])), None)
-        if markup is None:
-            raise UserError(f"{place} does not open with a prompt in the qwen3 or llama3 template. Run step 12 again.")
-        messages = []
-        for prompt, response in zip(prompts, responses, strict=True):
-            messages.append(Message(role="user", content=prompt.removeprefix(markup[0]).removesuffix(markup[1])))
-            messages.append(Message(role="assistant", content=response.removeprefix(markup[2]).removesuffix(markup[3])))
+        messages = _without_markup(prompts, responses, place)
         dialogue = _dialogue(Record(id=task, agent_conversations=messages, sampled=sampled), place)
         if not dialogue.episode.turns:
             raise UserError(f"{place} has no action. Remove it.")
@@ -224,3 +221,21 @@ def read_training_file(path: Path) -> list[Episode]:
             turn.reward = reward
         episodes.append(dialogue.episode)
     return episodes
+
+
+def _without_markup(prompts: list[str], responses: list[str], place: str) -> list[Message]:
+    for before_prompt, after_prompt, before_response, after_response in _MARKUP.values():
+        pages = [_between(before_prompt, text.removesuffix(_LLAMA3_CUE), after_prompt) for text in prompts]
+        replies = [_between(before_response, text, after_response) for text in responses]
+        if None not in pages + replies:
+            pairs = zip(pages, replies, strict=True)
+            return [
+                Message(role=role, content=text or "")
+                for pair in pairs
+                for role, text in zip(_SPEAKERS, pair, strict=True)
+            ]
+    raise UserError(f"{place} has a turn that is not in the qwen3 or llama3 template. Run step 12 again.")
+
+
+def _between(before: str, text: str, after: str) -> str | None:
+    return text[len(before) : -len(after)] if text.startswith(before) and text.endswith(after) else None

@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 from spa_rl.training.ranks import DEVICE
 
-CHUNK = 1 << 24
+CHUNK = 1 << 21
 
 
 class StreamedAdamW(torch.optim.Optimizer):
