@@ -1,0 +1,43 @@
+"""Single steps of the optimisers that DeepSpeed drives."""
+
+import sys
+
+import pytest
+import torch
+from launching import ROOT, run
+
+from spa_rl.training.streamed_adam import CHUNK, StreamedAdamW
+
+NOT_FINITE = """
+import sys, torch
+from spa_rl.config import PrmSettings
+from spa_rl.training.models import load_model
+from spa_rl.training.optimiser import Optimiser
+
+for sharding in ({"zero_stage": 2, "offload": "partial"}, {"zero_stage": 2}, {"zero_stage": 3}):
+    model, ids = load_model(sys.argv[1], torch.bfloat16), torch.tensor([[5, 6, 7, 8]])
+    optimiser = Optimiser(model, PrmSettings(batch_size=2, learning_rate=1e-3, **sharding), 100)
+    losses = []
+    for scale in (1, float("nan"), 1, 1):
+        figures = lambda factor: {"plain": (loss := model(ids, labels=ids).loss), "loss": loss * factor}
+        losses.append(optimiser.step([scale, 1], figures)["plain"])
+    assert losses[0] > losses[1] == losses[2] > losses[3] and optimiser.skipped_steps == 1, (sharding, losses)
+"""
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 0.01)])
+def test_streamed_adam_follows_torchs(dtype, tolerance):
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.zeros(CHUNK + 5)) for _ in range(2))
+    optimisers = StreamedAdamW([ours], 0.1, 0.01, dtype), torch.optim.AdamW([theirs], 0.1, weight_decay=0.01)
+    for _ in range(10):
+        ours.grad = theirs.grad = torch.randn_like(ours) + 0.3
+        for optimiser in optimisers:
+            optimiser.step()
+    for part in (slice(CHUNK), slice(CHUNK, None)):
+        assert (ours - theirs)[part].norm() < tolerance * theirs[part].norm()
+
+
+def test_in_bf16_a_step_learns_and_one_that_is_not_finite_leaves_the_weights_alone(model_folder):
+    printed = run([sys.executable, "-c", NOT_FINITE, model_folder], cwd=ROOT)
+    assert printed.count("was not finite") == 3
