@@ -173,7 +173,7 @@ def sample(config: Qwen3Config, tokens: int) -> Job:
         return n_episodes * TURNS * reply
 
     shape = Shape.of(config, 2)
-    return step, shape.parameters() * shape.width + sampling(shape, n_episodes, tokens, turn)
+    return step, shape.weights() + sampling(shape, n_episodes, tokens, turn)
 
 
 def memory_now_and_peak() -> tuple[int, int]:

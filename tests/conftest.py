@@ -29,7 +29,7 @@ def data(unavailable):
     folder = Path(os.environ.get("SPA_RL_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not (folder / "webshop-1k").is_dir():
         unavailable("WebShop's real data is absent. Point SPA_RL_TEST_DATA at it.")
-    return folder
+    return folder.resolve()
 
 
 @pytest.fixture(scope="session")

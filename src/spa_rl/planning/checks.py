@@ -1,5 +1,6 @@
 """What must hold before a run starts. Each check says what it found, or raises `UserError` with the remedy."""
 
+import os
 import socket
 from collections.abc import Callable, Collection
 from contextlib import closing
@@ -118,7 +119,9 @@ def check_ports(run: Run, stages: Stages) -> str:
         free_port()
     except OSError as error:
         raise UserError(f"No port can be opened on 127.0.0.1 ({error.strerror}). Bring the loopback up.") from error
-    for port in (_TORCHRUN_PORT, _DEEPSPEED_PORT) if run.recipe.hardware.devices > 1 else ():
+    chosen = os.environ.get("SPA_PORT", "")
+    ports = [int(chosen)] if chosen.isdigit() else [_TORCHRUN_PORT, _DEEPSPEED_PORT]
+    for port in ports if run.recipe.hardware.devices > 1 else ():
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError as error:

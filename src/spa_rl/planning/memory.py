@@ -76,6 +76,9 @@ class Shape:
         in_layers = self.layers * sum(inputs * outputs for inputs, outputs in self.projections.values())
         return in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
 
+    def weights(self, lm_head: bool = True) -> int:
+        return self.parameters(lm_head) * self.width
+
     def adapted(self, lora: LoraSettings) -> list[tuple[int, int]]:
         return [sizes for name, sizes in self.projections.items() if name in lora.modules]
 

@@ -13,10 +13,11 @@ from spa_rl.planning.memory import FP32, GIB, Shape, Training, sampling
 from spa_rl.training.layout import TRAINERS, check_trainer, count_ranks, count_servers, ppo_uses_servers
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
+_PLAYING, _MERGING = ("eval_baseline", "explore", "ppo", "eval"), ("sft_merged", "merged")
 
 # Allowances, not measurements: CUDA's context, NCCL and fragmentation; Python with its libraries and episodes.
 _GPU_OVERHEAD, _RAM_PER_PROCESS, _RAM_PER_SERVER = 2 * GIB, 3 * GIB // 2, 6 * GIB
-_LONGEST_PAGE = 1024
+_LONGEST_PAGE, _USUAL_TASKS = 1024, 2000
 _STORED_BYTES_PER_TOKEN = 8
 
 
@@ -40,46 +41,25 @@ class Planner:
         """With every episode as long as the recipe allows."""
         bf16 = bool(self.card) if recipe.model.precision == "auto" else recipe.model.precision == "bf16"
         shape = Shape.of(self.config, 2 if bf16 else FP32)
-        weights, n_ranks = shape.parameters() * shape.width, max(count_ranks(recipe, stage), 1)
-        n_servers = count_servers(recipe, stage)
-        plays_locally = not ppo_uses_servers(recipe) if stage == "ppo" else recipe.rollout.engine == "local"
-        plays = stage in ("eval_baseline", "explore", "ppo", "eval")
+        n_ranks, n_servers = max(count_ranks(recipe, stage), 1), count_servers(recipe, stage)
+        device, host = _rank_memory(recipe, stage, shape, n_ranks)
+        server = self._server_memory(recipe, shape) if n_servers else 0
 
-        device = offloaded = disk = 0
-        if stage in TRAINERS:
-            training = _training(recipe, stage, shape, n_ranks)
-            device, offloaded = training.device, training.host * n_ranks
-            disk = shape.parameters(lm_head=False) * shape.width if stage == "prm" else training.trained * FP32
-            if stage == "sft" and not Path(recipe.model.name or "").is_dir():
-                disk += weights  # The download
-            if stage == "ppo" and plays_locally:
-                device = max(device, device - training.passes + _playing(recipe, shape))
-            if stage == "ppo" and recipe.ppo.live_rounds:
-                device += shape.parameters(lm_head=False) * shape.width  # The estimator
-        elif stage in ("sft_merged", "merged"):
-            offloaded = disk = weights
-        elif stage == "rewards":
-            tokens = recipe.prm.micro_batch_size * recipe.model.max_context
-            device = weights + sampling(shape, 1, 0, tokens)
-        elif plays_locally:
-            device = weights + _playing(recipe, shape)
-        if stage == "explore":
-            episodes = (recipe.explore.tasks or 2000) * recipe.explore.rollouts
-            disk = episodes * recipe.model.max_context * _STORED_BYTES_PER_TOKEN
-
-        server = 0
-        if n_servers:
-            # vLLM takes its share of the card whatever it needs, and starts only if one episode fits in that.
-            least = weights + shape.cache(recipe.model.max_context) + _GPU_OVERHEAD
-            share = recipe.vllm.gpu_share
-            server = int(max(share * (self.card or 0), least if least <= share * (self.card or 0) else least / share))
-        ram = (n_ranks + bool(count_ranks(recipe, stage))) * _RAM_PER_PROCESS + n_servers * _RAM_PER_SERVER
-        ram += self.shop * (n_ranks if plays_locally else 1) * plays
+        n_processes = count_ranks(recipe, stage) + 1
+        n_shops = 0 if stage not in _PLAYING else n_ranks if _plays_locally(recipe, stage) else 1
+        ram = n_processes * _RAM_PER_PROCESS + n_servers * _RAM_PER_SERVER + n_shops * self.shop
+        disk = _disk(recipe, stage, shape)
         if not self.card:
-            return Need(0, ram + offloaded + device * n_ranks + server * n_servers, disk)
+            return Need(0, ram + host + device * n_ranks + server * n_servers, disk)
+        if not device:
+            return Need(server, ram + host, disk)
         # A model passes through RAM on its way to the card.
-        loading = weights * n_ranks if device else 0
-        return Need(max(server, device and device + _GPU_OVERHEAD), ram + max(offloaded, loading), disk)
+        return Need(max(server, device + _GPU_OVERHEAD), ram + max(host, shape.weights() * n_ranks), disk)
+
+    def _server_memory(self, recipe: Recipe, shape: Shape) -> int:
+        """vLLM takes its share of the card whatever it needs, and starts only if one episode fits in that."""
+        least, share = shape.weights() + shape.cache(recipe.model.max_context) + _GPU_OVERHEAD, recipe.vllm.gpu_share
+        return int(share * self.card if self.card and least <= share * self.card else least / share)
 
     def fits(self, need: Need) -> bool:
         return need.gpu <= (self.card or 0) and need.ram <= self.ram
@@ -96,6 +76,39 @@ class Planner:
             if self.fits(self.need(changed, stage)):
                 return {key: value for key, value in change.items() if recipe.flat().get(key) != value}
         return None
+
+
+def _plays_locally(recipe: Recipe, stage: str) -> bool:
+    return not ppo_uses_servers(recipe) if stage == "ppo" else stage in _PLAYING and recipe.rollout.engine == "local"
+
+
+def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tuple[int, int]:
+    """Tensors on each rank's device, and in RAM for all ranks together."""
+    if stage in _MERGING:
+        return 0, shape.weights()
+    if stage == "rewards":
+        return shape.weights() + sampling(shape, 1, 0, recipe.prm.micro_batch_size * recipe.model.max_context), 0
+    if stage not in TRAINERS:
+        return (shape.weights() + _playing(recipe, shape) if _plays_locally(recipe, stage) else 0), 0
+    training, estimator = _training(recipe, stage, shape, n_ranks), shape.weights(lm_head=False)
+    device, host = training.device, training.host * n_ranks
+    if stage == "prm":
+        host += estimator  # It is saved through RAM.
+    if _plays_locally(recipe, stage):
+        device += max(_playing(recipe, shape) - training.passes, 0)
+    if stage == "ppo" and recipe.ppo.live_rounds:
+        device += estimator
+    return device, host
+
+
+def _disk(recipe: Recipe, stage: str, shape: Shape) -> int:
+    if stage in (*_MERGING, "prm"):
+        return shape.weights(lm_head=stage != "prm")
+    if stage in TRAINERS:
+        downloads = stage == "sft" and not Path(recipe.model.name or "").is_dir()
+        return shape.lora_parameters(getattr(recipe, stage).lora) * FP32 + downloads * shape.weights()
+    episodes = (recipe.explore.tasks or _USUAL_TASKS) * recipe.explore.rollouts if stage == "explore" else 0
+    return episodes * recipe.model.max_context * _STORED_BYTES_PER_TOKEN
 
 
 def _training(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> Training:

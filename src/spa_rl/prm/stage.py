@@ -22,7 +22,7 @@ from spa_rl.training.batches import count_batches, micro_batches, shuffled_batch
 from spa_rl.training.experts import load_renderer
 from spa_rl.training.log import log_figures
 from spa_rl.training.merging import folded
-from spa_rl.training.models import compute_dtype, lora_config, prepare_for_training
+from spa_rl.training.models import compute_dtype, lora_config, prepare_for_training, save_through_ram
 from spa_rl.training.optimiser import Optimiser
 from spa_rl.training.sharding import whole_weights
 
@@ -63,7 +63,7 @@ def fit_estimator(
 
     with whole_weights(model.parameters()):
         if world.IS_MAIN:
-            (folded(adapted) if adapted else model).save_pretrained(out)
+            save_through_ram(folded(adapted) if adapted else model, out)
             load_renderer(run, run.path("sft_merged")).save(out)
             write_json(out / "validation_tasks.json", list(dict.fromkeys(episode.task for episode in validation)))
     return {"training_episodes": len(training), "validation_episodes": len(validation), **errors, **optimiser.summary}

@@ -79,7 +79,7 @@ def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any)
     set_seed(run.seed("sft"))
     trainer = ReplyOnlyTrainer(
         model=load_model(base, compute_dtype(run.recipe.model)),
-        args=SFTConfig(**options),
+        args=_on_one_device(SFTConfig(**options)),
         train_dataset=Dataset.from_list([*map(training_row, episodes), _FILLER]),
         processing_class=renderer.tokenizer,
         peft_config=lora_config(settings.lora, lora_dropout=settings.lora_dropout, task_type="CAUSAL_LM"),
@@ -106,6 +106,12 @@ def training_row(episode: Episode) -> dict[str, list[int]]:
         raise UserError(f"The expert record for task {episode.task} has no token to train on. Remove it.")
     labels = [label for turn in episode.turns for label in [IGNORED] * len(turn.context_ids) + turn.reply_ids]
     return {"input_ids": episode.token_ids, "labels": labels}
+
+
+def _on_one_device(arguments: SFTConfig) -> SFTConfig:
+    """A lone process would spread over every GPU that it sees, and multiply the batch."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
 
 
 def _trainer_options(run: Run, out: Path) -> dict[str, Any]:

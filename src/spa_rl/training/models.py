@@ -62,6 +62,12 @@ def lora_config(settings: LoraSettings, **options: Any) -> LoraConfig:
     return LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
 
 
+def save_through_ram(model: PreTrainedModel, folder: Path) -> None:
+    """ZeRO-2 keeps the weights in one buffer. transformers would copy them apart on the GPU, which has no room."""
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    model.save_pretrained(folder, state_dict=state, max_shard_size="2GB")
+
+
 def save_adapter(model: PeftModel, folder: Path) -> None:
     """Every rank calls this, and rank 0 writes."""
     with whole_weights(trainable(model)):
