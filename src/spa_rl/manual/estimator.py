@@ -36,7 +36,7 @@ def train_estimator() -> None:
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
     run.recipe = run.recipe.changed(workspace.batch_settings(run.recipe, "prm", flags.batch_size, flags.grad_accum))
-    ranks.join(even_alone=bool(run.recipe.prm.zero_stage))
+    ranks.join()
     check_trainer(run.recipe, "prm", world.SIZE)
     check_packages(run, ["prm"])
     model = run.places["sft_merged"] = require_model(flags.model_path)

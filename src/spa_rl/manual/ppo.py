@@ -64,7 +64,7 @@ def train_ppo() -> None:
         _apply_config(run, flags.config_path)
     workspace.apply_flags(run, flags, _KEYS)
     workspace.note_unused([f"--{flag}" for flag in unused if getattr(flags, flag)], "docs/manual.md says why.")
-    ranks.join(even_alone=bool(run.recipe.ppo.zero_stage))
+    ranks.join()
     check_trainer(run.recipe, "ppo", world.SIZE)
     check_packages(run, ["ppo"])
     run.places["sft_merged"] = require_model(flags.model_path)

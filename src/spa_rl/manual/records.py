@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import fmean
 from typing import Any, get_args
 
 from spa_rl.console import format_figures, say, warn
 from spa_rl.envs.webshop.recorded import ground_recorded
 from spa_rl.episode import Grounding
 from spa_rl.errors import UserError
+from spa_rl.eval.metrics import mean_of_known
 from spa_rl.files import write_json_whole
 from spa_rl.formats.manual import Dialogue, Template, extras, messages_of, read_dialogues, training_file, turn_list
 from spa_rl.manual import workspace
@@ -62,9 +62,10 @@ def make_training_file() -> None:
     dialogues, kept, left_out = list(read_dialogues(flags.inference_results)), [], Counter[str]()
     for dialogue in dialogues:
         episode, values = dialogue.episode, dialogue.record.turn_values
-        recorded = ground_recorded(episode.turns, dialogue.record.available_actions)
-        for turn, check in zip(episode.turns, recorded, strict=True):
-            turn.grounding = turn.grounding or check
+        if not dialogue.record.grounding_checks:
+            recorded = ground_recorded(episode.turns, dialogue.record.available_actions)
+            for turn, check in zip(episode.turns, recorded, strict=True):
+                turn.grounding = check
         if not episode.trainable:
             left_out["no_reward_or_no_action"] += 1
         elif len(values) != dialogue.n_earlier + len(episode.turns):
@@ -93,8 +94,8 @@ def make_training_file() -> None:
 
 def _grounding_figures(checks: list[Grounding]) -> dict[str, float | None]:
     def share(values: Iterable[bool | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return round(fmean(known), 4) if known else None
+        mean = mean_of_known(values)
+        return None if mean is None else round(mean, 4)
 
     return {
         "n_actions": len(checks),

@@ -26,7 +26,7 @@ _KEYS = {
 }
 _UNUSED = (
     "flash_attn lazy_preprocess evaluation_strategy eval_strategy eval_data_path cache_dir trust_remote_code lora_bias "
-    "lora_weight_path padding_side"
+    "lora_weight_path padding_side tf32"
 ).split()
 _CHECKPOINTS = {"save_strategy": "epoch", "save_total_limit": 5, "save_only_model": True}
 
@@ -40,7 +40,7 @@ def train_sft() -> None:
     parser.add_argument("--per_device_train_batch_size", type=int)
     parser.add_argument("--gradient_accumulation_steps", type=int)
     parser.add_argument("--bf16", type=string_to_bool, nargs="?", const=True)
-    for flag in (*_UNUSED, "tf32"):
+    for flag in _UNUSED:
         parser.add_argument(f"--{flag}", nargs="?", const="True", help="no effect")
     flags, others = parser.parse_known_args()
     options = _CHECKPOINTS | _trainer_options(others)
@@ -59,10 +59,10 @@ def train_sft() -> None:
     if flags.bf16 is not None:
         changes["model.precision"] = "bf16" if flags.bf16 else "fp32"
     run.recipe = run.recipe.changed(changes)
-    unused = [f"--{flag}" for flag in (*_UNUSED, "tf32") if getattr(flags, flag) is not None]
+    unused = [f"--{flag}" for flag in _UNUSED if getattr(flags, flag) is not None]
     workspace.note_unused(unused, "docs/manual.md says why.")
 
-    ranks.join(even_alone=bool(run.recipe.sft.zero_stage or options.get("deepspeed")))
+    ranks.join()
     check_trainer(run.recipe, "sft", world.SIZE)
     check_packages(run, ["sft"])
     check_model(run.base_model, run.recipe)
@@ -81,8 +81,8 @@ def _trainer_options(words: list[str]) -> dict[str, Any]:
 
     parser = HfArgumentParser(TrainingArguments, allow_abbrev=False)
     absent = object()
-    parser.set_defaults(**dict.fromkeys((field.name for field in fields(TrainingArguments)), absent))
     names = {field.name for field in fields(TrainingArguments)}
+    parser.set_defaults(**dict.fromkeys(names, absent))
     return {
         name: value for name, value in vars(parser.parse_args(words)).items() if name in names and value is not absent
     }

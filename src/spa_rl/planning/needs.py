@@ -11,6 +11,7 @@ from spa_rl.config import Recipe
 from spa_rl.errors import UserError
 from spa_rl.planning.memory import FP32, GIB, Shape, Training, sampling
 from spa_rl.training.layout import TRAINERS, check_trainer, count_ranks, count_servers, ppo_uses_servers
+from spa_rl.training.models import compute_dtype
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
 _PLAYING, _MERGING = ("eval_baseline", "explore", "ppo", "eval"), ("sft_merged", "merged")
@@ -39,8 +40,7 @@ class Planner:
 
     def need(self, recipe: Recipe, stage: str) -> Need:
         """With every episode as long as the recipe allows."""
-        bf16 = bool(self.card) if recipe.model.precision == "auto" else recipe.model.precision == "bf16"
-        shape = Shape.of(self.config, 2 if bf16 else FP32)
+        shape = Shape.of(self.config, compute_dtype(recipe.model, on_gpu=bool(self.card)).itemsize)
         n_ranks, n_servers = max(count_ranks(recipe, stage), 1), count_servers(recipe, stage)
         device, host = _rank_memory(recipe, stage, shape, n_ranks)
         server = self._server_memory(recipe, shape) if n_servers else 0

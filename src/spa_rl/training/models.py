@@ -23,8 +23,8 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def compute_dtype(settings: ModelSettings) -> torch.dtype:
-    bf16 = DEVICE.type == "cuda" if settings.precision == "auto" else settings.precision == "bf16"
+def compute_dtype(settings: ModelSettings, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
+    bf16 = on_gpu if settings.precision == "auto" else settings.precision == "bf16"
     return torch.bfloat16 if bf16 else torch.float32
 
 
