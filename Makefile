@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 SPA_RL_TEST_DATA ?= ../shared/data
 export SPA_RL_TEST_DATA
+MICROMAMBA := $(shell command -v micromamba)
+ifneq ($(MICROMAMBA),)
+test-backends: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
+endif
 
 .PHONY: install taggers demo test lint test-install test-backends environments
 
@@ -23,7 +27,7 @@ lint: install
 test-install: install
 	$(BIN)/pytest tests/install
 
-test-backends: .venv/.backends taggers
+test-backends: .venv/.backends .venv/.java taggers
 	$(BIN)/pytest tests/backends
 
 # Needs uv. RL_train takes SPA's versions, so that what one writes the other reads.
@@ -46,7 +50,7 @@ environments:
 
 # spaCy's models are not pip packages. conda-forge has them, and so does spaCy's own downloader.
 .venv/.taggers: | .venv/.installed
-ifneq ($(shell command -v micromamba),)
+ifneq ($(MICROMAMBA),)
 	rm -rf .venv/taggers
 	micromamba create --yes --quiet --no-deps --prefix "$(CURDIR)/.venv/taggers" --channel conda-forge \
 		spacy-model-en_core_web_sm=3.8.0 spacy-model-en_core_web_lg=3.8.0
@@ -54,5 +58,13 @@ ifneq ($(shell command -v micromamba),)
 else
 	$(BIN)/python -m spacy download en_core_web_sm
 	$(BIN)/python -m spacy download en_core_web_lg
+endif
+	touch $@
+
+# pyserini needs Java 21. Without micromamba, point JAVA_HOME at your own.
+.venv/.java: | .venv/.installed
+ifneq ($(MICROMAMBA),)
+	rm -rf .venv/java
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/java" --channel conda-forge openjdk=21
 endif
 	touch $@

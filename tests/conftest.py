@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from spa_rl.cli import main
-from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE
 from spa_rl.formats.experts import read_experts
 
 

@@ -77,7 +77,7 @@ def test_splits_share_no_id_and_no_wording(real_shop_folders):
     splits = Splits.cut(WebShopTasks(shop), test=range(500), n_dev=200)
     assert splits.test == list(range(500))
     assert set(splits.dev) <= set(range(500, 700)) and min(splits.train) >= 700
-    wordings = [goal.instruction.partition(", and price lower")[0] for goal in shop.goals]
+    wordings = [shop.goal(task).instruction.partition(", and price lower")[0] for task in range(6910)]
     test, dev, train = ({wordings[task] for task in split} for split in (splits.test, splits.dev, splits.train))
     assert not (test & dev or test & train or dev & train)
     twins = set(range(len(wordings))) - {*splits.test, *splits.dev, *splits.train}

@@ -5,13 +5,14 @@ import pytest
 from helpers import load
 
 from spa_rl.envs.webshop.dialogue import NO_ACTION_NOTICE, find_action
-from spa_rl.envs.webshop.shop import Shop, import_shop
+from spa_rl.envs.webshop.importing import import_shop
+from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopEnv
 
 
 def on_item_page(shop):
-    env = WebShopEnv(shop, 0)
-    product = shop.products[env.session.goal.asin]
+    env = WebShopEnv(shop.visit(0))
+    product = shop.product(env.visit.goal.asin)
     assert env.step(f"Action: search[{product.title}]").grounding.score == 1
     assert env.step(f"Action: click[{product.asin}]").grounding.score == 1
     return env, product
@@ -67,5 +68,5 @@ def test_a_title_that_says_loading_does_not_make_a_click_invalid(shop_folder, tm
     (folder / "items_shuffle.json").write_text(json.dumps(products))
     import_shop(folder, folder, "synthetic", ["jacket"], seed=0)
     env, _ = on_item_page(Shop(folder))
-    assert "loading" in env.session.text
+    assert "loading" in env.reset()
     assert env.step("Action: click[Buy Now]").grounding.valid

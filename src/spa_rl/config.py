@@ -19,6 +19,7 @@ from spa_rl.files import read_text
 _RECIPES = Path(__file__).parent / "recipes"
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
 
 
 class Section(BaseModel):
@@ -61,15 +62,40 @@ class PromptSettings(Section):
 
 class ShopSettings(Section):
     path: Path | None = None
+    url: Url | None = None
     data: Path | None = None
     goals: Literal["human", "synthetic"] = "human"
     tagger: str = "en_core_web_sm"
     products: Size = 240
     seed: int = 0
+    lucene_index: Path | None = None
+    observation: Literal["text", "text_rich"] = "text"
+    list_actions: bool = False
+    protocol: Literal["original", "1k", "id-lists"] | None = None
     test_tasks: Size = 500
     dev_tasks: Size = 200
     test_ids: Path | None = None
     train_ids: Path | None = None
+
+    @property
+    def brought(self) -> bool:
+        """Whether the shop exists before the run."""
+        return bool(self.path or self.url)
+
+    @property
+    def protocol_name(self) -> str:
+        return self.protocol or ("id-lists" if self.test_ids and self.train_ids else "custom")
+
+    @model_validator(mode="after")
+    def _protocol_fits(self) -> Self:
+        if self.protocol == "id-lists" and not (self.test_ids and self.train_ids):
+            raise ValueError("the id-lists protocol needs test_ids and train_ids")
+        if self.protocol in ("original", "1k") and (self.test_ids or self.train_ids or self.test_tasks != 500):
+            raise ValueError(
+                f"the {self.protocol} protocol has its own test tasks. Unset it with shop.protocol=, "
+                "or play fewer of them with eval.tasks"
+            )
+        return self
 
 
 class RolloutSettings(Section):
@@ -80,7 +106,7 @@ class RolloutSettings(Section):
 
 
 class VllmSettings(Section):
-    urls: list[Annotated[str, Field(pattern=r"^https?://[^/]")]] = []
+    urls: list[Url] = []
     command: Annotated[list[str], Field(min_length=1)] = ["vllm", "serve"]
     arguments: list[str] = []
     gpu_share: Annotated[float, Field(gt=0, le=1)] = 0.9
@@ -254,6 +280,13 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         _apply(settings, override)
     return _validated(settings, f"Recipe {name_or_path}")
+
+
+def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    settings = recipe.model_dump(mode="json", exclude_none=True)
+    for override in overrides:
+        _apply(settings, override)
+    return _validated(settings, "The settings")
 
 
 def _validated(settings: dict[str, Any], source: str) -> Recipe:

@@ -1,7 +1,8 @@
 """Messages and progress bars. They go to standard error, so that results can be piped. Only rank 0 speaks."""
 
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rich import progress as bars
@@ -36,21 +37,31 @@ def format_figures(figures: dict[str, Any]) -> str:
     )
 
 
-def track(items: Iterable[Item], label: str | None, total: int | None = None) -> Iterator[Item]:
-    """Yield the items under a progress bar. A log file gets an occasional line instead."""
+@contextmanager
+def progress(label: str | None, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A progress bar, and the function that says how far the work is. A log file gets an occasional line instead."""
     if label is None or not world.IS_MAIN:
-        yield from items
-        return
-    if total is None and isinstance(items, Sized):
-        total = len(items)
-    if _console.is_terminal:
+        yield lambda done: None
+    elif _console.is_terminal:
         columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
         with bars.Progress(*columns, console=_console, transient=True) as bar:
-            yield from bar.track(items, total=total, description=f"  {label}")
-        return
-    last_line = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
-            say(f"  {label}: {done}/{total or '?'}")
-            last_line = time.monotonic()
+            task = bar.add_task(f"  {label}", total=total)
+            yield lambda done: bar.update(task, completed=done)
+    else:
+        last_line = time.monotonic()
+
+        def log(done: int) -> None:
+            nonlocal last_line
+            if time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+                say(f"  {label}: {done}/{total or '?'}")
+                last_line = time.monotonic()
+
+        yield log
+
+
+def track(items: Iterable[Item], label: str | None, total: int | None = None) -> Iterator[Item]:
+    """Yield the items under a progress bar."""
+    with progress(label, len(items) if total is None and isinstance(items, Sized) else total) as reach:
+        for done, item in enumerate(items, 1):
+            yield item
+            reach(done)

@@ -12,9 +12,13 @@ from typing import Any, BinaryIO, TypeVar
 import ijson
 from pydantic import BaseModel, ValidationError
 
+from spa_rl.console import progress
 from spa_rl.errors import UserError, describe_invalid
 
 Record = TypeVar("Record", bound=BaseModel)
+
+MEGABYTE = 10**6
+_GLANCE = 4096
 
 
 def open_input(path: Path) -> BinaryIO:
@@ -47,13 +51,10 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}. Repair or replace it.") from error
 
 
-def stream_records(path: Path, model: type[Record]) -> Iterator[Record]:
+def stream_records(path: Path, model: type[Record], label: str | None = None) -> Iterator[Record]:
     """The records of a JSON array or of JSON Lines, told apart by content, one at a time."""
-    with open_input(path) as stream:
-        start = stream.tell()
-        is_array = stream.read(4096).lstrip().startswith(b"[")
-        stream.seek(start)
-        if is_array:
+    with open_input(path) as stream, progress(label, path.stat().st_size // MEGABYTE) as reach:
+        if _opens_with(stream, b"["):
             values = ijson.items(stream, "item", use_float=True)
         else:
             values = (json.loads(line.decode()) for line in stream if line.strip())
@@ -62,11 +63,41 @@ def stream_records(path: Path, model: type[Record]) -> Iterator[Record]:
             for value in values:
                 yield validate(model, value, f"{path}, record {number}")
                 number += 1
+                reach(stream.tell() // MEGABYTE)
         except (ijson.JSONError, ValueError) as error:
             raise UserError(
                 f"{path}, record {number}: not valid UTF-8 JSON ({str(error).splitlines()[0]}). "
                 "The file must be a whole JSON array, or hold one JSON object a line."
             ) from error
+
+
+def stream_entries(path: Path, model: type[Record]) -> Iterator[tuple[str, Record]]:
+    """The keys and values of one large JSON object."""
+    with open_input(path) as stream:
+        if not _opens_with(stream, b"{"):
+            raise UserError(f"{path} must hold one JSON object. Repair or replace it.")
+        try:
+            for key, value in ijson.kvitems(stream, "", use_float=True):
+                yield key, validate(model, value, f"{path}, entry {key}")
+        except (ijson.JSONError, ValueError) as error:
+            raise UserError(
+                f"{path} is not valid UTF-8 JSON ({str(error).splitlines()[0]}). Repair or replace it."
+            ) from error
+
+
+def first_and_last(path: Path) -> bytes:
+    """The two characters at a file's ends, less white space."""
+    with open_input(path) as stream:
+        first = stream.read(_GLANCE).lstrip()[:1]
+        stream.seek(max(path.stat().st_size - _GLANCE, 0))
+        return first + stream.read().rstrip()[-1:]
+
+
+def _opens_with(stream: BinaryIO, mark: bytes) -> bool:
+    start = stream.tell()
+    found = stream.read(_GLANCE).lstrip().startswith(mark)
+    stream.seek(start)
+    return found
 
 
 def validate(model: type[Record], value: Any, place: str) -> Record:
@@ -128,3 +159,12 @@ def whole_folder(path: Path) -> Iterator[Path]:
     if path.exists():
         shutil.rmtree(path)
     scratch.rename(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """As `whole_folder`, but it never replaces anything."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists. Choose another --out, or delete it.")
+    with whole_folder(path) as folder:
+        yield folder

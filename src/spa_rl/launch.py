@@ -48,7 +48,6 @@ def carry_out(stage: Stage, run: Run, out: Path) -> Summary:
     if world.LAUNCHED:
         ranks.on_main(lambda: job)
         return stage.work(run, out)
-    run.close_shop()  # Each rank that needs the shop opens its own.
     return _on_new_ranks(job, n_ranks)
 
 

@@ -92,7 +92,7 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
     # Input files count by their content, so they may move but not change.
     del values["sft.data"]
     if "inputs" in stage.settings:
-        values |= {f"inputs.{key}": value for key, value in run.tasks.identity.items()}
+        values |= {f"inputs.{key}": value for key, value in run.identity.items()}
         values["inputs.experts"] = digest(run.expert_file)
         for name, path in (("test_ids", run.recipe.shop.test_ids), ("train_ids", run.recipe.shop.train_ids)):
             values[f"inputs.{name}"] = path and digest(path)

@@ -9,11 +9,13 @@ from typing import Any
 
 from spa_rl.config import Recipe
 from spa_rl.envs.protocol import TaskSet
-from spa_rl.envs.splits import Splits, read_ids
-from spa_rl.envs.webshop.dialogue import RULES
-from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE
-from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.splits import Splits
+from spa_rl.envs.webshop import dialogue
+from spa_rl.envs.webshop.pages import Style
+from spa_rl.envs.webshop.protocols import cut_splits
+from spa_rl.envs.webshop.storefront import Storefront, open_storefront
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE
 from spa_rl.errors import UserError
 
 # A stage's figures, printed when it ends and kept in its `stage.json`.
@@ -36,22 +38,26 @@ class Run:
         return self.places.get(stage, self.folder / stage)
 
     @cached_property
+    def shop(self) -> Storefront:
+        return open_storefront(self.recipe.shop.url or self.shop_folder, self.recipe.shop.lucene_index)
+
+    @cached_property
     def tasks(self) -> TaskSet:
-        return WebShopTasks(Shop(self.shop_folder))
+        return WebShopTasks(self.shop, Style(self.recipe.shop.observation, self.recipe.shop.list_actions))
 
     @cached_property
     def splits(self) -> Splits:
-        shop, n_tasks = self.recipe.shop, len(self.tasks)
-        test = read_ids(shop.test_ids, n_tasks) if shop.test_ids else range(min(shop.test_tasks, n_tasks))
-        train = read_ids(shop.train_ids, n_tasks) if shop.train_ids else None
-        return Splits.cut(self.tasks, test, shop.dev_tasks, train)
+        return cut_splits(self.recipe.shop, self.tasks, self.shop.about)
 
-    def close_shop(self) -> None:
-        vars(self).pop("tasks", None)
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a result was measured on."""
+        return self.tasks.identity | {"protocol": self.recipe.shop.protocol_name}
 
     @property
     def rules(self) -> str:
-        return RULES if self.recipe.prompt.rules is None else self.recipe.prompt.rules
+        written = self.recipe.prompt.rules
+        return dialogue.rules(self.recipe.shop.observation) if written is None else written
 
     @property
     def test_tasks(self) -> list[int]:

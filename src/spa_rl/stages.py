@@ -7,7 +7,7 @@ from pathlib import Path
 
 from spa_rl.config import Recipe
 from spa_rl.envs.webshop.generator import generate_shop
-from spa_rl.envs.webshop.shop import import_shop
+from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.eval.stage import evaluate
 from spa_rl.exploration.stage import explore
 from spa_rl.ppo.stage import train_ppo
@@ -39,7 +39,7 @@ class Stage:
 
 def plan(recipe: Recipe) -> list[Stage]:
     """A recipe that brings its own shop or model has no stage to make one."""
-    shop = () if recipe.shop.path else ("shop",)
+    shop = () if recipe.shop.brought else ("shop",)
     base = () if recipe.model.name else ("base",)
     stored = ("rewards",) if recipe.ppo.stored_epochs else ()
     rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision")

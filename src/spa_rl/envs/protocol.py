@@ -22,6 +22,9 @@ class Env(Protocol):
 
     def step(self, reply: str) -> Step: ...
 
+    def close(self) -> None:
+        """Called once, however the episode ended. It does not raise."""
+
 
 class TaskSet(Protocol):
     """Tasks numbered from 0, and the conventions of their dialogues."""

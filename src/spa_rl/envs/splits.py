@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,5 +48,8 @@ def read_ids(path: Path, n_tasks: int | None = None) -> list[int]:
 
 def _unlike(held_out: Sequence[int], candidates: Sequence[int], tasks: TaskSet) -> list[int]:
     """Two ids can ask for the same thing."""
-    twins = {twin for task in held_out for twin in (task, *tasks.tasks_matching(tasks.open(task).reset()))}
+    twins = set(held_out)
+    for task in held_out:
+        with closing(tasks.open(task)) as env:
+            twins.update(tasks.tasks_matching(env.reset()))
     return [task for task in candidates if task not in twins]

@@ -45,11 +45,9 @@ def compare(folder_a: Path, folder_b: Path) -> dict[str, Any]:
     metrics_a, metrics_b = read_json(folder_a / METRICS_FILE), read_json(folder_b / METRICS_FILE)
     a, b = ({episode.task: episode.outcome for episode in read_episodes(folder)} for folder in (folder_a, folder_b))
     refusal = f"{folder_a} and {folder_b} cannot be compared"
-    for key in ("shop", "tagger"):
+    for key in ("shop", "tagger", "search", "protocol"):
         if metrics_a.get(key) != metrics_b.get(key):
-            raise UserError(
-                f"{refusal}: {key} is {metrics_a.get(key)} and {metrics_b.get(key)}. Use one shop for both."
-            )
+            raise UserError(f"{refusal}: {key} is {metrics_a.get(key)} and {metrics_b.get(key)}. Evaluate both alike.")
     if a.keys() != b.keys():
         raise UserError(f"{refusal}: {len(a.keys() ^ b.keys())} tasks are in only one. Evaluate the same tasks.")
     pairs = [(before, after) for task, before in a.items() if before is not None and (after := b[task]) is not None]

@@ -17,5 +17,5 @@ def evaluate(run: Run, out: Path, model: str) -> Summary:
         episodes = sampler.play(tasks, run.recipe.eval.temperature, run.seed("eval"), label="evaluating")
     metrics, mishaps = compute_metrics(episodes), count_mishaps(episodes)
     ranks.on_main(lambda: write_episodes(out, episodes))
-    ranks.on_main(lambda: write_json(out / METRICS_FILE, metrics | mishaps | run.tasks.identity))
+    ranks.on_main(lambda: write_json(out / METRICS_FILE, metrics | mishaps | run.identity))
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate", "purchase_rate")} | mishaps

@@ -24,7 +24,7 @@ class _Play:
     attempt: int = 1
     started: float = 0.0
     shown: float = 0.0
-    env: Env = field(init=False)
+    env: Env | None = None
     observation: str = ""
     context_ids: list[int] = field(default_factory=list)
     over: bool = False
@@ -33,6 +33,8 @@ class _Play:
         self.episode.ending, self.episode.outcome = ending, outcome
         self.episode.seconds = time.monotonic() - self.started
         self.over = True
+        if self.env:
+            self.env.close()
 
     def fail(self, error: OSError) -> None:
         self.episode.error = repr(error)
@@ -108,6 +110,7 @@ class Player:
         )
 
     def _advance(self, play: _Play, sample: Sample) -> None:
+        assert play.env
         reply = self.renderer.reply_text(sample.token_ids)
         try:
             step = play.env.step(reply)

@@ -43,7 +43,6 @@ def train_estimator() -> None:
     if model.resolve() == flags.output_dir.resolve():
         raise UserError(f"Writing {flags.output_dir} would destroy the model. Choose another --output_dir.")
     training, validation, counts = ranks.on_main(lambda: _read_split(run, flags.train_path, flags.val_path))
-    run.close_shop()
     marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
     with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks)) as out:
         workspace.report(counts | fit_estimator(run, out, training, validation, run.rng("prm")), out)

@@ -6,8 +6,10 @@ from typing import Any
 
 from spa_rl import world
 from spa_rl.envs.webshop.dialogue import read_dialogue
+from spa_rl.episode import Episode
 from spa_rl.formats.experts import read_experts
 from spa_rl.manual import workspace
+from spa_rl.run import Run, Summary
 
 _KEYS = {
     "model_name_or_path": "model.name",
@@ -66,13 +68,18 @@ def train_sft() -> None:
     check_trainer(run.recipe, "sft", world.SIZE)
     check_packages(run, ["sft"])
     check_model(run.base_model, run.recipe)
-    experts, counts = ranks.on_main(
-        lambda: workspace.training_episodes(run, list(read_experts(run.expert_file, read_dialogue)), run.expert_file)
-    )
-    run.close_shop()
+    experts, counts = ranks.on_main(lambda: _read_experts(run))
     with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, "adapter_config.json", "checkpoint-*")) as out:
         workspace.report(counts | fit_sft(run, out, experts, **options), out)
     ranks.leave()
+
+
+def _read_experts(run: Run) -> tuple[list[Episode], Summary]:
+    shop = run.recipe.shop
+    # Only a shop can bring pages to another observation mode.
+    has_shop = workspace.find_shop(run, required=shop.observation != "text" or shop.list_actions)
+    episodes = read_experts(run.expert_file, run.tasks.read_dialogue if has_shop else read_dialogue)
+    return workspace.training_episodes(run, list(episodes), run.expert_file)
 
 
 def _trainer_options(words: list[str]) -> dict[str, Any]:

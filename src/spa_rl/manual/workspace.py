@@ -11,10 +11,10 @@ from typing import Any
 from spa_rl import world
 from spa_rl.config import Recipe, load_recipe
 from spa_rl.console import format_figures, say, warn
-from spa_rl.envs.webshop.shop import import_shop, new_shop_folder
+from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
-from spa_rl.files import whole_folder, write_json
+from spa_rl.files import new_folder, whole_folder, write_json
 from spa_rl.run import Run, Summary
 
 PLACES = {
@@ -99,7 +99,7 @@ def note_unused(names: list[str], reason: str) -> None:
 def find_shop(run: Run, required: bool = False) -> bool:
     """Whether there is a shop. The official files are imported the first time that they are needed."""
     settings = run.recipe.shop
-    if settings.path or run.shop_folder.exists():
+    if settings.brought or run.shop_folder.exists():
         return True
     if settings.data is None:
         if required:
@@ -107,7 +107,7 @@ def find_shop(run: Run, required: bool = False) -> bool:
         return False
     if not required and not any(settings.data.glob("items_*.json")):
         return False
-    with new_shop_folder(run.shop_folder) as folder:
+    with new_folder(run.shop_folder) as folder:
         manifest = import_shop(settings.data, folder, settings.goals, settings.tagger, settings.seed)
     say(f"Wrote {run.shop_folder}: {format_figures(manifest.figures)}")
     return True

@@ -10,7 +10,9 @@ import torch
 
 from spa_rl import world
 from spa_rl.envs.splits import read_ids
-from spa_rl.envs.webshop.shop import check_official_files, check_shop_folder
+from spa_rl.envs.webshop.importing import check_official_files
+from spa_rl.envs.webshop.lucene import check_lucene_index
+from spa_rl.envs.webshop.storefront import open_storefront
 from spa_rl.errors import UserError
 from spa_rl.exploration.vllm_servers import Server, find_program, free_port
 from spa_rl.planning.machine import find_gpus
@@ -84,14 +86,17 @@ def check_packages(run: Run, stages: Stages) -> str:
 
 def check_data(run: Run, stages: Stages) -> str:
     shop = run.recipe.shop
-    if shop.path or run.shop_folder.exists():
-        found = [check_shop_folder(run.shop_folder)]
+    if shop.lucene_index:
+        check_lucene_index(shop.lucene_index)
+    if shop.brought or run.shop_folder.exists():
+        place = shop.url or run.shop_folder
+        found = [f"{open_storefront(place).about.n_products} products in {place}"]
     elif shop.data:
-        found = [check_official_files(shop.data, shop.goals, shop.tagger)]
+        found = [str(check_official_files(shop.data, shop.goals, shop.tagger))]
     else:
         found = ["a shop that the run generates"]
     found += [f"{len(read_ids(path))} ids in {path}" for path in (shop.test_ids, shop.train_ids) if path]
-    if run.recipe.sft.data or shop.path or shop.data:
+    if run.recipe.sft.data or shop.brought or shop.data:
         found.append(str(run.expert_file))
     return ", ".join(found)
 

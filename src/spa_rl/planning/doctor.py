@@ -9,7 +9,6 @@ from rich.table import Table
 from transformers import PretrainedConfig, Qwen3Config
 
 from spa_rl.console import warn
-from spa_rl.envs.webshop.shop import ram_when_open
 from spa_rl.errors import UserError
 from spa_rl.planning import checks
 from spa_rl.planning.machine import find_gpus, free_disk, total_ram
@@ -87,7 +86,7 @@ def _planner(run: Run) -> Planner:
     card, ram = min((gpu.memory for gpu in gpus), default=None), total_ram()
     if not gpus and hardware.gpu_gib:
         card, ram = int(hardware.gpu_gib * GIB), int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
-    return Planner(_config(run), card, ram, ram_when_open(run.shop_folder, run.recipe.shop.data))
+    return Planner(_config(run), card, ram)
 
 
 def _config(run: Run) -> PretrainedConfig:

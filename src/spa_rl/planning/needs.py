@@ -35,8 +35,6 @@ class Planner:
     # One card's memory, or None where the work is done in RAM.
     card: int | None
     ram: int
-    # RAM that one open copy of the shop takes.
-    shop: int = 0
 
     def need(self, recipe: Recipe, stage: str) -> Need:
         """With every episode as long as the recipe allows."""
@@ -46,8 +44,7 @@ class Planner:
         server = self._server_memory(recipe, shape) if n_servers else 0
 
         n_processes = count_ranks(recipe, stage) + 1
-        n_shops = 0 if stage not in _PLAYING else n_ranks if _plays_locally(recipe, stage) else 1
-        ram = n_processes * _RAM_PER_PROCESS + n_servers * _RAM_PER_SERVER + n_shops * self.shop
+        ram = n_processes * _RAM_PER_PROCESS + n_servers * _RAM_PER_SERVER
         disk = _disk(recipe, stage, shape)
         if not self.card:
             return Need(0, ram + host + device * n_ranks + server * n_servers, disk)

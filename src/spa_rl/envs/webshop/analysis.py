@@ -1,9 +1,11 @@
 """Text to search terms, as Lucene's English analyser does it."""
 
 from functools import lru_cache
+from itertools import chain
 
 import regex
-from nltk.stem.porter import PorterStemmer
+
+from spa_rl.envs.webshop.stemmer import stem
 
 _STOP_WORDS = frozenset(
     "a an and are as at be but by for if in into is it no not of on or such that the their then there "
@@ -36,23 +38,27 @@ _TOKEN = regex.compile(
             rf"{_PICTOGRAPH}(?:\u200d{_PICTOGRAPH})*",
             r"\p{WB=Regional_Indicator}{2}",
             r"[#*]\ufe0f?\u20e3",
+            # Passes over a row of underscores once, not once from each of them.
+            rf"{_JOINER}++(*SKIP)(*FAIL)",
         ]
     )
 )
-_stemmer = PorterStemmer(PorterStemmer.MARTIN_EXTENSIONS)
 
 
 def analyse(text: str) -> list[str]:
-    terms = (
-        _term(token[start : start + _LONGEST_TOKEN])
-        for token in _TOKEN.findall(text.lower())
-        for start in range(0, len(token), _LONGEST_TOKEN)
-    )
-    return [term for term in terms if term]
+    # No token holds a space, so the work on each word can be remembered.
+    return list(chain.from_iterable(map(_terms_of_word, text.lower().split(" "))))
 
 
 @lru_cache(maxsize=1 << 17)
+def _terms_of_word(word: str) -> tuple[str, ...]:
+    tokens = [word] if word.isascii() and word.isalnum() else _TOKEN.findall(word)
+    if len(word) > _LONGEST_TOKEN:
+        tokens = [token[at : at + _LONGEST_TOKEN] for token in tokens for at in range(0, len(token), _LONGEST_TOKEN)]
+    return tuple(filter(None, map(_term, tokens)))
+
+
 def _term(token: str) -> str:
     if token.endswith(("'s", "\u2019s", "\uff07s")):
         token = token[:-2]
-    return "" if token in _STOP_WORDS else _stemmer.stem(token, to_lowercase=False)
+    return "" if token in _STOP_WORDS else stem(token)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, RootModel, field_validator
 
 from spa_rl.errors import UserError
-from spa_rl.files import read_json, stream_records, validate
+from spa_rl.files import read_json, stream_entries, stream_records, validate
 
 PRODUCTS_FILE, ATTRIBUTES_FILE, HUMAN_GOALS_FILE = "items_shuffle.json", "items_ins_v2.json", "items_human_ins.json"
 _PRICE_WHEN_MISSING = 100.0
@@ -81,19 +81,32 @@ class HumanInstruction(BaseModel):
     instruction_options: list[str]
 
 
+def small_twin(name: str) -> str:
+    return name.replace(".json", "_1000.json")
+
+
 def find_official_file(folder: Path, name: str) -> Path:
     """The full-size file or its 1,000-product twin. Having both is ambiguous."""
-    candidates = [folder / name, folder / name.replace(".json", "_1000.json")]
+    candidates = [folder / name, folder / small_twin(name)]
     found = [path for path in candidates if path.is_file()]
     if not found:
-        raise UserError(f"{folder} has no {name}. Put WebShop's {name} (or {candidates[1].name}) there.")
+        raise UserError(
+            f"{folder} has no {name}. Put WebShop's {name} (or {candidates[1].name}) there, "
+            "as `spa-rl shop download` does."
+        )
     if len(found) > 1:
         raise UserError(f"{folder} has both {name} and {candidates[1].name}. Keep each size in its own folder.")
     return found[0]
 
 
-def read_annotations(path: Path) -> dict[str, Annotation]:
-    return validate(RootModel[dict[str, Annotation]], read_json(path), str(path)).root
+class Annotations:
+    """The attribute file. Its million entries are held as JSON, which is far smaller than objects."""
+
+    def __init__(self, path: Path) -> None:
+        self._entries = {asin: entry.model_dump_json() for asin, entry in stream_entries(path, Annotation)}
+
+    def of(self, asin: str) -> Annotation:
+        return Annotation.model_validate_json(self._entries.get(asin, "{}"))
 
 
 def read_human_instructions(path: Path) -> dict[str, list[HumanInstruction]]:
@@ -105,13 +118,13 @@ class ProductReader:
     """Yields the products that the original keeps, and counts the ones that it skips."""
 
     path: Path
-    annotations: dict[str, Annotation]
+    annotations: Annotations
     rng: random.Random
     skipped: int = 0
 
     def __iter__(self) -> Iterator[Product]:
         seen = set()
-        for raw in stream_records(self.path, _RawProduct):
+        for raw in stream_records(self.path, _RawProduct, "reading products (MB)"):
             if raw.asin == "nan" or len(raw.asin) > _LONGEST_ASIN or raw.asin in seen:
                 self.skipped += 1
                 continue
@@ -132,7 +145,7 @@ class ProductReader:
                 for name, values in raw.customization_options.items()
                 if values is not None
             },
-            attributes=self.annotations.get(raw.asin, Annotation()).attributes,
+            attributes=self.annotations.of(raw.asin).attributes,
             price=self.rng.uniform(*prices) if len(prices) == 2 else prices[0],
             price_tag=" to ".join(f"${price}" for price in prices),
         )

@@ -2,23 +2,32 @@
 
 import re
 
-from spa_rl.envs.webshop.pages import split_action
+from spa_rl.envs.webshop.actions import split_action
+from spa_rl.envs.webshop.pages import ACTIONS_HEADING, Mode
 from spa_rl.episode import Message, Turn
 
-RULES = """\
+_RULES = """\
 You are shopping in a web shop. Buy the product that best fits the instruction, with the options that it asks for.
-Each message shows a page, with [SEP] between its parts. Answer with one action:
+Each message shows a page, with {layout}. Answer with one action:
 search[keywords] looks for products. click[label] presses a button, a product id or an option on the page.
 Write two lines:
 Thought: your reasoning
 Action: your action"""
+_LAYOUTS = {"text": "[SEP] between its parts", "text_rich": "[button] and [button_] around what can be clicked"}
 OBSERVATION_PREFIX = "Observation:\n"
 NO_ACTION_NOTICE = "Observation: Invalid format. The input must contains 'Action: '"
 
 _ACTION_LINE = re.compile(r"Action:\s*(.*)")
-_START_PAGE = re.compile(r"WebShop \[SEP\] Instruction: \[SEP\] (.*) \[SEP\] Search$", re.DOTALL)
+_START_PAGES = (
+    re.compile(r"WebShop \[SEP\] Instruction: \[SEP\] (.*) \[SEP\] Search$", re.DOTALL),
+    re.compile(r"WebShop\nInstruction:\n(.*)\n\[button\] Search \[button_\]$", re.DOTALL),
+)
 _RECORDED_PREFIX = re.compile(r"^Observation:\s*")
 _LABEL = re.compile(r"\s*^(Thought|Action):\s*", re.MULTILINE)
+
+
+def rules(mode: Mode) -> str:
+    return _RULES.format(layout=_LAYOUTS[mode])
 
 
 def find_action(reply: str) -> str | None:
@@ -30,8 +39,8 @@ def find_action(reply: str) -> str | None:
 
 def instruction_on(page: str) -> str | None:
     """The instruction, if this is a start page."""
-    match = _START_PAGE.search(page)
-    return match[1] if match else None
+    page = page.partition(ACTIONS_HEADING)[0]
+    return next((match[1] for pattern in _START_PAGES if (match := pattern.search(page))), None)
 
 
 def read_dialogue(messages: list[Message]) -> list[Turn]:

@@ -10,10 +10,10 @@ from typing import Any
 from spa_rl.console import track
 from spa_rl.envs.webshop import catalogue
 from spa_rl.envs.webshop.demonstrations import demonstrate
-from spa_rl.envs.webshop.shop import Shop, import_shop
+from spa_rl.envs.webshop.importing import import_shop
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE
 from spa_rl.files import write_json
-
-DEMONSTRATIONS_FILE = "webshop_sft.json"
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def generate_shop(out: Path, n_products: int, seed: int) -> dict[str, float]:
     import_shop(out, out, "synthetic", nouns, seed)
 
     shop = Shop(out)
-    records = [demonstrate(shop, task, rng) for task in track(range(len(shop.goals)), "demonstrations")]
+    records = [demonstrate(shop, task, rng) for task in track(range(shop.about.n_tasks), "demonstrations")]
     write_json(out / DEMONSTRATIONS_FILE, records)
     return {
         "products": n_products,

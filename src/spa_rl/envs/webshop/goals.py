@@ -3,11 +3,15 @@
 import itertools
 import random
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 from pydantic import BaseModel
 
-from spa_rl.envs.webshop.catalogue import Annotation, HumanInstruction, Product
+from spa_rl.envs.webshop.catalogue import Annotations, HumanInstruction, Product
+
+GoalKind = Literal["human", "synthetic"]
 
 _PRICE_LIMITS = [10.0 * step for step in range(1, 100)]
 _NO_LIMIT = 1_000_000.0
@@ -25,7 +29,7 @@ class Goal(BaseModel):
 
 
 def human_goals(
-    products: list[Product], instructions: dict[str, list[HumanInstruction]], rng: random.Random
+    products: Iterable[Product], instructions: dict[str, list[HumanInstruction]], rng: random.Random
 ) -> Iterator[Goal]:
     for product in products:
         for written in instructions.get(product.asin, []):
@@ -40,10 +44,10 @@ def human_goals(
                 )
 
 
-def synthetic_goals(products: list[Product], annotations: dict[str, Annotation], rng: random.Random) -> Iterator[Goal]:
+def synthetic_goals(products: Iterable[Product], annotations: Annotations, rng: random.Random) -> Iterator[Goal]:
     for product in products:
-        template = annotations.get(product.asin)
-        if template is None or template.instruction is None:
+        template = annotations.of(product.asin)
+        if template.instruction is None:
             continue
         limit, clause = _draw_limit(product.price, rng)
         names = sorted(product.options)
@@ -59,11 +63,11 @@ def synthetic_goals(products: list[Product], annotations: dict[str, Annotation],
             )
 
 
-def in_task_order(goals: Iterator[Goal]) -> list[Goal]:
-    """A task id is a position in this list."""
-    ordered = list(goals)
-    random.Random(_SHUFFLE_SEED).shuffle(ordered)
-    return ordered
+def task_order(n_goals: int) -> Sequence[int]:
+    """For each task id, the position of its goal among the goals as they were made."""
+    order = array("q", range(n_goals))
+    random.Random(_SHUFFLE_SEED).shuffle(order)
+    return order
 
 
 def without_price(instruction: str) -> str:

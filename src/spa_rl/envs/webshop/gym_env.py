@@ -8,10 +8,12 @@ from weakref import WeakValueDictionary
 import gymnasium
 from gymnasium.spaces import Text
 
-from spa_rl.envs.webshop.pages import Session
-from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.actions import ActionTooLongError
+from spa_rl.envs.webshop.pages import Mode, Style
+from spa_rl.envs.webshop.shop import MANIFEST_FILE
+from spa_rl.envs.webshop.storefront import Storefront, Visit, is_url, open_storefront
 
-_open_shops: WeakValueDictionary[tuple[Path, int], Shop] = WeakValueDictionary()
+_open_shops: WeakValueDictionary[tuple[Path, int, Path | None], Storefront] = WeakValueDictionary()
 
 
 class _AnyText(Text):
@@ -25,31 +27,54 @@ class _AnyText(Text):
 
 
 class WebShopGymEnv(gymnasium.Env[str, str]):
-    def __init__(self, shop: str | Path) -> None:
-        self._shop = _shared_shop(Path(shop))
+    def __init__(
+        self,
+        shop: str | Path,
+        observation: Mode = "text",
+        list_actions: bool = False,
+        lucene_index: str | Path | None = None,
+    ) -> None:
+        self._style = Style(observation, list_actions)
+        self._shop = _shared_shop(shop, Path(lucene_index) if lucene_index else None)
+        self._visit: Visit | None = None
         self.observation_space = _AnyText()
         self.action_space = _AnyText()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
         task = (options or {}).get("task")
-        self._task = int(self.np_random.integers(len(self._shop.goals)) if task is None else task)
-        self._session = Session(self._shop, self._task)
-        return self._session.text, self._info()
+        self._task = int(self.np_random.integers(self._shop.about.n_tasks) if task is None else task)
+        self.close()
+        self._visit = visit = self._shop.visit(self._task)
+        return self._style.show(visit.page), self._info(visit)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        self._session.act(action)
-        return self._session.text, self._session.reward, self._session.done, False, self._info()
+        if (visit := self._visit) is None:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        complaint = {}
+        try:
+            visit.act(action)
+        except ActionTooLongError as error:
+            complaint["error"] = str(error)  # A policy that rambles must not stop its training.
+        return self._style.show(visit.page), visit.reward, visit.page.done, False, self._info(visit) | complaint
 
-    def _info(self) -> dict[str, Any]:
-        session = self._session
-        return {"task": self._task, "clickables": session.clickables, "has_search_bar": session.has_search_bar}
+    def close(self) -> None:
+        if self._visit:
+            self._visit.close()
+            self._visit = None
+
+    def _info(self, visit: Visit) -> dict[str, Any]:
+        page = visit.page
+        return {"task": self._task, "clickables": list(page.clickables), "has_search_bar": page.has_search_bar}
 
 
-def _shared_shop(folder: Path) -> Shop:
-    """One catalogue in memory for all environments on a folder, until the folder is made anew."""
-    key = (folder.resolve(), folder.stat().st_mtime_ns if folder.exists() else 0)
+def _shared_shop(place: str | Path, lucene_index: Path | None) -> Storefront:
+    """One set of caches for all environments on a folder, until the shop is made anew."""
+    manifest = Path(place, MANIFEST_FILE)
+    if is_url(place) or not manifest.exists():
+        return open_storefront(place, lucene_index)
+    key = (manifest.resolve(), manifest.stat().st_mtime_ns, lucene_index)
     shop = _open_shops.get(key)
     if shop is None:
-        shop = _open_shops[key] = Shop(folder)
+        shop = _open_shops[key] = open_storefront(place, lucene_index)
     return shop

@@ -1,115 +1,75 @@
-"""One shopper's visit: the pages, and the actions that lead from one to the next."""
+"""A page as the agent sees it, in each observation mode."""
 
-import re
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, get_args
 
-from spa_rl.envs.webshop.catalogue import Product
-from spa_rl.envs.webshop.reward import Score
-from spa_rl.envs.webshop.shop import Shop
+from spa_rl.errors import UserError
 
 SEPARATOR = " [SEP] "
-_RESULTS_PER_PAGE = 10
-_ACTION = re.compile(r"(.+)\[(.+)\]")
+ACTIONS_HEADING = "\nAvailable actions: "
 
-Page = Literal["start", "results", "item", "description", "features", "reviews", "done"]
-_DETAIL_PAGES: tuple[Page, ...] = ("description", "features", "reviews")
+PageKind = Literal["start", "results", "item", "description", "features", "reviews", "done"]
+Role = Literal["text", "button", "product", "opened product", "option", "chosen option"]
+Piece = tuple[Role, str]
+Mode = Literal["text", "text_rich"]
 
-
-@dataclass(frozen=True)
-class State:
-    page: Page = "start"
-    results: tuple[Product, ...] = ()
-    page_number: int = 1
-    product: Product | None = None
-    chosen: dict[str, str] = field(default_factory=dict)
-
-
-def split_action(action: str) -> tuple[str, str]:
-    """The verb and the lower-cased argument, both empty if the text is not `verb[argument]`."""
-    match = _ACTION.match(action)
-    return (match[1], match[2].lower()) if match else ("", "")
+_RICH: dict[Role, str] = {
+    "text": "{}",
+    "button": "[button] {} [button_]",
+    "product": "\n[button] {} [button_]",
+    "opened product": "\n[clicked button] {} [clicked button_]",
+    "option": "  [button] {} [button_]",
+    "chosen option": "  [clicked button] {} [clicked button_]",
+}
 
 
-class Session:
-    def __init__(self, shop: Shop, task: int) -> None:
-        self.shop = shop
-        self.goal = shop.goal(task)
-        self.score: Score | None = None
-        self._go(State())
-
-    @property
-    def clickables(self) -> list[str]:
-        return ["search"] if self.has_search_bar else list(self.links)
+@dataclass(slots=True)
+class Page:
+    kind: PageKind
+    instruction: str
+    pieces: list[Piece]
+    # Lower-cased. The start page's one label, `search`, cannot be clicked.
+    clickables: list[str]
+    # Option name to value. The `text` mode does not show them.
+    chosen: dict[str, str]
 
     @property
     def has_search_bar(self) -> bool:
-        return self.state.page == "start"
+        return self.kind == "start"
 
     @property
     def done(self) -> bool:
-        return self.score is not None
+        return self.kind == "done"
+
+    def offers(self, label: str) -> bool:
+        return label in self.clickables and not self.has_search_bar
+
+
+@dataclass(frozen=True)
+class Style:
+    mode: Mode = "text"
+    list_actions: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(Mode):
+            raise UserError(f"There is no observation mode {self.mode}. Give one of: {', '.join(get_args(Mode))}.")
+
+    @classmethod
+    def of(cls, start_page: str) -> "Style":
+        return cls("text" if SEPARATOR in start_page else "text_rich", ACTIONS_HEADING in start_page)
 
     @property
-    def reward(self) -> float:
-        return self.score.reward if self.score else 0.0
+    def name(self) -> str:
+        return self.mode + "+actions" * self.list_actions
 
-    def act(self, action: str) -> None:
-        """Follow an action. One that the page does not offer leaves everything as it is."""
-        if self.done:
-            raise RuntimeError("The episode has ended. Start a new one.")
-        verb, argument = split_action(action)
-        if verb == "search":
-            self._go(State("results", tuple(self.shop.search(argument))))
-        elif verb == "click" and argument in self.links:
-            self._go(self.links[argument])
-
-    def _go(self, state: State) -> None:
-        self.state: State = state
-        if state.page == "done" and state.product:
-            self.score = self.shop.score(self.goal, state.product, state.chosen.values())
-        pieces, self.links = self._lay_out(state)
-        self.text = SEPARATOR.join(piece.strip() for piece in pieces if piece)
-
-    def _lay_out(self, state: State) -> tuple[list[str], dict[str, State]]:
-        """A page's pieces of text, and the state that each of its labels leads to."""
-        header = ["Instruction:", self.goal.instruction]
-        if state.page == "start":
-            return ["WebShop", *header, "Search"], {}
-        if state.page == "done":
-            return ["Thank you for shopping with us!", f"Your score (min 0.0, max 1.0): {self.reward}"], {}
-        if state.product is None:
-            pieces, links = _results_page(state)
-        elif state.page == "item":
-            pieces, links = _item_page(state, state.product)
-        else:
-            details = {"description": [state.product.description], "features": state.product.bullets}
-            pieces, links = ["< Prev", *details.get(state.page, [])], {"< prev": replace(state, page="item")}
-        return [*header, "Back to Search", *pieces], {"back to search": State(), **links}
+    def show(self, page: Page) -> str:
+        text = SEPARATOR.join([text for _, text in page.pieces]) if self.mode == "text" else _rich(page)
+        if not self.list_actions or page.done:
+            return text
+        actions = ["search[keywords]"] if page.has_search_bar else [f"click[{label}]" for label in page.clickables]
+        return text + ACTIONS_HEADING + ", ".join(actions)
 
 
-def _results_page(state: State) -> tuple[list[str], dict[str, State]]:
-    pieces = [f"Page {state.page_number} (Total results: {len(state.results)})"]
-    links = {}
-    if state.page_number > 1:
-        pieces.append("< Prev")
-        links["< prev"] = replace(state, page_number=state.page_number - 1)
-    pieces.append("Next >")
-    links["next >"] = replace(state, page_number=state.page_number + 1)
-    first = (state.page_number - 1) * _RESULTS_PER_PAGE
-    for product in state.results[first : first + _RESULTS_PER_PAGE]:
-        pieces += [product.asin, product.title, product.price_tag]
-        links[product.asin.lower()] = replace(state, page="item", product=product)
-    return pieces, links
-
-
-def _item_page(state: State, product: Product) -> tuple[list[str], dict[str, State]]:
-    pieces = ["< Prev"]
-    links = {"< prev": replace(state, page="results", product=None, chosen={})}
-    links |= {page: replace(state, page=page) for page in _DETAIL_PAGES}
-    links["buy now"] = replace(state, page="done")
-    for name, values in product.options.items():
-        pieces += [name, *values]
-        links |= {value: replace(state, chosen=state.chosen | {name: value}) for value in values}
-    pieces += [product.title, f"Price: {product.price_tag}", "Rating: N.A."]
-    return [*pieces, "Description", "Features", "Reviews", "Buy Now"], links
+def _rich(page: Page) -> str:
+    notices = [f"You have clicked {text}." for role, text in reversed(page.pieces) if role == "chosen option"]
+    return "\n".join([*notices, *(_RICH[role].format(text) for role, text in page.pieces)])

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from spa_rl.envs import grounding
 from spa_rl.envs.webshop import dialogue
-from spa_rl.envs.webshop.pages import SEPARATOR, split_action
+from spa_rl.envs.webshop.actions import well_formed
+from spa_rl.envs.webshop.pages import SEPARATOR
 from spa_rl.episode import Grounding, Turn
 
 _NOTICES = ("Invalid format.", "Invalid action!")
@@ -21,8 +22,8 @@ def ground_recorded(turns: Sequence[Turn], labels: Sequence[str] | None = None) 
     checks = []
     for turn, page, next_page in zip(turns, pages, [*pages[1:], None], strict=True):
         action = dialogue.find_action(turn.reply)
-        verb, argument = split_action(action or "")
-        if verb in ("search", "click") and argument.strip():
+        if parts := well_formed(action):
+            verb, argument = parts
             offered = _labels_on(page) if labels is None else [label.lower() for label in labels]
             exists = argument in offered if verb == "click" else None
             checks.append(grounding.ground(verb, argument, exists, None if next_page is None else next_page != page))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rapidfuzz import fuzz, utils
 
@@ -27,8 +28,20 @@ class Score:
     type_factor: float
     title_score: float
     attributes_matched: int
+    attributes_wanted: int
     options_matched: int
+    options_wanted: int
     within_price: bool
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """For a person to read."""
+        return {
+            "Attributes": f"{self.attributes_matched} of {self.attributes_wanted}",
+            "Options": f"{self.options_matched} of {self.options_wanted}",
+            "Price": "within the limit" if self.within_price else "over the limit",
+            "Product type": f"factor {self.type_factor:g}",
+        }
 
 
 def score_purchase(goal: Goal, wanted: Product, bought: Product, chosen: Iterable[str], tagger: Tagger) -> Score:
@@ -43,13 +56,19 @@ def score_purchase(goal: Goal, wanted: Product, bought: Product, chosen: Iterabl
         _similar_to_any(attribute, bought.attributes) or any(attribute in text for text in texts)
         for attribute in goal.attributes
     )
-    values = [_as_colour(value) for value in chosen]
-    goal_options = goal.options.items() if isinstance(goal.options, dict) else goal.options
-    options = sum(_similar_to_any(_as_colour(option), values) for option in goal_options)
+    options = len(options_met(goal, chosen))
     within_price = bought.price <= goal.price_limit
 
     share_met = (attributes + options + within_price) / (len(goal.attributes) + len(goal.options) + 1)
-    return Score(type_factor * share_met, type_factor, title_score, attributes, options, within_price)
+    counts = attributes, len(goal.attributes), options, len(goal.options)
+    return Score(type_factor * share_met, type_factor, title_score, *counts, within_price)
+
+
+def options_met(goal: Goal, chosen: Iterable[str]) -> frozenset[int]:
+    """The positions of the goal's options that these values satisfy."""
+    values = [_as_colour(value) for value in chosen]
+    wanted: Iterable[str | tuple[str, str]] = goal.options.items() if isinstance(goal.options, dict) else goal.options
+    return frozenset(number for number, option in enumerate(wanted) if _similar_to_any(_as_colour(option), values))
 
 
 def _type_factor(title_score: float, wanted: Product, bought: Product) -> float:
@@ -65,16 +84,16 @@ def _category_parts(product: Product) -> set[str]:
     return {part.strip() for part in product.category.split("\u203a")}
 
 
+@lru_cache(maxsize=1 << 12)
 def _as_colour(option: str | tuple[str, str]) -> str:
     """`in` finds a substring of a value but only a whole member of a pair, as in the original."""
     return next((colour for colour in _COLOURS if colour in option), str(option))
 
 
 def _similar_to_any(text: str, candidates: list[str]) -> bool:
-    return any(
-        round(fuzz.token_set_ratio(text, candidate, processor=_simplify)) > _SIMILAR_ABOVE for candidate in candidates
-    )
+    simple = _simplify(text)
+    return any(round(fuzz.token_set_ratio(simple, _simplify(other))) > _SIMILAR_ABOVE for other in candidates)
 
 
 def _simplify(text: str) -> str:
-    return utils.default_process(text.translate(_DROP_LATIN_1))
+    return utils.default_process(text if text.isascii() else text.translate(_DROP_LATIN_1))

@@ -1,46 +1,35 @@
-"""A shop on disk: importing one from the official files, and opening it."""
+"""An open shop. Its files are mapped, so opening is quick and processes share one copy."""
 
-import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import sqlite3
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from spa_rl.console import track
-from spa_rl.envs.webshop import catalogue
 from spa_rl.envs.webshop.catalogue import Product
-from spa_rl.envs.webshop.goals import Goal, human_goals, in_task_order, synthetic_goals
+from spa_rl.envs.webshop.goals import Goal, GoalKind
+from spa_rl.envs.webshop.lucene import LuceneSearcher
 from spa_rl.envs.webshop.nouns import LexiconTagger, SpacyTagger, Tagger
 from spa_rl.envs.webshop.reward import Score, score_purchase
-from spa_rl.envs.webshop.search import SearchIndex
+from spa_rl.envs.webshop.search import Searcher, SearchIndex
+from spa_rl.envs.webshop.session import Session
+from spa_rl.envs.webshop.store import Store
+from spa_rl.envs.webshop.storefront import About
 from spa_rl.errors import UserError
-from spa_rl.files import (
-    digest,
-    open_input,
-    read_json,
-    stream_records,
-    validate,
-    whole_folder,
-    write_json,
-    write_records,
-)
+from spa_rl.files import read_json, validate
 
-GoalKind = Literal["human", "synthetic"]
-
-_MANIFEST = "shop.json"
-_PRODUCTS, _GOALS, _INDEX = _PARTS = "products.jsonl", "goals.jsonl", "index.npz"
-_RAM_PER_PRODUCT, _OFFICIAL_BYTES_PER_PRODUCT = 6000, 4600
+MANIFEST_FILE, STORE_FILE, INDEX_FILE = "shop.json", "catalogue.sqlite", "postings.bin"
+_NOUNS_FILE = "nouns.sqlite"
 _REMEDY = "Make the shop with `spa-rl shop import` or `spa-rl shop generate`."
 
 
 class Manifest(BaseModel):
-    version: Literal[1] = 1
-    # Names the products and goals, and is the same on every machine.
+    version: Literal[2] = 2
+    # Names the products and goals. The store and the index carry it too.
     fingerprint: str
-    # Ties the three files together.
-    checksum: str
+    # In bytes. They find a copy that was cut off, without reading it.
+    sizes: dict[str, int]
     goals: GoalKind
     seed: int
     # A spaCy model's name or folder, or a generated shop's own nouns.
@@ -55,105 +44,68 @@ class Manifest(BaseModel):
 
 
 class Shop:
-    """Read-only, and shared by every session of a process."""
+    def __init__(self, folder: Path, lucene_index: Path | None = None) -> None:
+        self._arguments = folder, lucene_index
+        self.manifest = manifest = _read_manifest(folder)
+        try:
+            store = Store(folder / STORE_FILE)
+        except sqlite3.Error as error:
+            raise UserError(f"{folder / STORE_FILE} is damaged ({error}). {_REMEDY}") from error
+        index = SearchIndex(folder / INDEX_FILE, manifest.n_products, store.postings_of)
+        if not manifest.fingerprint == store.fingerprint == index.fingerprint:
+            raise UserError(f"The files in {folder} do not belong together. {_REMEDY}")
+        searcher: Searcher = (
+            LuceneSearcher(lucene_index, manifest.n_products, store.document_of) if lucene_index else index
+        )
+        self.tagger = _open_tagger(manifest.tagger, folder / _NOUNS_FILE)
+        self.about = About(
+            shop=manifest.fingerprint,
+            tagger=self.tagger.name,
+            search=searcher.name,
+            goals=manifest.goals,
+            n_products=manifest.n_products,
+            n_tasks=manifest.n_goals,
+        )
+        self._store = store
+        self.search, self.listing, self.product = searcher.search, store.listing, store.product
 
-    def __init__(self, folder: Path) -> None:
-        self.manifest = _read_manifest(folder)
-        if digest(*(folder / name for name in _PARTS)) != self.manifest.checksum:
-            raise UserError(f"The products, goals and index in {folder} do not belong together. {_REMEDY}")
-        self.tagger = _load_tagger(self.manifest.tagger)
-        self._documents = list(stream_records(folder / _PRODUCTS, Product))
-        self.products = {product.asin: product for product in self._documents}
-        self.goals = list(stream_records(folder / _GOALS, Goal))
-        self._index = SearchIndex.load(folder / _INDEX)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as for a worker process, opens the same files."""
+        return Shop, self._arguments
 
     def goal(self, task: int) -> Goal:
-        if not 0 <= task < len(self.goals):
-            raise UserError(f"There is no task {task}. This shop has tasks 0 to {len(self.goals) - 1}.")
-        return self.goals[task]
+        if not 0 <= task < self.about.n_tasks:
+            raise UserError(f"There is no task {task}. This shop has tasks 0 to {self.about.n_tasks - 1}.")
+        return self._store.goal(task)
 
-    def search(self, query: str) -> list[Product]:
-        return [self._documents[document] for document in self._index.search(query)]
+    def visit(self, task: int) -> Session:
+        return Session(self, task)
+
+    def tasks_worded(self, wording: str) -> list[int]:
+        return self._store.tasks_worded(wording)
 
     def score(self, goal: Goal, bought: Product, chosen: Iterable[str]) -> Score:
-        return score_purchase(goal, self.products[goal.asin], bought, chosen, self.tagger)
+        return score_purchase(goal, self.product(goal.asin), bought, chosen, self.tagger)
 
 
 def _read_manifest(folder: Path) -> Manifest:
-    for name in (_MANIFEST, *_PARTS):
-        if not (folder / name).is_file():
-            raise UserError(f"{folder} is not a whole shop: {folder / name} is missing. {_REMEDY}")
-    return validate(Manifest, read_json(folder / _MANIFEST), str(folder / _MANIFEST))
-
-
-def check_shop_folder(folder: Path) -> str:
-    """Without reading the catalogue."""
-    manifest = _read_manifest(folder)
-    _load_tagger(manifest.tagger)
-    return f"{manifest.n_products} products in {folder}"
-
-
-def check_official_files(data_dir: Path, goal_kind: GoalKind, tagger: str) -> str:
-    """Without reading them."""
-    products_path = catalogue.find_official_file(data_dir, catalogue.PRODUCTS_FILE)
-    catalogue.find_official_file(data_dir, catalogue.ATTRIBUTES_FILE)
-    if goal_kind == "human":
-        open_input(data_dir / catalogue.HUMAN_GOALS_FILE).close()
-    _load_tagger(tagger)
-    return str(products_path)
-
-
-def ram_when_open(folder: Path, data_dir: Path | None) -> int:
-    """An estimate in bytes, from the shop or else from the official files that it will be made of."""
-    if (folder / _MANIFEST).is_file():
-        return _read_manifest(folder).n_products * _RAM_PER_PRODUCT
-    files = data_dir.glob(catalogue.PRODUCTS_FILE.replace(".json", "*.json")) if data_dir else []
-    return sum(path.stat().st_size for path in files) // _OFFICIAL_BYTES_PER_PRODUCT * _RAM_PER_PRODUCT
-
-
-@contextmanager
-def new_shop_folder(out: Path) -> Iterator[Path]:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
-    with whole_folder(out) as folder:
-        yield folder
-
-
-def import_shop(data_dir: Path, out: Path, goal_kind: GoalKind, tagger: str | list[str], seed: int) -> Manifest:
-    """Write the shop of the official files in `data_dir` into the existing folder `out`."""
-    products_path = catalogue.find_official_file(data_dir, catalogue.PRODUCTS_FILE)
-    annotations = catalogue.read_annotations(catalogue.find_official_file(data_dir, catalogue.ATTRIBUTES_FILE))
-    written = catalogue.read_human_instructions(data_dir / catalogue.HUMAN_GOALS_FILE) if goal_kind == "human" else {}
-    if isinstance(tagger, str) and Path(tagger).exists():
-        tagger = str(Path(tagger).resolve())
-    _load_tagger(tagger)  # Fail now, not at the first purchase.
-
-    rng = random.Random(seed)
-    reader = catalogue.ProductReader(products_path, annotations, rng)
-    products = list(track(reader, "reading products"))
-    goals = in_task_order(
-        human_goals(products, written, rng) if goal_kind == "human" else synthetic_goals(products, annotations, rng)
-    )
-    if not goals:
-        raise UserError(f"No product in {products_path} has a {goal_kind} goal. Check that the files belong together.")
-
-    products.sort(key=lambda product: product.asin)  # Search breaks ties by position.
-    write_records(out / _PRODUCTS, products)
-    write_records(out / _GOALS, goals)
-    SearchIndex.build(product.indexed_text for product in track(products, "indexing")).save(out / _INDEX)
-    manifest = Manifest(
-        fingerprint=digest(out / _PRODUCTS, out / _GOALS),
-        checksum=digest(*(out / name for name in _PARTS)),
-        goals=goal_kind,
-        seed=seed,
-        tagger=tagger,
-        n_products=len(products),
-        n_skipped_products=reader.skipped,
-        n_goals=len(goals),
-    )
-    write_json(out / _MANIFEST, manifest.model_dump())
+    path = folder / MANIFEST_FILE
+    _require_file(path)
+    stored = read_json(path)
+    if isinstance(stored, dict) and stored.get("version") != 2:
+        raise UserError(f"{folder} has shop format {stored.get('version')}, and this spa-rl reads 2. {_REMEDY}")
+    manifest = validate(Manifest, stored, str(path))
+    for name, size in manifest.sizes.items():
+        _require_file(folder / name)
+        if (folder / name).stat().st_size != size:
+            raise UserError(f"The files in {folder} do not belong together, or {name} was cut off. {_REMEDY}")
     return manifest
 
 
-def _load_tagger(source: str | list[str]) -> Tagger:
-    return SpacyTagger(source) if isinstance(source, str) else LexiconTagger(source)
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise UserError(f"{path.parent} is not a whole shop: {path} is missing. {_REMEDY}")
+
+
+def _open_tagger(source: str | list[str], memory: Path) -> Tagger:
+    return SpacyTagger(source, memory) if isinstance(source, str) else LexiconTagger(source)

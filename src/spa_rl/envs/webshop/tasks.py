@@ -1,15 +1,17 @@
 """The shop as a task set: whole replies in, pages and grounding out."""
 
-from collections import defaultdict
-from functools import cached_property
+from contextlib import closing
 
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.webshop import dialogue
+from spa_rl.envs.webshop.actions import well_formed
 from spa_rl.envs.webshop.goals import without_price
-from spa_rl.envs.webshop.pages import SEPARATOR, Session, split_action
-from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.pages import SEPARATOR, Style
+from spa_rl.envs.webshop.storefront import Storefront, Visit
+from spa_rl.episode import Message, Turn
 
+_PLAIN = Style()
 _STOCK_PHRASES = (
     "WebShop [SEP] Instruction: [SEP] ",
     "Observation:\nInstruction: [SEP] ",
@@ -28,48 +30,68 @@ _STOCK_PHRASES = (
 
 
 class WebShopEnv:
-    def __init__(self, shop: Shop, task: int) -> None:
-        self.session = Session(shop, task)
+    def __init__(self, visit: Visit, style: Style = _PLAIN) -> None:
+        self.visit, self._style = visit, style
 
     def reset(self) -> str:
-        return self.session.text
+        return self._style.show(self.visit.page)
 
     def step(self, reply: str) -> Step:
-        action = dialogue.find_action(reply)
+        action, visit = dialogue.find_action(reply), self.visit
         if action is None:
             return Step(dialogue.NO_ACTION_NOTICE, grounding.unparseable(None))
-        session = self.session
-        verb, argument = split_action(action)
-        if verb in ("search", "click") and argument.strip():
-            exists = session.has_search_bar if verb == "search" else argument in session.links
-            before = session.state
-            session.act(action)
-            check = grounding.ground(verb, argument, exists, state_changed=session.state != before)
+        if parts := well_formed(action):
+            verb, argument = parts
+            exists = visit.page.has_search_bar if verb == "search" else visit.page.offers(argument)
+            check = grounding.ground(verb, argument, exists, state_changed=visit.act(action))
         else:
             check = grounding.unparseable(action)
-        return Step(dialogue.OBSERVATION_PREFIX + session.text, check, session.reward, session.done)
+        return Step(dialogue.OBSERVATION_PREFIX + self._style.show(visit.page), check, visit.reward, visit.page.done)
+
+    def close(self) -> None:
+        self.visit.close()
 
 
 class WebShopTasks:
     stock_phrases = _STOCK_PHRASES
-    read_dialogue = staticmethod(dialogue.read_dialogue)
 
-    def __init__(self, shop: Shop) -> None:
-        self._shop = shop
-        self.identity = {"shop": shop.manifest.fingerprint, "tagger": shop.tagger.name}
+    def __init__(self, shop: Storefront, style: Style = _PLAIN) -> None:
+        self._shop, self._style = shop, style
+        self.identity = shop.about.model_dump(include={"shop", "tagger", "search"}) | {"observation": style.name}
 
     def __len__(self) -> int:
-        return len(self._shop.goals)
+        return self._shop.about.n_tasks
 
     def open(self, task: int) -> WebShopEnv:
-        return WebShopEnv(self._shop, task)
+        return WebShopEnv(self._shop.visit(task), self._style)
 
     def tasks_matching(self, first_observation: str) -> list[int]:
-        return self._tasks_by_wording.get(without_price(dialogue.instruction_on(first_observation) or ""), [])
+        return self._shop.tasks_worded(without_price(dialogue.instruction_on(first_observation) or ""))
 
-    @cached_property
-    def _tasks_by_wording(self) -> dict[str, list[int]]:
-        tasks = defaultdict(list)
-        for task, goal in enumerate(self._shop.goals):
-            tasks[without_price(goal.instruction)].append(task)
-        return tasks
+    def read_dialogue(self, messages: list[Message]) -> list[Turn]:
+        turns = dialogue.read_dialogue(messages)
+        return turns if Style.of(turns[0].observation) == self._style else self._restyled(turns)
+
+    def _restyled(self, turns: list[Turn]) -> list[Turn]:
+        """Text does not say which of its pieces are buttons, so the episode is played again."""
+        start = turns[0].observation
+        refusal = f"it cannot be shown as {self._style.name}, because"
+        if not (tasks := self.tasks_matching(start)):
+            raise ValueError(f"{refusal} its instruction is not one of this shop's")
+        recorded_style, instruction = Style.of(start), dialogue.instruction_on(start) or ""
+        restyled: list[Turn] = []
+        with closing(WebShopEnv(self._shop.visit(tasks[0]))) as env:
+            for number, turn in enumerate(turns, 1):
+                page, shown = env.visit.page, turn.observation
+                if shown != dialogue.NO_ACTION_NOTICE:
+                    # The record's price limit may come from another draw.
+                    before, after = (
+                        style.show(page).replace(page.instruction.strip(), instruction)
+                        for style in (recorded_style, self._style)
+                    )
+                    if page.done or before.strip() != dialogue.bare_page(shown):
+                        raise ValueError(f"{refusal} its page {number} is not the one that this shop shows")
+                    shown = dialogue.OBSERVATION_PREFIX + after if restyled else after
+                restyled.append(Turn(observation=shown, reply=turn.reply))
+                env.step(turn.reply)
+        return restyled

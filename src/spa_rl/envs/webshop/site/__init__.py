@@ -1,0 +1,1 @@
+"""`spa-rl shop serve`: pages for people, and a JSON API for agents."""

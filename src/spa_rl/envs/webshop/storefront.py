@@ -1,0 +1,59 @@
+"""What an environment needs of a shop, whether that is in this process or behind a server."""
+
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import BaseModel
+
+from spa_rl.envs.webshop.goals import GoalKind
+from spa_rl.envs.webshop.pages import Page
+from spa_rl.errors import UserError
+
+
+class About(BaseModel):
+    # The fingerprint.
+    shop: str
+    tagger: str
+    search: str
+    goals: GoalKind
+    n_products: int
+    n_tasks: int
+
+
+class Visit(Protocol):
+    @property
+    def page(self) -> Page: ...
+
+    @property
+    def reward(self) -> float: ...
+
+    def act(self, action: str) -> bool:
+        """Follow an action, and say whether the state changed. One that the page does not offer changes nothing."""
+
+    def close(self) -> None: ...
+
+
+class Storefront(Protocol):
+    about: About
+
+    def visit(self, task: int) -> Visit: ...
+
+    def tasks_worded(self, wording: str) -> list[int]:
+        """The tasks with this instruction, whatever their price limits."""
+
+
+def is_url(place: str | Path) -> bool:
+    return isinstance(place, str) and place.startswith(("http://", "https://"))
+
+
+def open_storefront(place: str | Path, lucene_index: Path | None = None) -> Storefront:
+    """`place` is a shop's folder, or the address of `spa-rl shop serve`."""
+    if not is_url(place):
+        from spa_rl.envs.webshop.shop import Shop
+
+        return Shop(Path(place), lucene_index)
+    if lucene_index:
+        raise UserError(f"The server at {place} does its own searching. Give it the Lucene index instead.")
+    from spa_rl.envs.webshop.remote import RemoteShop
+
+    return RemoteShop(str(place))

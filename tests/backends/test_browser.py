@@ -1,0 +1,113 @@
+"""The site in headless Chromium. Set SPA_RL_TEST_SCREENSHOTS to a folder to keep a picture of each page."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import load
+from shop_sessions import serving
+
+from spa_rl.envs.webshop.importing import import_shop
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.formats.experts import read_experts
+
+MARKUP = "\"'><img src=x onerror=alert(1)></button><script>alert(2)</script>{{7*7}}"
+
+
+@pytest.fixture
+def page(unavailable):
+    """Every request must stay on loopback, and nothing may reach the console."""
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or unavailable("Chromium is not on PATH.")
+    faults = []
+    with sync_playwright() as playwright:
+        opened = playwright.chromium.launch(executable_path=program).new_page()
+        opened.on("console", lambda message: faults.append(message.text))
+        opened.on("dialog", lambda dialog: faults.append(dialog.message))
+        opened.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+        yield opened
+    assert not faults
+
+
+def look(page, name):
+    for width in (390, 1200):
+        page.set_viewport_size({"width": width, "height": 760})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        if folder := os.environ.get("SPA_RL_TEST_SCREENSHOTS"):
+            page.screenshot(path=Path(folder) / f"{name}-{width}.png")
+
+
+def press(page, label):
+    with page.expect_navigation():
+        page.get_by_role("button", name=label, exact=True).click()
+
+
+def search(page, url, task, query):
+    page.goto(url)
+    page.get_by_label("Task number").fill(str(task))
+    press(page, "Start shopping")
+    page.get_by_label("Search products").fill(query)
+    look(page, "start")
+    press(page, "Search")
+
+
+def open_product(page, asin):
+    with page.expect_navigation():
+        page.locator(".card", has_text=asin).click()
+
+
+def test_a_person_buys_a_real_product_and_the_episode_is_saved(page, real_shop_folders, tmp_path):
+    shop, saved = Shop(real_shop_folders["synthetic"]), tmp_path / "people.jsonl"
+    goal = shop.goal(0)
+    with serving(real_shop_folders["synthetic"], "--save", str(saved)) as (url, _):
+        search(page, url, 0, shop.product(goal.asin).title)
+        assert page.locator("#instruction").inner_text() == goal.instruction
+        look(page, "results")
+        open_product(page, goal.asin)
+        for label in [*goal.options.values(), "Features", "< Prev"]:
+            press(page, label)
+        assert set(page.get_by_role("button", pressed=True).all_inner_texts()) == set(goal.options.values())
+        look(page, "item")
+        press(page, "Buy Now")
+        page.reload()
+        look(page, "done")
+        score = shop.score(goal, shop.product(goal.asin), goal.options.values())
+        assert page.locator("#score").inner_text() == f"{score.reward:.2f}"
+        assert page.locator("td").all_inner_texts() == list(score.parts.values())
+
+    tasks = WebShopTasks(shop)
+    [episode] = read_experts(saved, tasks.read_dialogue)
+    env = tasks.open(episode.task)
+    assert [env.step(turn.reply) for turn in episode.turns][-1].reward == score.reward > 0
+
+
+def test_markup_in_products_goals_and_queries_stays_text(page, shop_folder, tmp_path):
+    product = load(shop_folder / "items_shuffle.json")[0] | {
+        "name": f"jacket {MARKUP}",
+        "full_description": MARKUP,
+        "small_description": [MARKUP],
+        "customization_options": {MARKUP: [{"value": MARKUP.replace("/", "")}]},
+    }
+    (tmp_path / "items_shuffle.json").write_text(json.dumps([product]))
+    (tmp_path / "items_ins_v2.json").write_text(json.dumps({product["asin"]: {"instruction": MARKUP}}))
+    import_shop(tmp_path, tmp_path, "synthetic", ["jacket"], seed=0)
+
+    def stays_text(selector):
+        return MARKUP in page.locator(selector).inner_text() and not page.locator("script, img[onerror]").count()
+
+    with serving(tmp_path) as (url, _):
+        search(page, url, 0, MARKUP)
+        assert all(map(stays_text, ["#instruction", "#query", ".title"]))
+        open_product(page, product["asin"])
+        assert stays_text("h1")
+        for label in ("Description", "Features"):
+            press(page, label)
+            assert stays_text(".product p")
+            press(page, "< Prev")
+        press(page, MARKUP.replace("/", ""))
+        press(page, "Buy Now")
+        assert stays_text(".product p >> nth=0") and page.locator("#score").inner_text() == "1.00"
