@@ -55,7 +55,9 @@ Job = tuple[Callable[[], int], int]
 def settings_of(stage: str) -> Plain:
     """The recipe's, with two micro-batches a rank, so that gradients accumulate."""
     unstated = {"schedule": "cosine", "warmup_steps": None, "warmup_share": 0, "weight_decay": 0, "max_grad_norm": 1}
-    unstated |= {"offload": "none", "value_learning_rate": 1e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip": 0.2}
+    unstated |= {"offload": "none", "value_learning_rate": 1e-4, "gamma": 0.99, "gae_lambda": 0.95}
+    unstated |= {"advantage": "gae", "loss": "token", "clip": None, "clip_high": None}
+    unstated |= {"kl_target": None, "importance_cap": 2.0}
     values = unstated | RECIPE[stage] | {"batch_size": 2 * world.SIZE, "passes": 1}
     values["lora"] = Plain(**values["lora"], modules=MODULES) if "lora" in values else None
     return Plain(**values if world.LAUNCHED else values | {"zero_stage": 0, "offload": "none"})
@@ -72,6 +74,7 @@ def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
             n_reply_tokens=reply * TURNS,
             step_rewards=[0.1] * TURNS,
             outcome=0.8,
+            task_key=number,
             temperature=1.0,
             policy_version=1,
             logprobs=[],
@@ -148,7 +151,7 @@ def ppo(config: Qwen3Config, tokens: int) -> Job:
     trainer = PpoTrainer(Policy(random_model(config), settings.lora), settings, 100, random.Random(0))
 
     def step() -> int:
-        trainer.train_round(episodes)
+        trainer.train_round(episodes, live=True)
         return tokens * len(episodes)
 
     return step, planned_bytes(plan(config, tokens, settings, with_logits=True))

@@ -5,6 +5,7 @@ torch is imported only by the fixtures that need it, so that `run_all.py` stays 
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,11 @@ def smoke_run(tmp_path_factory):
     result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert result.returncode == 0, result.stderr
     return folder, result.stdout
+
+
+@pytest.fixture
+def copied_run(smoke_run, tmp_path):
+    return shutil.copytree(smoke_run[0], tmp_path / "run")
 
 
 @pytest.fixture

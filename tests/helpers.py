@@ -8,6 +8,7 @@ from spa_rl.episode import Message
 from spa_rl.exploration.local_engine import LocalEngine
 from spa_rl.exploration.rollouts import Player, in_task_order
 from spa_rl.pretrain.stage import tiny_config
+from spa_rl.training.log import read_log
 
 PREAMBLE = [
     Message(role="system", content="Be brief."),
@@ -61,3 +62,7 @@ def load(path):
 
 def summary(run_folder, stage):
     return load(run_folder / stage / "stage.json")["summary"]
+
+
+def ppo_log(run_folder):
+    return read_log(run_folder / "ppo")

@@ -1,10 +1,7 @@
 """Whole runs, through the command line."""
 
-import json
-import shutil
-
 import pytest
-from helpers import load, summary
+from helpers import load, ppo_log, summary
 from safetensors.torch import load_file
 
 from spa_rl.cli import main
@@ -12,20 +9,11 @@ from spa_rl.config import load_recipe
 from spa_rl.episode import read_episodes, write_episodes
 from spa_rl.exploration.rollouts import Player
 
-STAGES = "shop experts base sft sft_merged eval_baseline explore prm rewards ppo merged eval".split()
-
-
-@pytest.fixture
-def copied_run(smoke_run, tmp_path):
-    return shutil.copytree(smoke_run[0], tmp_path / "run")
+STAGES = "shop experts base sft sft_merged eval_baseline explore prm audit rewards ppo merged eval".split()
 
 
 def stage_ids(folder):
     return {stage: load(folder / stage / "stage.json")["id"] for stage in STAGES}
-
-
-def ppo_log(folder):
-    return [json.loads(line) for line in (folder / "ppo" / "log.jsonl").read_text().splitlines()]
 
 
 def test_smoke_runs_every_stage_and_closes_with_the_comparison(smoke_run):

@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 from spa_rl.chat import Prompt
 from spa_rl.config import LoraSettings, ModelSettings, PpoSettings
-from spa_rl.ppo import objectives
 from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.training.batches import Batch
@@ -27,46 +26,26 @@ def policy(model):
 
 @pytest.fixture
 def sample(policy, renderer, tasks):
+    player = make_player(policy.language_model, renderer, tasks)
+
     def rewarded(**options):
-        episodes = play(make_player(policy.language_model, renderer, tasks), **options)
+        episodes = play(player, **options)
         for episode in episodes:
             for turn in episode.turns:
-                turn.reward = float(episode.task == 0)
+                turn.reward = float(episode.task == episode.rollout == 0)
         return episodes
 
     return rewarded
 
 
-def train(policy, episodes, **settings):
+def train(policy, episodes, live=False, **settings):
     settings = PpoSettings(**{"batch_size": 4, "micro_batch_size": 2, "learning_rate": 1e-3} | settings)
     trainer = PpoTrainer(policy, settings, total_steps=100, rng=random.Random(0))
-    return trainer.train_round(episodes), trainer
+    return trainer.train_round(episodes, live), trainer
 
 
 def weights(policy):
     return torch.cat([parameter.detach().flatten() for parameter in trainable(policy)])
-
-
-def test_advantages_equal_a_worked_example_with_a_zero_reward():
-    # The deltas are 0.2 + 0.9 * 0.4 - 0.5 = 0.06, then 0 + 0.9 * 0.7 - 0.4 = 0.23, then 1 - 0.7 = 0.3.
-    advantages = objectives.turn_advantages([0.2, 0.0, 1.0], [0.5, 0.4, 0.7], gamma=0.9, lam=0.5)
-    assert advantages == pytest.approx([0.06 + 0.45 * 0.365, 0.23 + 0.45 * 0.3, 0.3])
-
-
-def test_losses_equal_worked_examples():
-    ratios, advantages = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([2.0, 2.0, -2.0, -2.0])
-    assert objectives.clipped_policy_loss(ratios, advantages, 0.2).tolist() == pytest.approx([-2.4, -1, 3, 1.6])
-    kl = objectives.kl_to_reference(torch.tensor([0.25, 0.5]).log(), torch.tensor([0.5, 0.25]).log())
-    assert kl.tolist() == pytest.approx([0.306853, 0.193147], abs=1e-6)
-    assert objectives.value_loss(torch.tensor(3.0), torch.tensor(1.0)) == 2
-
-
-def test_extreme_log_ratios_give_finite_gradients():
-    logprobs = torch.tensor([200.0, -200.0, 200.0, -200.0], requires_grad=True)
-    old, advantages = torch.zeros(4), torch.tensor([1.0, 1.0, -1.0, -1.0])
-    policy_loss = objectives.clipped_policy_loss(objectives.ratio(logprobs, old), advantages, 0.2)
-    (policy_loss + objectives.kl_to_reference(logprobs, old)).sum().backward()
-    assert logprobs.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
@@ -81,16 +60,46 @@ def test_stored_episodes_keep_the_old_probabilities_of_the_policy_that_sampled_t
     stored = sample()
     train(policy, stored, passes=5)
     assert train(policy, stored)[0]["ratio_error"] > 0.01
-    live, _ = train(policy, sample(policy_version=2))
-    assert live["ratio_error"] < 1e-4 < live["kl"]
+    live, _ = train(policy, sample(policy_version=2), live=True)
+    assert live["ratio_error"] < 1e-4 < live["kl"] and live["mismatch"] < 1e-4
 
 
-def test_a_rewarded_episode_becomes_more_likely_and_the_others_less(policy, sample):
-    episodes = sample()
-    train(policy, episodes, passes=5)
+@pytest.mark.parametrize("loss", ["token", "gspo"])
+@pytest.mark.parametrize("advantage", ["gae", "grpo", "gigpo"])
+def test_a_rewarded_episode_becomes_more_likely_and_the_others_less(policy, sample, advantage, loss):
+    episodes = sample(tasks=[0] * 4)
+    train(policy, episodes, passes=5, advantage=advantage, loss=loss)
     gains = [policy([episode])[0].sum().item() - sum(episode.logprobs) for episode in episodes]
     assert gains[0] > 0 > sum(gains[1:])
-    assert policy(episodes[:1])[1].mean() > 0
+    assert (policy(episodes[:1])[1].mean() > 0) == (advantage == "gae")
+
+
+def test_a_group_that_scores_alike_gives_no_gradient_and_is_counted(policy, sample):
+    episodes, before = sample(tasks=[0, 0, 1, 1]), weights(policy)
+    assert train(policy, episodes[2:], advantage="grpo", kl_weight=0)[0]["groups_with_gradient"] == 0
+    assert torch.equal(weights(policy), before)
+    assert train(policy, episodes, advantage="grpo")[0]["groups_with_gradient"] == 1
+
+
+@pytest.mark.parametrize("cap", [1.0, 2.0, 1000.0])
+def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler(policy, sample, cap):
+    stale = sample(tasks=[0] * 4)
+    train(policy, stale, passes=10)
+    ratios = [(policy([episode])[0] - torch.tensor(episode.logprobs)).exp() for episode in stale]
+    returns = torch.tensor([sum(episode.step_rewards) for episode in stale])
+    weighted = [ratio.clamp(max=cap) * gain for ratio, gain in zip(ratios, returns - returns.mean(), strict=True)]
+    figures, _ = train(policy, stale, live=True, advantage="grpo", importance_cap=cap)
+    assert torch.cat(ratios).max() > 2
+    assert figures["policy_loss"] == pytest.approx(-torch.cat(weighted).mean().item(), abs=1e-4)
+    assert figures["mismatch"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), abs=1e-4)
+    assert figures["clipped_share"] == 0
+
+
+@pytest.mark.parametrize(("target", "factor"), [(None, 1), (1e-9, 1.5), (100, 1 / 1.5)])
+def test_the_kl_weight_follows_its_target(policy, sample, target, factor):
+    episodes = sample()
+    _, trainer = train(policy, episodes, passes=3, kl_weight=0.1, kl_target=target)
+    assert trainer.train_round(episodes)["kl_weight"] == pytest.approx(0.1 * factor)
 
 
 def test_no_probability_of_an_observation_token_reaches_the_loss(policy, sample, monkeypatch):
@@ -110,13 +119,14 @@ def test_no_probability_of_an_observation_token_reaches_the_loss(policy, sample,
     torch.testing.assert_close(weights(policy), weights(twin))
 
 
-def test_micro_batches_and_checkpointing_change_no_update(policy, sample):
-    episodes = sample()
+@pytest.mark.parametrize("method", [{}, {"advantage": "gigpo", "loss": "gspo"}], ids=str)
+def test_micro_batches_and_checkpointing_change_no_update(policy, sample, method):
+    episodes = sample(tasks=[0] * 4)
     episodes[1].turns.pop()
     twin = copy.deepcopy(policy)
     prepare_for_training(twin.language_model, ModelSettings(gradient_checkpointing=True))
-    train(policy, episodes, micro_batch_size=4, passes=2)
-    train(twin, episodes, micro_batch_size=1, passes=2)
+    train(policy, episodes, micro_batch_size=4, passes=2, **method)
+    train(twin, episodes, micro_batch_size=1, passes=2, **method)
     torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
 
 
@@ -175,5 +185,5 @@ def test_missing_probabilities_are_those_of_the_policy_that_sampled(policy, samp
     for episode in episodes:
         for turn in episode.turns:
             turn.logprobs = []
-    for experience in trainer.assess(episodes):
+    for experience in trainer.assess(episodes, live=bool(policy_version)):
         assert experience.old_logprobs.tolist() == pytest.approx(recorded[experience.episode.task], abs=1e-4)

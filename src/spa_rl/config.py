@@ -17,6 +17,7 @@ from spa_rl.errors import UserError, describe_invalid
 from spa_rl.files import read_text
 
 _RECIPES = Path(__file__).parent / "recipes"
+_USUAL_GROUP = 8
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
@@ -180,6 +181,7 @@ class SftSettings(ShardedSettings):
 class ExploreSettings(Section):
     tasks: Size | None = None
     rollouts: Size = 5
+    used_episodes: Size | None = None
     temperature: Positive = 1.0
 
 
@@ -187,10 +189,12 @@ class PrmSettings(ShardedSettings):
     learning_rate: Positive = 3e-6
     epochs: Size = 1
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    prefix_weight: Amount = 0.0
     lora: LoraSettings | None = None
 
 
 class RewardSettings(Section):
+    credit: Literal["progress", "uniform", "outcome"] = "progress"
     progress_weight: float = 1.0
     grounding_weight: float = 0.1
     grounding_baseline: float = 1.0
@@ -207,20 +211,61 @@ class PpoSettings(ShardedSettings):
     episodes_per_round: Size = 64
     passes: Size = 1
     temperature: Positive = 1.0
+    advantage: Literal["gae", "grpo", "gigpo"] = "gae"
     gamma: Share = 0.99
     gae_lambda: Share = 0.95
-    clip: Positive = 0.2
+    group_size: Size | None = None
+    divide_by_std: bool = False
+    gigpo_gamma: Share = 0.95
+    gigpo_weight: Amount = 1.0
+    loss: Literal["token", "gspo"] = "token"
+    clip: Positive | None = None
+    clip_high: Positive | None = None
     kl_weight: Amount = 0.02
+    kl_target: Positive | None = None
+    dynamic_sampling: bool = False
+    task_pool: Literal["all", "pass_rate"] = "all"
+    estimator_learning_rate: Amount = 0.0
+    staleness: Count = 0
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
     lora: LoraSettings = LoraSettings()
     dev_every: Size = 10
     dev_tasks: Size | None = None
 
+    @property
+    def rollouts_per_task(self) -> int:
+        return self.group_size or (_USUAL_GROUP if self._compares_rollouts else 1)
+
+    @property
+    def _compares_rollouts(self) -> bool:
+        return self.advantage != "gae" or self.dynamic_sampling
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        if self.live_rounds and self._compares_rollouts and self.rollouts_per_task < 2:
+            raise ValueError("group advantages and dynamic sampling need a group_size of 2 or more")
+        if self.live_rounds and self.episodes_per_round % self.rollouts_per_task:
+            raise ValueError(
+                f"episodes_per_round ({self.episodes_per_round}) must be a multiple of group_size "
+                f"({self.rollouts_per_task})"
+            )
+        return self
+
     @model_validator(mode="after")
     def _rounds_fit(self) -> Self:
         _require_multiple(self, "episodes_per_round", "batch_size")
+        if self.kl_target and not self.kl_weight:
+            raise ValueError("kl_target scales kl_weight, which therefore cannot start at 0")
         if not self.stored_epochs and not self.live_rounds:
             raise ValueError("stored_epochs and live_rounds are both 0, so there is nothing to train on")
         return self
+
+
+class GuardSettings(Section):
+    stop: bool = False
+    window: Size = 128
+    kl: Positive = 1.0
+    mismatch: Positive = 0.1
 
 
 class EvalSettings(Section):
@@ -244,11 +289,24 @@ class Recipe(Section):
     prm: PrmSettings = PrmSettings()
     rewards: RewardSettings = RewardSettings()
     ppo: PpoSettings = PpoSettings()
+    guards: GuardSettings = GuardSettings()
     eval: EvalSettings = EvalSettings()
+
+    @model_validator(mode="after")
+    def _stale_episodes_can_be_corrected(self) -> Self:
+        if self.ppo.staleness and self.rollout.engine == "vllm" and self.ppo.temperature != 1:
+            raise ValueError(
+                "ppo.staleness needs the sampler's probabilities, which vLLM gives only at ppo.temperature=1"
+            )
+        return self
+
+    @property
+    def needs_exploration(self) -> bool:
+        return self.rewards.credit == "progress" or self.ppo.stored_epochs > 0 or self.ppo.task_pool != "all"
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
-        return _flatten(self.model_dump(mode="json"))
+        return flatten(self.model_dump(mode="json"))
 
     def changed(self, values: Mapping[str, Any]) -> "Recipe":
         """A copy with other values under some dotted keys."""
@@ -267,16 +325,20 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in _RECIPES.glob("*.toml"))
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+
+
 def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     path = _RECIPES / f"{name_or_path}.toml" if name_or_path in recipe_names() else Path(name_or_path)
     if not path.is_file():
         raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
-    try:
-        settings = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
-    for key in _flatten(settings):
-        _require_known(key, str(path))
+    settings = read_toml(path)
+    for key in flatten(settings):
+        require_known(key, str(path))
     for override in overrides:
         _apply(settings, override)
     return _validated(settings, f"Recipe {name_or_path}")
@@ -310,7 +372,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as seed=1.")
-    _require_known(key, "The command line")
+    require_known(key, "The command line")
     settings, name = _table_of(settings, key)
     if not text:
         settings.pop(name, None)
@@ -327,7 +389,7 @@ def known_keys() -> list[str]:
     return list(Recipe(prm=PrmSettings(lora=LoraSettings())).flat())
 
 
-def _require_known(key: str, source: str) -> None:
+def require_known(key: str, source: str) -> None:
     keys = known_keys()
     if not any(f"{known}.".startswith(f"{key}.") for known in keys):
         close = difflib.get_close_matches(key, keys, n=1)
@@ -335,8 +397,8 @@ def _require_known(key: str, source: str) -> None:
         raise UserError(f"{source} has an unknown recipe key, {key}. {remedy}")
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in table.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
     return flat

@@ -1,6 +1,6 @@
 """Turn and Episode: the one record that every stage reads and writes."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +39,8 @@ class Turn(BaseModel):
 
     observation: str
     reply: str
+    # Equal for two turns of a task that start from the same state. The observation may hide part of that.
+    state: str | None = None
     # Every token between the last reply and this one, the template's included.
     context_ids: list[int] = []
     # Exactly as sampled: with the end marker, unless the reply was cut off.
@@ -101,6 +103,11 @@ class Episode(BaseModel):
         rewards = [turn.reward for turn in self.turns if turn.reward is not None]
         assert len(rewards) == len(self.turns), "the estimator has not scored this episode"
         return rewards
+
+    @property
+    def task_key(self) -> Hashable:
+        """A record with no id is known by its first page."""
+        return self.turns[0].observation if self.task is None else self.task
 
     @property
     def trainable(self) -> bool:

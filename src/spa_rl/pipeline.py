@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -51,40 +52,59 @@ def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: b
 
 
 def _lead(run: Run, command: str | None, overwrite: bool) -> dict[str, Any] | None:
-    recipe, folder = run.recipe, run.folder
+    wanted = [stage.name for stage in plan(run.recipe) if command in (None, stage.command)]
+    if not wanted:
+        raise UserError(
+            f"This recipe has no use for `spa-rl {command}`: rewards.credit is {run.recipe.rewards.credit}, and "
+            f"ppo.stored_epochs is {run.recipe.ppo.stored_epochs}. Go on to the next stage."
+        )
+    if not run_stages(run, wanted, overwrite=overwrite) >= {"eval_baseline", "eval"}:
+        return None
+    comparison = compare(run.path("eval_baseline"), run.path("eval"))
+    write_json(run.folder / _COMPARISON_FILE, comparison)
+    return comparison
+
+
+def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), overwrite: bool = False) -> set[str]:
+    """Run the wanted stages of the plan, and take `given` ones as they stand. Returns all that are up to date."""
     current: dict[str, str] = {}  # The id of each stage whose result fits this recipe.
     obstacles: dict[str, str] = {}  # For each of the others, what the user must do first.
-    stages = plan(recipe)
-    require_ready(run, [stage.name for stage in stages if command in (None, stage.command)])
+    stages = plan(run.recipe)
+    own = [stage.name for stage in stages if stage.name in wanted]
+    require_ready(run, own)
     for stage in stages:
+        folder = run.path(stage.name)
+        record = _read_record(folder)
+        if record and stage.name in given:
+            current[stage.name] = record.id
+            continue
         if unmet := [obstacles[name] for name in stage.needs if name in obstacles]:
             obstacles[stage.name] = unmet[0]
             continue
         stage.check(run)
         made_from = _settings_of(stage, run) | {f"the {name} stage": current[name] for name in stage.needs}
-        record = _read_record(folder / stage.name)
-        wanted = command in (None, stage.command)
         if record and record.made_from == made_from:
             current[stage.name] = record.id
-            if wanted:
+            if stage.name in own:
                 say(f"{stage.name}: already finished")
-        elif wanted:
-            _require_free(folder / stage.name, record, made_from, overwrite)
+        elif stage.name in own:
+            _require_free(folder, record, made_from, overwrite)
             current[stage.name] = _execute(stage, run, made_from)
         else:
             state = f"was made before a change to {_changes(record, made_from)}" if record else "is missing"
-            obstacles[stage.name] = f"{folder / stage.name} {state}. Run `spa-rl {stage.command}` first."
+            obstacles[stage.name] = f"{folder} {state}. Run `spa-rl {stage.command}` first."
 
-    own = [stage.name for stage in stages if stage.command == command]
     if own and own[0] in obstacles:
         raise UserError(obstacles[own[0]])
     for name in obstacles.keys() & own:
         say(f"{name}: not yet. {obstacles[name]}")
-    if not current.keys() >= {"eval_baseline", "eval"}:
-        return None
-    comparison = compare(folder / "eval_baseline", folder / "eval")
-    write_json(folder / _COMPARISON_FILE, comparison)
-    return comparison
+    return set(current)
+
+
+def stage_summary(run: Run, stage: str) -> Summary:
+    record = _read_record(run.path(stage))
+    assert record, f"{stage} is not finished"
+    return record.summary
 
 
 def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
@@ -122,7 +142,7 @@ def _changes(record: _Record, made_from: dict[str, Any]) -> str:
 def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
     say(stage.name, style="bold")
     started, stage_id = time.monotonic(), uuid.uuid4().hex
-    with whole_folder(run.folder / stage.name) as out:
+    with whole_folder(run.path(stage.name)) as out:
         summary = carry_out(stage, run, out)
         record = _Record(
             id=stage_id,

@@ -12,6 +12,7 @@ from spa_rl.eval.stage import evaluate
 from spa_rl.exploration.stage import explore
 from spa_rl.ppo.stage import train_ppo
 from spa_rl.pretrain.stage import pretrain
+from spa_rl.prm.audit import audit_estimator
 from spa_rl.prm.scoring import reward_exploration
 from spa_rl.prm.stage import train_estimator
 from spa_rl.run import Run, Summary
@@ -38,10 +39,14 @@ class Stage:
 
 
 def plan(recipe: Recipe) -> list[Stage]:
-    """A recipe that brings its own shop or model has no stage to make one."""
+    """A recipe has no stage to make a shop or model that it brings, nor one whose result it does not use."""
     shop = () if recipe.shop.brought else ("shop",)
     base = () if recipe.model.name else ("base",)
+    explored = ("explore",) if recipe.needs_exploration else ()
+    estimator = ("prm",) if recipe.rewards.credit == "progress" else ()
     stored = ("rewards",) if recipe.ppo.stored_epochs else ()
+    exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", "rollout")
+    training = ("ppo", "rewards", "guards", "explore.used_episodes", "eval.temperature", "rollout")
     rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision")
     evaluation = ("eval", "rollout")
     stages = [
@@ -51,15 +56,23 @@ def plan(recipe: Recipe) -> list[Stage]:
         Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering), _check_model),
         Stage("sft_merged", "merge", _merge_sft, ("sft",)),
         Stage("eval_baseline", "eval", partial(evaluate, model="sft_merged"), ("sft_merged",), evaluation),
-        Stage("explore", "explore", explore, ("sft_merged",), ("explore", "rollout")),
-        Stage("prm", "prm", train_estimator, ("explore",), ("prm",)),
-        Stage("rewards", "rewards", reward_exploration, ("prm",), ("rewards",)),
-        Stage("ppo", "ppo", train_ppo, ("prm", *stored), ("ppo", "rewards", "eval.temperature")),
+        Stage("explore", "explore", explore, ("sft_merged",), exploration),
+        Stage("prm", "prm", train_estimator, ("explore",), ("prm", "explore.used_episodes")),
+        Stage("audit", "prm", audit_estimator, ("prm",)),
+        Stage("rewards", "rewards", reward_exploration, ("explore", *estimator), ("rewards", "explore.used_episodes")),
+        Stage("ppo", "ppo", train_ppo, ("sft_merged", *explored, *estimator, *stored), training),
         Stage("merged", "merge", _merge_ppo, ("ppo",)),
         Stage("eval", "eval", partial(evaluate, model="merged"), ("merged",), evaluation),
     ]
-    brought = {"shop", "base"} - {*shop, *base}
-    return [stage for stage in stages if stage.name not in brought]
+    optional = {
+        "shop": shop,
+        "base": base,
+        "explore": explored,
+        "prm": estimator,
+        "audit": estimator,
+        "rewards": stored,
+    }
+    return [stage for stage in stages if optional.get(stage.name, True)]
 
 
 def stage_named(recipe: Recipe, name: str) -> Stage:
@@ -67,7 +80,7 @@ def stage_named(recipe: Recipe, name: str) -> Stage:
 
 
 def _check_tasks(run: Run) -> object:
-    return run.test_tasks, run.dev_tasks, run.exploration_tasks, run.expert_file
+    return run.test_tasks, run.dev_tasks, run.recipe.needs_exploration and run.exploration_tasks, run.expert_file
 
 
 def _check_model(run: Run) -> None:

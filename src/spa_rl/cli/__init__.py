@@ -13,6 +13,7 @@ _app = App(name="spa-rl", help="Train and evaluate LLM agents on WebShop.", vers
 _app.command(runs.pipeline_command(None), name="run", help="Run every stage of a recipe, and compare.", sort_key=0)
 for _position, (_name, _help) in enumerate(runs.STAGE_COMMANDS.items(), 1):
     _app.command(runs.pipeline_command(_name), name=_name, help=_help, group="One stage", sort_key=_position)
+_app.command(runs.study)
 _app.command(runs.compare)
 _app.command(preparation.doctor)
 _app.command(preparation.download)

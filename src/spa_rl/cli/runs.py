@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 from rich.console import Console
 
 from spa_rl.config import load_recipe
@@ -13,7 +13,7 @@ from spa_rl.config import load_recipe
 STAGE_COMMANDS = {
     "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
     "explore": "Sample episodes on training tasks with the merged SFT model.",
-    "prm": "Train the progress estimator on the explored episodes.",
+    "prm": "Train the progress estimator on the explored episodes, and audit it.",
     "rewards": "Give the explored episodes their step rewards.",
     "ppo": "Train with PPO, and keep the checkpoint that does best on dev.",
     "merge": "Merge each finished adapter, SFT's and PPO's, into a plain model.",
@@ -57,6 +57,38 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             _show(comparison, "Baseline (SFT)", "Final (PPO)")
 
     return command
+
+
+def study(
+    design: str,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    jobs: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1,
+    tune_only: Flag = False,
+) -> None:
+    """Train variants over seeds from one SFT model, and write a table and a plot. Run it again to resume.
+
+    Parameters
+    ----------
+    design
+        A study's TOML file, or the name credit.
+    overrides
+        Settings for every variant, as key=value.
+    out
+        The study's folder. By default, runs/ and the study's name.
+    jobs
+        Runs at a time. It is meant for CPUs: on GPUs, each run takes them all.
+    tune_only
+        Stop after printing each candidate's dev score, with no variant tested.
+    """
+    from spa_rl.study.design import Study
+
+    loaded = Study.load(design, overrides, out or default_folder(design))
+
+    from spa_rl.study.runner import run_study
+
+    print(run_study(loaded, jobs, tune_only))
 
 
 def compare(a: Path, b: Path, /, *, json: Flag = False) -> None:

@@ -18,6 +18,10 @@ class Step:
 class Env(Protocol):
     """One episode. It raises `OSError` when the harness fails, as opposed to the agent."""
 
+    @property
+    def state(self) -> str:
+        """Equal for two episodes of a task that stand at the same point."""
+
     def reset(self) -> str: ...
 
     def step(self, reply: str) -> Step: ...

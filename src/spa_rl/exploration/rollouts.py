@@ -111,7 +111,7 @@ class Player:
 
     def _advance(self, play: _Play, sample: Sample) -> None:
         assert play.env
-        reply = self.renderer.reply_text(sample.token_ids)
+        state, reply = play.env.state, self.renderer.reply_text(sample.token_ids)
         try:
             step = play.env.step(reply)
         except OSError as error:
@@ -121,6 +121,7 @@ class Player:
             Turn(
                 observation=play.observation,
                 reply=reply,
+                state=state,
                 context_ids=play.context_ids,
                 reply_ids=sample.token_ids,
                 logprobs=sample.logprobs,

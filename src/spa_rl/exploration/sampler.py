@@ -1,13 +1,16 @@
 """Playing tasks on whatever the recipe has: vLLM servers led by rank 0, or a local engine on every rank."""
 
+import copy
 import shutil
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
+import torch
 from peft import PeftModel
-from transformers import PreTrainedModel
 
 from spa_rl import world
 from spa_rl.console import track
@@ -23,91 +26,142 @@ from spa_rl.training import ranks
 from spa_rl.training.experts import load_renderer
 from spa_rl.training.layout import count_servers, ppo_uses_servers
 from spa_rl.training.models import compute_dtype, load_model, save_adapter
+from spa_rl.training.optimiser import trainable
+
+# Every rank calls it once, and gets all the episodes.
+Pending = Callable[[], list[Episode]]
+# Takes a copy of a version's weights, and returns what later puts that copy into the engine.
+Capture = Callable[[int], Callable[[], None]]
 
 
-@dataclass
-class LocalSampler:
-    player: Player
-
-    def play(
-        self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0, label: str | None = None
-    ) -> list[Episode]:
-        """Every rank calls this, and gets all the episodes."""
-        # A task's rollouts stay together, because their numbers seed them.
-        own_tasks = set(list(dict.fromkeys(tasks))[world.RANK :: world.SIZE])
-        own = [task for task in tasks if task in own_tasks]
-        played = list(track(self.player.play(own, temperature, seed, version), label, len(own)))
-        return in_task_order(episode for episodes in ranks.gather(played) for episode in episodes)
+def _nothing_to_capture(version: int) -> Callable[[], None]:
+    return lambda: None
 
 
-@dataclass
-class ServerSampler:
-    player: Player | None  # Rank 0's
-    # A policy in training, and the folder through which its versions reach the servers.
-    policy: PeftModel | None
-    adapters: Path
-    _version: int | None = None
+class Sampler:
+    """Every rank makes the same calls. With servers, only rank 0 has a player."""
+
+    def __init__(
+        self, player: Player | None, shared: bool, capture: Capture = _nothing_to_capture, overlap: bool = False
+    ) -> None:
+        self._player, self._shared, self._capture = player, shared, capture
+        # One thread, so that samplings take turns at the engine and each has one version.
+        self._background = ThreadPoolExecutor(1) if overlap else None
+        self._closed = threading.Event()
 
     def play(
         self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0, label: str | None = None
     ) -> list[Episode]:
-        """Every rank calls this, and gets all the episodes."""
-        if self.policy is not None and version != self._version:
-            self._publish(self.policy, version)
+        return self.start(tasks, temperature, seed, version, label)()
 
-        def lead() -> list[Episode]:
-            assert self.player
-            return in_task_order(track(self.player.play(tasks, temperature, seed, version), label, len(tasks)))
+    def start(
+        self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0, label: str | None = None
+    ) -> Pending:
+        """With overlap, the policy as it now stands plays while the caller trains on."""
+        install = self._capture(version)
+        if self._shared:
+            # A task's rollouts stay together, because their numbers seed them.
+            own_tasks = set(list(dict.fromkeys(tasks))[world.RANK :: world.SIZE])
+            tasks = [task for task in tasks if task in own_tasks]
 
-        return ranks.on_main(lead)
+        def sample() -> list[Episode]:
+            if self._player is None:
+                return []
+            install()
+            episodes = track(self._player.play(tasks, temperature, seed, version), label, len(tasks))
+            return list(takewhile(lambda _: not self._closed.is_set(), episodes))
 
-    def _publish(self, policy: PeftModel, version: int) -> None:
-        folder, self._version = self.adapters / f"version-{version}", version
-        if self.player:
-            shutil.rmtree(self.adapters, ignore_errors=True)
-        save_adapter(policy, folder)
-        if self.player:
-            assert isinstance(self.player.engine, VllmEngine)
-            self.player.engine.use_adapter(folder)
+        result = self._background.submit(sample).result if self._background else sample
+        if self._shared:
+            return lambda: in_task_order(episode for episodes in ranks.gather(result()) for episode in episodes)
+        return lambda: in_task_order(ranks.on_main(result))
 
-
-Sampler = LocalSampler | ServerSampler
+    def close(self) -> None:
+        self._closed.set()
+        if self._background:
+            self._background.shutdown(cancel_futures=True)
 
 
 @contextmanager
 def model_sampler(run: Run, model: Path, out: Path) -> Iterator[Sampler]:
     """For a merged model."""
     if run.recipe.rollout.engine == "local":
-        yield _local(run, model, load_model(model, compute_dtype(run.recipe.model)))
+        engine = LocalEngine(load_model(model, compute_dtype(run.recipe.model)), run.recipe.rollout.batch_size)
+        yield Sampler(_player(run, model, engine), shared=True)
     else:
-        with _on_servers(run, model, out, 0, count_servers(run.recipe, "explore"), None) as sampler:
-            yield sampler
+        with _on_servers(run, model, out, 0, count_servers(run.recipe, "explore"), None) as served:
+            yield Sampler(_player(run, model, served) if served else None, shared=False)
 
 
 @contextmanager
 def policy_sampler(run: Run, policy: PeftModel, out: Path) -> Iterator[Sampler]:
     """For the SFT model under an adapter that is being trained. Servers take the GPUs after the ranks'."""
-    model = run.path("sft_merged")
-    if ppo_uses_servers(run.recipe):
-        with _on_servers(run, model, out, world.LOCAL_SIZE, count_servers(run.recipe, "ppo"), policy) as sampler:
-            yield sampler
-    else:
-        yield _local(run, model, policy.get_base_model())
+    model, recipe, overlap = run.path("sft_merged"), run.recipe, run.recipe.ppo.staleness > 0
+    with ExitStack() as stack:
+        if ppo_uses_servers(recipe):
+            if world.IS_MAIN:
+                stack.callback(shutil.rmtree, out / "adapters", ignore_errors=True)
+            servers = _on_servers(run, model, out, world.LOCAL_SIZE, count_servers(recipe, "ppo"), recipe.ppo.lora.rank)
+            served = stack.enter_context(servers)
+            capture = _AdapterFolders(policy, out / "adapters", served)
+            sampler = Sampler(_player(run, model, served) if served else None, False, capture, overlap)
+        else:
+            playing, snapshot = _twin_of(policy) if overlap else (policy, _nothing_to_capture)
+            engine = LocalEngine(playing.get_base_model(), recipe.rollout.batch_size)
+            sampler = Sampler(_player(run, model, engine), True, snapshot, overlap)
+        yield stack.enter_context(closing(sampler))
+
+
+def _twin_of(policy: PeftModel) -> tuple[PeftModel, Capture]:
+    """A policy that can play while the first one trains. The two share their frozen weights."""
+    twin = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters() if not weight.requires_grad})
+
+    def capture(version: int) -> Callable[[], None]:
+        weights = [weight.detach().clone() for weight in trainable(policy)]
+
+        @torch.no_grad()
+        def install() -> None:
+            for own, weight in zip(trainable(twin), weights, strict=True):
+                own.copy_(weight)
+
+        return install
+
+    return twin, capture
+
+
+class _AdapterFolders:
+    """Each version reaches the servers through a folder, which goes when the next one is in use."""
+
+    def __init__(self, policy: PeftModel, root: Path, engine: VllmEngine | None) -> None:
+        self._policy, self._root, self._engine = policy, root, engine
+        self._saved: Path | None = None
+        self._in_use: Path | None = None
+
+    def __call__(self, version: int) -> Callable[[], None]:
+        folder = self._root / f"version-{version}"
+        if folder != self._saved:
+            save_adapter(self._policy, folder)
+            self._saved = folder
+        return lambda: self._use(folder)
+
+    def _use(self, folder: Path) -> None:
+        if self._engine and folder != self._in_use:
+            self._engine.use_adapter(folder)
+            if self._in_use:
+                shutil.rmtree(self._in_use)
+            self._in_use = folder
 
 
 def _player(run: Run, model: Path, engine: Engine) -> Player:
     return Player(engine, load_renderer(run, model), run.tasks, run.recipe.rollout, run.recipe.model.max_context)
 
 
-def _local(run: Run, model: Path, loaded: PreTrainedModel) -> LocalSampler:
-    return LocalSampler(_player(run, model, LocalEngine(loaded, run.recipe.rollout.batch_size)))
-
-
 @contextmanager
 def _on_servers(
-    run: Run, model: Path, out: Path, first_gpu: int, n_servers: int, policy: PeftModel | None
-) -> Iterator[ServerSampler]:
-    sampler = ServerSampler(None, policy, out / "adapters")
+    run: Run, model: Path, out: Path, first_gpu: int, n_servers: int, lora_rank: int | None
+) -> Iterator[VllmEngine | None]:
+    """Rank 0 gets the engine."""
+    engines: list[VllmEngine] = []
 
     def start() -> None:
         gpus = world.visible_gpus(first_gpu + n_servers)[first_gpu : first_gpu + n_servers]
@@ -116,11 +170,10 @@ def _on_servers(
                 f"CUDA_VISIBLE_DEVICES leaves {len(gpus)} GPUs for {n_servers} servers, after {first_gpu} ranks. "
                 "List more GPUs there, start fewer ranks, or attach to servers with vllm.urls."
             )
-        lora_rank = None if policy is None else run.recipe.ppo.lora.rank
-        stack.callback(shutil.rmtree, sampler.adapters, ignore_errors=True)
+        len(run.tasks)  # A shop that will not open stops every rank, and before the servers' slow start.
         servers = stack.enter_context(open_servers(run.recipe, model, gpus, out / "logs", lora_rank))
-        sampler.player = _player(run, model, stack.enter_context(closing(VllmEngine(servers, run.recipe.vllm))))
+        engines.append(stack.enter_context(closing(VllmEngine(servers, run.recipe.vllm))))
 
     with ExitStack() as stack:
         ranks.on_main(start)
-        yield sampler
+        yield engines[0] if engines else None

@@ -3,11 +3,11 @@
 from pathlib import Path
 from statistics import fmean
 
-from spa_rl.episode import write_episodes
+from spa_rl.episode import Episode, read_episodes, write_episodes
 from spa_rl.errors import UserError
 from spa_rl.exploration.rollouts import count_mishaps
 from spa_rl.exploration.sampler import model_sampler
-from spa_rl.run import Run, Summary
+from spa_rl.run import Run, Summary, derive_seed
 from spa_rl.training import ranks
 
 
@@ -26,3 +26,13 @@ def explore(run: Run, out: Path) -> Summary:
         "avg_reward": fmean(episode.outcome for episode in episodes if episode.outcome is not None),
         **mishaps,
     }
+
+
+def explored_episodes(run: Run) -> list[Episode]:
+    """Those that later stages learn from. `explore.used_episodes` goes task by task, in one fixed order."""
+    episodes, wanted = read_episodes(run.path("explore")), run.recipe.explore.used_episodes
+    if wanted is not None:
+        if wanted > len(episodes):
+            raise UserError(f"explore.used_episodes is {wanted}, but {len(episodes)} were explored. Lower it.")
+        episodes = sorted(episodes, key=lambda episode: derive_seed(episode.task))[:wanted]
+    return [episode for episode in episodes if episode.trainable]

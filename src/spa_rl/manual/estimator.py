@@ -10,7 +10,7 @@ from spa_rl.errors import UserError
 from spa_rl.files import write_json_whole
 from spa_rl.formats.manual import Dialogue, extras, messages_of, read_dialogues, turn_list
 from spa_rl.manual import workspace
-from spa_rl.prm.validation import regression_errors, split_by_task, task_key
+from spa_rl.prm.validation import regression_errors, split_by_task
 from spa_rl.run import Run, Summary
 
 _KEYS = {"epochs": "prm.epochs", "warmup_steps": "prm.warmup_steps", "learning_rate": "prm.learning_rate"}
@@ -53,8 +53,8 @@ def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episod
     """No task is on both sides, even when the validation file is a slice of the training file."""
     episodes, counts = workspace.training_episodes(run, _read_tokenised(run, train_path), train_path)
     validation = _read_tokenised(run, val_path)
-    held_out = set(map(task_key, validation))
-    training = [episode for episode in episodes if task_key(episode) not in held_out]
+    held_out = {episode.task_key for episode in validation}
+    training = [episode for episode in episodes if episode.task_key not in held_out]
     if not training or not validation:
         say(f"{val_path} holds none or all of the training tasks, so prm.validation_share of them is held out instead.")
         training, validation = split_by_task(episodes, run.recipe.prm.validation_share, run.rng("prm"))

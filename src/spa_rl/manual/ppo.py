@@ -69,7 +69,7 @@ def train_ppo() -> None:
     check_packages(run, ["ppo"])
     run.places["sft_merged"] = require_model(flags.model_path)
     check_model(str(flags.model_path), run.recipe)
-    if run.recipe.ppo.live_rounds:
+    if run.recipe.ppo.live_rounds and run.recipe.rewards.credit == "progress":
         require_model(run.path("prm"))
 
     has_shop = ranks.on_main(lambda: workspace.find_shop(run, required=bool(run.recipe.ppo.live_rounds)))

@@ -16,6 +16,7 @@ from spa_rl.planning.memory import GIB, QWEN3_8B
 from spa_rl.planning.needs import STAGES, Planner
 from spa_rl.pretrain.stage import tiny_config
 from spa_rl.run import Run
+from spa_rl.stages import plan
 from spa_rl.training.checks import read_config
 
 
@@ -33,7 +34,7 @@ def examine(run: Run) -> dict[str, Any]:
     findings = {}
     for name, check in checks.ALL.items():
         try:
-            findings[name] = {"ok": True, "found": check(run, STAGES)}
+            findings[name] = {"ok": True, "found": check(run, _stages(run))}
         except UserError as error:
             findings[name] = {"ok": False, "found": str(error)}
     report: dict[str, Any] = {"checks": findings, "stages": []}
@@ -80,6 +81,10 @@ def show(report: dict[str, Any]) -> None:
         console.print(plan)
 
 
+def _stages(run: Run) -> list[str]:
+    return [stage.name for stage in plan(run.recipe) if stage.name in STAGES]
+
+
 def _planner(run: Run) -> Planner:
     """For the cards that are here or, if there are none, for the machine that the recipe describes."""
     hardware, gpus = run.recipe.hardware, find_gpus()[: run.recipe.hardware.devices]
@@ -102,7 +107,7 @@ def _config(run: Run) -> PretrainedConfig:
 
 
 def _plan(run: Run, planner: Planner) -> Iterator[dict[str, Any]]:
-    for stage in STAGES:
+    for stage in _stages(run):
         need = planner.need(run.recipe, stage)
         fits = planner.fits(need)
         sizes = {"gpu_gib": _gib(need.gpu), "ram_gib": _gib(need.ram), "disk_gib": _gib(need.disk)}

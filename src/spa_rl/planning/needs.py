@@ -92,9 +92,12 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
     if stage == "prm":
         host += estimator  # It is saved through RAM.
     if _plays_locally(recipe, stage):
-        device += max(_playing(recipe, shape) - training.passes, 0)
-    if stage == "ppo" and recipe.ppo.live_rounds:
-        device += estimator
+        device += max(_playing(recipe, shape) - (0 if recipe.ppo.staleness else training.passes), 0)
+    if stage == "ppo" and recipe.ppo.live_rounds and recipe.rewards.credit == "progress":
+        # Its passes take turns with the policy's. Its LoRA has weights, gradients and Adam's two moments.
+        device += (
+            estimator + bool(recipe.ppo.estimator_learning_rate) * shape.lora_parameters(recipe.ppo.lora) * 4 * FP32
+        )
     return device, host
 
 

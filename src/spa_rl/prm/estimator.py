@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from spa_rl.errors import UserError
-from spa_rl.training.batches import Batch, apply_head
+from spa_rl.training.batches import Batch, apply_head, micro_batches
 from spa_rl.training.models import load_model
 
 if TYPE_CHECKING:
+    from spa_rl.config import PrmSettings
     from spa_rl.episode import Episode
+    from spa_rl.training.optimiser import Optimiser
 
 
 def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
@@ -45,6 +47,19 @@ def predictions(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
     return torch.stack([turns.sum() for turns in progress(model, episodes)])
 
 
-def squared_error(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
-    predicted = predictions(model, episodes)
-    return (predicted - predicted.new_tensor([episode.outcome for episode in episodes])).square().sum()
+def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_weight: float = 0.0) -> Tensor:
+    """With `prefix_weight`, the sum after each turn must predict the outcome, so credit cannot wait for the end."""
+    errors = [
+        (turns.cumsum(0) - (episode.outcome or 0.0)).square()
+        for episode, turns in zip(episodes, progress(model, episodes), strict=True)
+    ]
+    return torch.stack([error[-1] + prefix_weight * error.mean() for error in errors]).sum()
+
+
+def train_step(
+    model: PreTrainedModel, optimiser: Optimiser, batch: Sequence[Episode], settings: PrmSettings
+) -> dict[str, float]:
+    return optimiser.step(
+        micro_batches(batch, settings.micro_batch_size),
+        lambda part: {"loss": squared_error(model, part, settings.prefix_weight) / len(batch)},
+    )

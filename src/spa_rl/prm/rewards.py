@@ -12,6 +12,14 @@ Item = TypeVar("Item")
 _SAMPLE_SEED = 42
 
 
+def credit_of_turns(episode: Episode, kind: str) -> list[float]:
+    """Each turn's part of the outcome: the estimator's, an equal one, or all of it at the end."""
+    n_turns, outcome = len(episode.turns), episode.outcome or 0.0
+    if kind == "progress":
+        return [turn.progress for turn in episode.turns if turn.progress is not None]
+    return [outcome / n_turns] * n_turns if kind == "uniform" else [0.0] * (n_turns - 1) + [outcome]
+
+
 def step_rewards(
     turn_progress: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardSettings
 ) -> list[float]:
@@ -28,10 +36,10 @@ def step_rewards(
 
 
 def add_rewards(episodes: Iterable[Episode], settings: RewardSettings) -> None:
-    """Fill in each turn's `reward`, from its `progress` and `grounding`."""
+    """Fill in each turn's `reward`, from its credit and its `grounding`."""
     for episode in episodes:
         assert episode.outcome is not None
-        turn_progress = [turn.progress for turn in episode.turns if turn.progress is not None]
+        turn_progress = credit_of_turns(episode, settings.credit)
         checks = [turn.grounding for turn in episode.turns if turn.grounding]
         for turn, reward in zip(
             episode.turns, step_rewards(turn_progress, checks, episode.outcome, settings), strict=True

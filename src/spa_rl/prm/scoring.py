@@ -7,7 +7,8 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedModel
 
-from spa_rl.episode import Episode, read_episodes, write_episodes
+from spa_rl.episode import Episode, write_episodes
+from spa_rl.exploration.stage import explored_episodes
 from spa_rl.prm.estimator import load_estimator, progress
 from spa_rl.prm.rewards import add_rewards, sample_for_ppo
 from spa_rl.run import Run, Summary
@@ -30,10 +31,11 @@ def add_progress(
 
 
 def reward_exploration(run: Run, out: Path) -> Summary:
-    explored = [episode for episode in read_episodes(run.path("explore")) if episode.trainable]
+    explored = explored_episodes(run)
     episodes = sample_for_ppo(explored, run.recipe.rewards)
-    estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
-    add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "scoring")
+    if run.recipe.rewards.credit == "progress":
+        estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
+        add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "scoring")
     add_rewards(episodes, run.recipe.rewards)
     ranks.on_main(lambda: write_episodes(out, episodes))
     return {

@@ -1,21 +1,19 @@
 """Train the estimator, so that an episode's turn values sum to its final reward."""
 
 import random
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from peft import get_peft_model
-from torch import Tensor
-from transformers import PreTrainedModel, set_seed
+from transformers import set_seed
 
 from spa_rl import world
 from spa_rl.console import track, warn
-from spa_rl.episode import Episode, read_episodes
+from spa_rl.episode import Episode
+from spa_rl.exploration.stage import explored_episodes
 from spa_rl.files import write_json
-from spa_rl.prm.estimator import new_estimator, predictions, squared_error
+from spa_rl.prm.estimator import new_estimator, predictions, train_step
 from spa_rl.prm.validation import regression_errors, split_by_task
 from spa_rl.run import Run, Summary
 from spa_rl.training.batches import count_batches, micro_batches, shuffled_batches
@@ -26,11 +24,12 @@ from spa_rl.training.models import compute_dtype, lora_config, prepare_for_train
 from spa_rl.training.optimiser import Optimiser
 from spa_rl.training.sharding import whole_weights
 
+VALIDATION_TASKS_FILE = "validation_tasks.json"
+
 
 def train_estimator(run: Run, out: Path) -> Summary:
     rng = run.rng("prm")
-    episodes = [episode for episode in read_episodes(run.path("explore")) if episode.trainable]
-    return fit_estimator(run, out, *split_by_task(episodes, run.recipe.prm.validation_share, rng), rng)
+    return fit_estimator(run, out, *split_by_task(explored_episodes(run), run.recipe.prm.validation_share, rng), rng)
 
 
 def fit_estimator(
@@ -50,8 +49,7 @@ def fit_estimator(
     optimiser = Optimiser(model, settings, steps)
     batches = shuffled_batches(training, settings.batch_size, settings.epochs, rng)
     for step, batch in enumerate(track(batches, "estimator", steps), 1):
-        parts = micro_batches(batch, settings.micro_batch_size)
-        log_figures(out, step=step, **optimiser.step(parts, partial(_loss, model, len(batch))))
+        log_figures(out, step=step, **train_step(model, optimiser, batch, settings))
 
     parts = micro_batches(validation, settings.micro_batch_size)
     predicted = optimiser.read(lambda part: predictions(model, part).tolist(), parts, "validating")
@@ -65,9 +63,5 @@ def fit_estimator(
         if world.IS_MAIN:
             save_through_ram(folded(adapted) if adapted else model, out)
             load_renderer(run, run.path("sft_merged")).save(out)
-            write_json(out / "validation_tasks.json", list(dict.fromkeys(episode.task for episode in validation)))
+            write_json(out / VALIDATION_TASKS_FILE, list(dict.fromkeys(episode.task for episode in validation)))
     return {"training_episodes": len(training), "validation_episodes": len(validation), **errors, **optimiser.summary}
-
-
-def _loss(model: PreTrainedModel, batch_size: int, part: Sequence[Episode]) -> dict[str, Tensor]:
-    return {"loss": squared_error(model, part) / batch_size}

@@ -1,7 +1,7 @@
 """Holding tasks out from the estimator, and measuring it on them."""
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,18 +11,13 @@ from spa_rl.run import Summary
 _CLOSE_ENOUGH = 0.1
 
 
-def task_key(episode: Episode) -> Hashable:
-    """A record with no id is known by its first page."""
-    return episode.turns[0].observation if episode.task is None else episode.task
-
-
 def split_by_task(episodes: list[Episode], share: float, rng: random.Random) -> tuple[list[Episode], list[Episode]]:
     """Training and validation episodes. All rollouts of a task fall on one side."""
-    tasks = list(dict.fromkeys(task_key(episode) for episode in episodes))
+    tasks = list(dict.fromkeys(episode.task_key for episode in episodes))
     held_out = set(rng.sample(tasks, min(max(round(share * len(tasks)), 1), max(len(tasks) - 1, 0))))
     return (
-        [episode for episode in episodes if task_key(episode) not in held_out],
-        [episode for episode in episodes if task_key(episode) in held_out],
+        [episode for episode in episodes if episode.task_key not in held_out],
+        [episode for episode in episodes if episode.task_key in held_out],
     )
 
 

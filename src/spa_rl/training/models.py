@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,8 +55,14 @@ def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> Non
     if compute_dtype(settings) == torch.bfloat16:
         # Weights that train may be kept in fp32, since bf16 rounds a small update away.
         decoder = model.get_decoder()
-        decoder.forward = torch.autocast(DEVICE.type, torch.bfloat16)(decoder.forward)
+        decoder.forward = partial(_forward_in_bf16, decoder)
     model.train()
+
+
+def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> Any:
+    """Not a closure, which would make a copy of the model run the original's decoder."""
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return type(decoder).forward(decoder, *inputs, **options)
 
 
 def lora_config(settings: LoraSettings, **options: Any) -> LoraConfig:

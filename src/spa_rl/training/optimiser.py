@@ -39,7 +39,7 @@ class Optimiser:
         warmup = settings.warmup_steps or math.ceil(settings.warmup_share * total_steps)
         # Steps count from 1, because warm-up starts from a rate of 0.
         self._rate_share = get_scheduler(settings.schedule, self._main.adam, warmup, total_steps + 1).lr_lambdas[0]
-        self._steps = self.skipped_steps = 0
+        self.steps = self.skipped_steps = 0
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -56,11 +56,11 @@ class Optimiser:
             self._main.backward(figures["loss"] * (world.SIZE * counts))
             own.update({name: figure.item() * counts for name, figure in figures.items()})
 
-        self._steps += 1
+        self.steps += 1
         applied = True
         for weights in (self._main, *self._heads):
             for group in weights.adam.param_groups:
-                group["lr"] = weights.rate * self._rate_share(self._steps)
+                group["lr"] = weights.rate * self._rate_share(self.steps)
             applied = applied and weights.update()
         for head in self._heads:
             head.adam.zero_grad()

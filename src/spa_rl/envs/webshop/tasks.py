@@ -1,5 +1,6 @@
 """The shop as a task set: whole replies in, pages and grounding out."""
 
+import hashlib
 from contextlib import closing
 
 from spa_rl.envs import grounding
@@ -32,6 +33,12 @@ _STOCK_PHRASES = (
 class WebShopEnv:
     def __init__(self, visit: Visit, style: Style = _PLAIN) -> None:
         self.visit, self._style = visit, style
+
+    @property
+    def state(self) -> str:
+        """A hash of the page and the chosen options."""
+        page = self.visit.page
+        return hashlib.sha256(repr((_PLAIN.show(page), sorted(page.chosen.items()))).encode()).hexdigest()[:12]
 
     def reset(self) -> str:
         return self._style.show(self.visit.page)

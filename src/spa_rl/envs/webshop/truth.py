@@ -1,0 +1,19 @@
+"""What each turn really added, for auditing an estimator. Nothing that trains may import this."""
+
+from itertools import pairwise
+
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.tasks import WebShopEnv
+from spa_rl.episode import Episode
+
+
+def true_progress(shop: Shop, episode: Episode) -> list[float]:
+    """How each turn changed the reward of buying the open product as it stands. With none open, that is 0."""
+    assert episode.task is not None
+    session, worths = shop.visit(episode.task), [0.0]
+    env = WebShopEnv(session)
+    for turn in episode.turns:
+        env.step(turn.reply)
+        product, chosen = session.state.product, session.state.chosen
+        worths.append(shop.score(session.goal, product, chosen.values()).reward if product else 0.0)
+    return [after - before for before, after in pairwise(worths)]

@@ -1,0 +1,94 @@
+"""A study's file, and the runs that it asks for."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
+
+from spa_rl.config import Recipe, Share, flatten, load_recipe, read_toml, require_known, with_overrides
+from spa_rl.errors import UserError
+from spa_rl.files import validate
+from spa_rl.run import Run
+
+SHARED_STAGES = ("shop", "experts", "base", "sft", "sft_merged", "eval_baseline", "explore")
+ESTIMATOR_STAGES = ("prm", "audit")
+_STUDIES = Path(__file__).parents[1] / "studies"
+# What comes after exploration.
+_VARIABLE = ("prm.", "rewards.", "ppo.", "guards.", "explore.used_episodes")
+
+Settings = dict[str, Any]
+
+
+class Variant(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    settings: Settings = {}
+    # Each is tried on the tuning seed, and the best on dev goes on.
+    candidates: Annotated[list[Settings], Field(min_length=1)] = [{}]
+
+
+class Design(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    recipe: str
+    settings: Settings = {}
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = [0, 1, 2]
+    tuning_seed: NonNegativeInt = 100
+    targets: list[Share] = [0.9]
+    variants: Annotated[dict[Annotated[str, Field(pattern=r"^\w[\w.+-]*$")], Variant], Field(min_length=1)]
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is listed twice")
+        return seeds
+
+
+@dataclass(frozen=True)
+class Study:
+    design: Design
+    # Of the shared stages.
+    recipe: Recipe
+    folder: Path
+
+    @classmethod
+    def load(cls, name_or_path: str, overrides: Sequence[str], folder: Path) -> "Study":
+        names = sorted(path.stem for path in _STUDIES.glob("*.toml"))
+        path = _STUDIES / f"{name_or_path}.toml" if name_or_path in names else Path(name_or_path)
+        if not path.is_file():
+            raise UserError(f"There is no study {name_or_path}. Give a TOML file or one of: {', '.join(names)}.")
+        design = validate(Design, read_toml(path), str(path))
+        for key in flatten(design.settings):
+            require_known(key, str(path))
+        recipe = with_overrides(load_recipe(design.recipe).changed(flatten(design.settings)), overrides)
+        study = cls(design, recipe, folder)
+        for name, variant in design.variants.items():
+            for candidate in variant.candidates:
+                for key in flatten(variant.settings) | flatten(candidate):
+                    require_known(key, f"{path}, variant {name},")
+                    if not key.startswith(_VARIABLE):
+                        raise UserError(f"{path}: {key} shapes what the variants share. Move it to [settings].")
+                study.run_of(name, candidate, design.tuning_seed)
+        return study
+
+    @property
+    def shared(self) -> Run:
+        return Run(self.recipe, self.folder / "shared")
+
+    def run_of(self, name: str, candidate: Settings, seed: int) -> Run:
+        """Folders are named by their settings, so a changed study redoes only what is new."""
+        recipe = self.recipe.changed(flatten(self.design.variants[name].settings) | flatten(candidate) | {"seed": seed})
+        estimator = self.folder / "estimators" / f"{_tag(recipe, ('prm.', 'explore.used'))}-seed-{seed}"
+        places = {stage: self.shared.path(stage) for stage in SHARED_STAGES}
+        places |= {stage: estimator / stage for stage in ESTIMATOR_STAGES}
+        return Run(recipe, self.folder / "variants" / name / f"{_tag(recipe, _VARIABLE)}-seed-{seed}", places)
+
+
+def _tag(recipe: Recipe, prefixes: tuple[str, ...]) -> str:
+    settings = {key: value for key, value in recipe.flat().items() if key.startswith(prefixes)}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

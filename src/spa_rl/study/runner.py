@@ -1,0 +1,74 @@
+"""Running a study: the shared stages, each variant's tuning on dev, and then its seeds on test."""
+
+import multiprocessing
+import os
+from collections.abc import Collection, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from spa_rl.console import say
+from spa_rl.pipeline import run_stages, stage_summary
+from spa_rl.run import Run
+from spa_rl.stages import plan
+from spa_rl.study.design import ESTIMATOR_STAGES, SHARED_STAGES, Study
+from spa_rl.study.results import write_results
+
+_TRAINING, _TESTING = ("rewards", "ppo"), ("merged", "eval")
+
+
+def run_study(study: Study, jobs: int, tune_only: bool) -> str:
+    """Returns the table. Finished stages are never redone, so running it again resumes."""
+    design = study.design
+    trials = {
+        name: [study.run_of(name, candidate, design.tuning_seed) for candidate in variant.candidates]
+        for name, variant in design.variants.items()
+    }
+    every_trial = [run for runs in trials.values() for run in runs]
+    # The shared recipe's own plan may lack a stage that one variant needs.
+    for recipe in {len(plan(run.recipe)): run.recipe for run in every_trial}.values():
+        run_stages(Run(recipe.changed({"seed": study.recipe.seed}), study.shared.folder), SHARED_STAGES)
+
+    to_tune = {name: runs for name, runs in trials.items() if len(runs) > 1}
+    _train([run for runs in to_tune.values() for run in runs], _TRAINING, jobs)
+    tuning = {name: [stage_summary(run, "ppo")["dev_score"] for run in runs] for name, runs in to_tune.items()}
+    chosen = {name: scores.index(max(scores)) for name, scores in tuning.items()}
+    if tune_only:
+        return "\n".join(f"{name}: {', '.join(f'{100 * score:.1f}' for score in row)}" for name, row in tuning.items())
+
+    finals = {
+        name: [study.run_of(name, variant.candidates[chosen.get(name, 0)], seed) for seed in design.seeds]
+        for name, variant in design.variants.items()
+    }
+    _train([run for runs in zip(*finals.values(), strict=True) for run in runs], _TRAINING + _TESTING, jobs)
+    notes: dict[str, dict[str, Any]] = {
+        name: {"candidates": variant.candidates, "tuning_dev_scores": tuning.get(name), "chosen": chosen.get(name, 0)}
+        for name, variant in design.variants.items()
+    }
+    return write_results(study, finals, notes)
+
+
+def _train(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
+    estimators = {run.path("prm"): run for run in runs if run.recipe.rewards.credit == "progress"}
+    _each([Run(run.recipe, path.parent, run.places) for path, run in estimators.items()], ESTIMATOR_STAGES, jobs)
+    _each(runs, stages, jobs)
+
+
+def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
+    if jobs == 1:
+        for run in runs:
+            _advance(run, stages)
+        return
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // jobs, 1)))
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        try:
+            list(pool.map(_advance, runs, [stages] * len(runs)))
+        except BaseException:
+            for child in multiprocessing.active_children():
+                child.terminate()
+            raise
+
+
+def _advance(run: Run, stages: Collection[str]) -> None:
+    say(str(run.folder), style="bold underline")
+    # A copy, so that the shop that it opens is closed after it.
+    run_stages(Run(run.recipe, run.folder, run.places), stages, given=SHARED_STAGES)
