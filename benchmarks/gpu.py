@@ -36,10 +36,10 @@ from spa_rl.planning.memory import GIB, QWEN3_8B, Shape, Training, sampling
 from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.prm.estimator import squared_error
-from spa_rl.sft.loss import IGNORED, summed_reply_loss
 from spa_rl.training import ranks, sharding
 from spa_rl.training.models import lora_config, prepare_for_training
 from spa_rl.training.optimiser import Optimiser, trainable
+from spa_rl.training.packing import Pack
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 16_000}
 SHAPES = {"qwen3-8b": QWEN3_8B, "small": QWEN3_8B | SMALL | {"num_attention_heads": 4, "num_key_value_heads": 1}}
@@ -58,7 +58,7 @@ def settings_of(stage: str) -> Plain:
     unstated |= {"offload": "none", "value_learning_rate": 1e-4, "gamma": 0.99, "gae_lambda": 0.95}
     unstated |= {"advantage": "gae", "loss": "token", "clip": None, "clip_high": None}
     unstated |= {"kl_target": None, "importance_cap": 2.0}
-    values = unstated | RECIPE[stage] | {"batch_size": 2 * world.SIZE, "passes": 1}
+    values = unstated | RECIPE[stage] | {"batch_size": 2 * world.SIZE, "passes": 1, "micro_batch_tokens": 1}
     values["lora"] = Plain(**values["lora"], modules=MODULES) if "lora" in values else None
     return Plain(**values if world.LAUNCHED else values | {"zero_stage": 0, "offload": "none"})
 
@@ -75,6 +75,7 @@ def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
             step_rewards=[0.1] * TURNS,
             outcome=0.8,
             task_key=number,
+            rollout=0,
             temperature=1.0,
             policy_version=1,
             logprobs=[],
@@ -91,10 +92,9 @@ def random_model(config: Qwen3Config, kind: Any = AutoModelForCausalLM) -> Any:
 
 
 def plan(config: Qwen3Config, tokens: int, settings: Plain, with_logits: bool) -> Training:
-    replies = int(tokens * REPLY_SHARE) * with_logits
     sharded = settings.zero_stage, settings.offload, world.SIZE
     dropout = hasattr(settings, "lora_dropout")
-    return Training(Shape.of(config, 2), tokens, replies, settings.lora, True, *sharded, dropout)
+    return Training(Shape.of(config, 2), tokens, with_logits, settings.lora, True, *sharded, dropout)
 
 
 def planned_bytes(training: Training) -> int:
@@ -107,11 +107,8 @@ def sft(config: Qwen3Config, tokens: int) -> Job:
     optimiser = Optimiser(model, settings, 100)
 
     def loss(episode: Plain) -> dict[str, torch.Tensor]:
-        ids = torch.tensor([episode.token_ids], device=ranks.DEVICE)
-        labels = torch.full_like(ids, IGNORED)
-        for span in episode.reply_spans:
-            labels[:, span.start : span.stop] = ids[:, span.start : span.stop]
-        return {"loss": summed_reply_loss(model, ids, labels) / episode.n_reply_tokens}
+        pack, targets = Pack.predicting_replies([episode])
+        return {"loss": -pack.logprobs(model, model, targets).mean()}
 
     def step() -> int:
         optimiser.step(episodes, loss)
@@ -131,7 +128,7 @@ def estimator(config: Qwen3Config, tokens: int) -> Job:
         # dropped where ZeRO-2 would send it away.
         for parameter in trainable(model):
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
-        training = Training(Shape.of(config, 2), tokens, 0, None, True, zero_stage=2)
+        training = Training(Shape.of(config, 2), tokens, False, None, True, zero_stage=2)
         planned = training.weights + training.passes
 
     def step() -> int:
@@ -167,7 +164,8 @@ def sample(config: Qwen3Config, tokens: int) -> Job:
         prompts: dict[Any, list[int]] = {key: [] for key in range(n_episodes)}
         for _ in range(TURNS):
             for key in prompts:
-                prompts[key] = prompts[key] + pages[: turn - reply]
+                # Each page starts differently, so that no episode can copy another's cache.
+                prompts[key] = [*prompts[key], key, *pages[: turn - reply - 1]]
                 engine.submit(Request(key, prompts[key], reply, frozenset(), 1.0, key))
             for key, drawn in engine.collect().items():
                 prompts[key] = prompts[key] + drawn.token_ids

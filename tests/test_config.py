@@ -27,7 +27,7 @@ def test_overrides_take_the_type_of_their_key():
         ("seed", "Write it as key=value"),
         ("seed=many", "seed: Input should be a valid integer"),
         ("sft.learning_rate=nan", "sft.learning_rate"),
-        ("sft.micro_batch_size=3", "Set batch_size to 3 or 6, or micro_batch_size to 2"),
+        ("ppo.batch_size=3", "Set episodes_per_round to 6 or 9, or batch_size to 2"),
         ("ppo.episodes_per_round=10", "Set episodes_per_round to 8 or 12, or batch_size to 2"),
     ],
 )

@@ -69,7 +69,7 @@ def test_every_stage_of_qwen3_8b_is_planned_to_fit_the_manuals_machine(doctor, g
         ("prm", ["prm.offload=all"], {"prm.offload": "partial"}),
         ("prm", ["prm.offload=none"], {"prm.offload": "partial"}),
         ("sft", ["model.gradient_checkpointing=false"], {"model.gradient_checkpointing": True}),
-        ("ppo", ["ppo.micro_batch_size=4"], {"ppo.micro_batch_size": 1}),
+        ("ppo", ["ppo.micro_batch_tokens=32768"], {"ppo.micro_batch_tokens": 8192}),
         ("explore", ["rollout.engine=local", "rollout.batch_size=64"], {"rollout.batch_size": 8}),
     ],
 )

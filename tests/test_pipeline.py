@@ -50,7 +50,7 @@ def test_the_kept_checkpoint_is_the_best_on_dev(copied_run, monkeypatch, capsys,
     adapter = load_file(copied_run / "ppo" / "adapter_model.safetensors")
     kept = adapter["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"]
     assert kept.equal(weights[best_round]) and not kept.equal(weights[4])
-    assert ("the final model is the SFT model" in capsys.readouterr().err) == (best_round == 0)
+    assert ("the final model is the baseline" in capsys.readouterr().err) == (best_round == 0)
     assert min(played) == 500  # The first dev task: PPO never saw a test task.
 
 

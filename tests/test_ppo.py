@@ -10,7 +10,6 @@ from spa_rl.chat import Prompt
 from spa_rl.config import LoraSettings, ModelSettings, PpoSettings
 from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
-from spa_rl.training.batches import Batch
 from spa_rl.training.merging import folded, merge
 from spa_rl.training.models import prepare_for_training
 from spa_rl.training.optimiser import trainable
@@ -38,10 +37,10 @@ def sample(policy, renderer, tasks):
     return rewarded
 
 
-def train(policy, episodes, live=False, **settings):
-    settings = PpoSettings(**{"batch_size": 4, "micro_batch_size": 2, "learning_rate": 1e-3} | settings)
+def train(policy, episodes, live=False, stale=False, **settings):
+    settings = PpoSettings(**{"batch_size": 4, "micro_batch_tokens": 600, "learning_rate": 1e-3} | settings)
     trainer = PpoTrainer(policy, settings, total_steps=100, rng=random.Random(0))
-    return trainer.train_round(episodes, live), trainer
+    return trainer.train_round(episodes, live, stale), trainer
 
 
 def weights(policy):
@@ -88,7 +87,7 @@ def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler
     ratios = [(policy([episode])[0] - torch.tensor(episode.logprobs)).exp() for episode in stale]
     returns = torch.tensor([sum(episode.step_rewards) for episode in stale])
     weighted = [ratio.clamp(max=cap) * gain for ratio, gain in zip(ratios, returns - returns.mean(), strict=True)]
-    figures, _ = train(policy, stale, live=True, advantage="grpo", importance_cap=cap)
+    figures, _ = train(policy, stale, live=True, stale=True, advantage="grpo", importance_cap=cap)
     assert torch.cat(ratios).max() > 2
     assert figures["policy_loss"] == pytest.approx(-torch.cat(weighted).mean().item(), abs=1e-4)
     assert figures["mismatch"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), abs=1e-4)
@@ -102,21 +101,20 @@ def test_the_kl_weight_follows_its_target(policy, sample, target, factor):
     assert trainer.train_round(episodes)["kl_weight"] == pytest.approx(0.1 * factor)
 
 
-def test_no_probability_of_an_observation_token_reaches_the_loss(policy, sample, monkeypatch):
-    """Scrambling every state that predicts an observation token changes no figure and no update."""
-    episodes = sample(policy_version=1)
-    train(policy, episodes)
-    twin = copy.deepcopy(policy)
-    expected, _ = train(twin, episodes)
-    hidden_states = Batch.hidden_states
-
-    def scrambled(batch, model):
-        hidden = hidden_states(batch, model)
-        return hidden + torch.randn_like(hidden).index_fill(0, batch.reply_tokens - 1, 0)
-
-    monkeypatch.setattr(Batch, "hidden_states", scrambled)
-    assert train(policy, episodes)[0] == pytest.approx(expected)
-    torch.testing.assert_close(weights(policy), weights(twin))
+@pytest.mark.parametrize(
+    ("settings", "options", "passes"),
+    [
+        ({"advantage": "grpo", "kl_weight": 0}, {"live": True}, 1),
+        ({"advantage": "grpo"}, {}, 1),
+        ({"advantage": "grpo"}, {"live": True}, 2),
+        ({"advantage": "gae"}, {"live": True}, 3),
+    ],
+)
+def test_no_pass_is_made_for_a_figure_that_is_on_record_or_unused(policy, sample, settings, options, passes):
+    episodes, seen = sample(tasks=[0] * 4), []
+    policy.language_model.get_input_embeddings().register_forward_hook(lambda *_: seen.append(1))
+    train(policy, episodes, micro_batch_tokens=9999, **options, **settings)
+    assert len(seen) == passes
 
 
 @pytest.mark.parametrize("method", [{}, {"advantage": "gigpo", "loss": "gspo"}], ids=str)
@@ -125,8 +123,8 @@ def test_micro_batches_and_checkpointing_change_no_update(policy, sample, method
     episodes[1].turns.pop()
     twin = copy.deepcopy(policy)
     prepare_for_training(twin.language_model, ModelSettings(gradient_checkpointing=True))
-    train(policy, episodes, micro_batch_size=4, passes=2, **method)
-    train(twin, episodes, micro_batch_size=1, passes=2, **method)
+    train(policy, episodes, micro_batch_tokens=9999, passes=2, **method)
+    train(twin, episodes, micro_batch_tokens=1, passes=2, **method)
     torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
 
 

@@ -1,4 +1,5 @@
 import copy
+import threading
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from helpers import make_player, plain_logprobs, play, replies
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.eval.metrics import compute_metrics
-from spa_rl.exploration.rollouts import count_mishaps
+from spa_rl.exploration.engine import Request
+from spa_rl.exploration.local_engine import LocalEngine
+from spa_rl.exploration.rollouts import count_mishaps, in_task_order
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
@@ -20,18 +23,47 @@ def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, tem
     # A third of all tokens stop a reply, so that replies and episodes end at different times.
     renderer = copy.copy(renderer)
     renderer.stop_ids = frozenset(range(0, len(renderer.tokenizer), 3)) | {renderer.end_id}
-    for episode in play(make_player(model, renderer, tasks, max_turns=8), range(7), temperature):
+    for episode in play(make_player(model, renderer, tasks, max_turns=8), [0, 0, 1, 2, 2, 2, 3], temperature):
         expected = plain_logprobs(model, episode)
         tokens = torch.tensor([token for turn in episode.turns for token in turn.reply_ids])
         assert episode.logprobs == pytest.approx(expected.gather(1, tokens[:, None])[:, 0].tolist(), abs=1e-4)
         assert temperature or tokens.tolist() == expected.argmax(-1).tolist()
 
 
-def test_each_token_of_an_episode_goes_through_the_model_once(model, renderer, tasks):
+def test_no_token_goes_through_the_model_twice_nor_a_start_that_episodes_share(model, renderer, tasks):
     seen = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    episodes = play(make_player(model, renderer, tasks))
-    assert sum(seen) == sum(episode.n_tokens - 1 for episode in episodes)
+    episodes = play(make_player(model, renderer, tasks), [0, 0, 1])
+    first, _, other = (episode.turns[0].context_ids for episode in episodes)
+    preamble = next(at for at, token in enumerate(first) if token != other[at])
+    assert preamble > 20
+    assert sum(seen) == sum(episode.n_tokens - 1 for episode in episodes) - preamble - (len(first) - 1)
+
+
+def test_a_short_reply_does_not_wait_for_a_long_one(model):
+    engine = LocalEngine(model, 2)
+    for length in (30, 2):
+        engine.submit(Request(length, [5, 6, 7], length, frozenset(), 1.0, 0))
+    assert [list(engine.collect()) for _ in range(3)] == [[2], [30], []]
+
+
+def test_sampling_goes_on_while_an_environment_waits(model, renderer, tasks):
+    released = threading.Event()
+
+    class Stalling:
+        waits = True
+
+        def open(self, task):
+            assert task or released.wait(60)
+            return tasks.open(task)
+
+    episodes = []
+    for episode in make_player(model, renderer, Stalling()).play(range(4), 1.0, 0):
+        episodes.append(episode)
+        if len(episodes) == 3:
+            released.set()
+    assert episodes[-1].task == 0
+    assert replies(in_task_order(episodes)) == replies(play(make_player(model, renderer, tasks)))
 
 
 def test_new_weights_on_a_used_engine_equal_a_cold_start(model, renderer, tasks):
@@ -68,6 +100,8 @@ def test_an_episode_that_outgrows_the_context_ends_and_is_reported(
 
 class Unreliable:
     """The real shop, with a connection that drops on a task's second step a set number of times."""
+
+    waits = False
 
     def __init__(self, tasks, failures):
         self.tasks, self.failures = tasks, failures

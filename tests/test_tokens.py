@@ -1,5 +1,7 @@
 """What is trained on, token for token, under Qwen3's real chat template."""
 
+import copy
+
 import pytest
 import torch
 from datasets import Dataset
@@ -9,9 +11,9 @@ from trl import SFTConfig, SFTTrainer
 from spa_rl.chat import Prompt, Renderer
 from spa_rl.episode import Episode, Turn
 from spa_rl.errors import UserError
-from spa_rl.sft.stage import IGNORED, ReplyOnlyTrainer, training_row
-from spa_rl.training.batches import Batch
+from spa_rl.sft.trainer import PackedTrainer
 from spa_rl.training.experts import tokenise_fitting
+from spa_rl.training.packing import Pack
 
 TWO_TURNS = Episode(task=0, turns=[Turn(observation="page 1", reply="one"), Turn(observation="page 2", reply="two")])
 OPENING = (
@@ -31,22 +33,22 @@ def test_every_reply_keeps_the_generation_prompt_that_it_followed(qwen3_tokenize
 
 def test_trained_tokens_are_exactly_the_replies_and_their_end_markers(renderer, experts):
     for expert in experts[:20]:
-        row = training_row(renderer.tokenise(expert))
-        trained = [label for label in row["labels"] if label != IGNORED]
+        episode = renderer.tokenise(expert)
+        pack, trained = Pack.predicting_replies([episode])
         assert renderer.tokenizer.decode(trained) == "".join(f"{turn.reply}<|im_end|>" for turn in expert.turns)
-        assert all(label in (IGNORED, token) for token, label in zip(row["input_ids"], row["labels"], strict=True))
+        assert [episode.token_ids[before + 1] for before in pack.read] == trained.tolist()
 
 
 @pytest.mark.parametrize("name", ["Qwen3-8B", "llama-3", "ckt"])
 def test_the_name_of_the_models_folder_changes_no_label(renderer, experts, tmp_path, name):
     renderer.save(tmp_path / name)
     reloaded = Renderer.load(tmp_path / name, Prompt.saved_in(tmp_path / name))
-    assert training_row(reloaded.tokenise(experts[0])) == training_row(renderer.tokenise(experts[0]))
+    assert reloaded.tokenise(experts[0]) == renderer.tokenise(experts[0])
 
 
-def test_a_record_with_no_trained_token_is_an_error():
+def test_a_record_with_no_trained_token_is_an_error(renderer):
     with pytest.raises(UserError, match="task 7 has no token to train on"):
-        training_row(Episode(task=7))
+        tokenise_fitting([Episode(task=7)], renderer, 100)
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -57,7 +59,7 @@ def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(model, qwen3
     player.engine.submit = lambda request: prompts.append(request.prompt_ids) or submit(request)
     [episode] = play(player, [0])
 
-    row = Batch.of([episode]).token_ids[0].tolist()
+    row = Pack.predicting_replies([episode])[0].token_ids.tolist()
     assert len(prompts) == 3
     assert prompts == [row[: span.start] for span in episode.reply_spans]
     assert prompts[0] == renderer.tokenise(episode).turns[0].context_ids
@@ -68,8 +70,7 @@ def test_sampled_ids_reach_the_trainer_even_where_encoding_would_differ(model, r
     sampled = [token for episode in episodes for turn in episode.turns for token in turn.reply_ids]
     re_encoded = [token for e in episodes for turn in renderer.tokenise(e).turns for token in turn.reply_ids[:-1]]
     assert sampled != re_encoded
-    batch = Batch.of(episodes)
-    assert batch.token_ids.flatten()[batch.reply_tokens].tolist() == sampled
+    assert Pack.predicting_replies(episodes)[1].tolist() == sampled
 
 
 def test_a_cut_off_reply_is_closed_by_a_marker_that_is_not_trained(renderer):
@@ -101,12 +102,19 @@ def test_an_expert_episode_past_the_context_is_reported_and_never_cut(renderer, 
         tokenise_fitting(experts[:20], renderer, 10)
 
 
-def test_reply_only_logits_give_trls_own_loss(model, renderer, experts, tmp_path):
-    rows = [training_row(renderer.tokenise(expert)) for expert in experts[:4]]
-    settings = SFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_length=None, report_to="none")
-    losses = []
-    for kind in (ReplyOnlyTrainer, SFTTrainer):
-        trainer = kind(model, settings, train_dataset=Dataset.from_list(rows), processing_class=renderer.tokenizer)
-        inputs = trainer.data_collator(rows)
-        losses.append(trainer.compute_loss(model, inputs, num_items_in_batch=(inputs["labels"] != IGNORED).sum()))
-    torch.testing.assert_close(*losses)
+def test_packed_sft_makes_the_update_of_trls_own_trainer(model, renderer, experts, tmp_path):
+    episodes = [renderer.tokenise(expert) for expert in experts[:4]]
+    rows = [
+        {
+            "input_ids": episode.token_ids,
+            "labels": [label for turn in episode.turns for label in [-100] * len(turn.context_ids) + turn.reply_ids],
+        }
+        for episode in episodes
+    ]
+    common = {"use_cpu": True, "bf16": False, "max_length": None, "report_to": "none", "save_strategy": "no"}
+    common |= {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0}
+    settings, twin = SFTConfig(str(tmp_path), per_device_train_batch_size=4, **common), copy.deepcopy(model)
+    ours = PackedTrainer(episodes, 4, 700, model=model, args=settings, processing_class=renderer.tokenizer).train()
+    theirs = SFTTrainer(twin, settings, train_dataset=Dataset.from_list(rows), processing_class=renderer.tokenizer)
+    assert ours.training_loss == pytest.approx(theirs.train().training_loss, abs=1e-5)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)

@@ -18,6 +18,7 @@ from spa_rl.files import read_text
 
 _RECIPES = Path(__file__).parent / "recipes"
 _USUAL_GROUP = 8
+_HARMLESS = (".micro_batch_tokens", ".checkpoint_minutes", "rollout.batch_size", "trackers")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
@@ -27,7 +28,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-def nearest_multiples(whole: int, part: int) -> str:
+def _nearest_multiples(whole: int, part: int) -> str:
     below = whole - whole % part
     return " or ".join(str(value) for value in (below, below + part) if value)
 
@@ -38,7 +39,7 @@ def _require_multiple(section: Section, whole_key: str, part_key: str) -> None:
         divisor = max(value for value in range(1, part) if whole % value == 0)
         raise ValueError(
             f"{whole_key} ({whole}) must be a multiple of {part_key} ({part}). "
-            f"Set {whole_key} to {nearest_multiples(whole, part)}, or {part_key} to {divisor}"
+            f"Set {whole_key} to {_nearest_multiples(whole, part)}, or {part_key} to {divisor}"
         )
 
 
@@ -125,17 +126,13 @@ class LoraSettings(Section):
 class TrainingSettings(Section):
     learning_rate: Positive = 2e-5
     batch_size: Size = 16
-    micro_batch_size: Size = 1
+    micro_batch_tokens: Size = 4096
     schedule: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
     warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.03
     warmup_steps: Size | None = None
     weight_decay: Amount = 0.0
     max_grad_norm: Positive = 1.0
-
-    @model_validator(mode="after")
-    def _micro_batches_fit(self) -> Self:
-        _require_multiple(self, "batch_size", "micro_batch_size")
-        return self
+    checkpoint_minutes: Amount = 10.0
 
 
 class ShardedSettings(TrainingSettings):
@@ -303,6 +300,10 @@ class Recipe(Section):
     @property
     def needs_exploration(self) -> bool:
         return self.rewards.credit == "progress" or self.ppo.stored_epochs > 0 or self.ppo.task_pool != "all"
+
+    def shaping(self) -> dict[str, Any]:
+        """`flat`, less the keys that change no result, so that a run can go on under other values of them."""
+        return {key: value for key, value in self.flat().items() if not key.endswith(_HARMLESS)}
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""

@@ -53,6 +53,7 @@ class Turn(BaseModel):
     grounding: Grounding | None = None
     progress: float | None = None
     reward: float | None = None
+    advantage: float | None = None
 
 
 class Episode(BaseModel):
@@ -120,3 +121,7 @@ def read_episodes(folder: Path) -> list[Episode]:
 
 def write_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
     write_records(folder / EPISODES_FILE, episodes)
+
+
+def append_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
+    write_records(folder / EPISODES_FILE, episodes, "a")

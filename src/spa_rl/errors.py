@@ -1,5 +1,6 @@
 """The one exception for a user's mistake, and how a command ends."""
 
+import errno
 import signal
 import sys
 from collections.abc import Callable
@@ -22,6 +23,11 @@ def run_command(command: Callable[[], object]) -> None:
         command()
     except UserError as error:
         complain(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        complain(f"Error: The disk is full ({error}). Free some space, and run the same command again.")
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

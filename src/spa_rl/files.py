@@ -3,9 +3,8 @@
 import codecs
 import hashlib
 import json
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -104,27 +103,43 @@ def validate(model: type[Record], value: Any, place: str) -> Record:
     try:
         return model.model_validate(value)
     except ValidationError as error:
+        ours = model.model_fields["version"].default if "version" in model.model_fields else None
+        theirs = value.get("version") if isinstance(value, dict) else None
+        if isinstance(ours, int) and isinstance(theirs, int) and theirs > ours:
+            raise UserError(
+                f"{place} has format version {theirs}, and this spa-rl reads {ours}. Upgrade it."
+            ) from error
         raise UserError(f"{place}: {describe_invalid(error)}. Correct or remove it.") from error
 
 
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    with whole_file(path) as draft, draft.open("w", encoding="utf-8") as stream:
+        json.dump(value, stream, indent=indent, ensure_ascii=False)
+        stream.write("\n")
 
 
-def write_json_whole(path: Path, value: Any) -> None:
-    """Compact, and under its name only when complete."""
+def write_text(path: Path, text: str) -> None:
+    with whole_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A draft, which takes the name only when it is complete."""
     draft = path.with_name(path.name + ".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as stream:
-            json.dump(value, stream, ensure_ascii=False)
+        yield draft
         draft.replace(path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another path.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
-def write_records(path: Path, records: Iterable[BaseModel]) -> None:
-    with path.open("w", encoding="utf-8") as stream:
+def write_records(path: Path, records: Iterable[BaseModel], mode: str = "w") -> None:
+    with path.open(mode, encoding="utf-8") as stream:
         for record in records:
             stream.write(record.model_dump_json() + "\n")
 
@@ -137,34 +152,3 @@ def digest(*paths: Path) -> str:
             while block := stream.read(1 << 20):
                 combined.update(block)
     return combined.hexdigest()[:16]
-
-
-@contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that replaces `path` only when the block ends without an error."""
-    path = path.resolve()  # A link to a larger disk stays a link.
-    scratch = path.with_name(path.name + ".partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        scratch.mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from error
-    try:
-        yield scratch
-    except BaseException:
-        # Whatever was written, such as a training log, stays for the user to read.
-        if not any(scratch.iterdir()):
-            scratch.rmdir()
-        raise
-    if path.exists():
-        shutil.rmtree(path)
-    scratch.rename(path)
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """As `whole_folder`, but it never replaces anything."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} already exists. Choose another --out, or delete it.")
-    with whole_folder(path) as folder:
-        yield folder

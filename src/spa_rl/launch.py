@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -19,6 +20,8 @@ from spa_rl.run import Run, Summary
 from spa_rl.stages import Stage, stage_named
 from spa_rl.training import ranks
 from spa_rl.training.layout import count_ranks
+
+_SECONDS_TO_SAVE = 900
 
 
 class _Job(BaseModel):
@@ -76,11 +79,20 @@ def _on_new_ranks(job: _Job, n_ranks: int) -> Summary:
             command = [sys.executable, "-m", __name__, scratch]
             children.append(Child(command, _rank_environment(rank, n_ranks, folder)))
             stack.callback(children[-1].stop)
-        while None in (statuses := [child.exit_status for child in children]) and not any(statuses):
-            time.sleep(0.1)
+        try:
+            while None in (statuses := [child.exit_status for child in children]) and not any(statuses):
+                time.sleep(0.1)
+        except KeyboardInterrupt:
+            for child in children:
+                child.ask_to_stop()
+            for child in children:
+                child.stop(_SECONDS_TO_SAVE)
+            raise
         outcomes = [_Outcome.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("*.outcome"))]
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise UserError(errors[0])
+    if 128 + signal.SIGINT in statuses:
+        raise KeyboardInterrupt  # The ranks had the signal before us.
     if failed := next((status for status in statuses if status), None):
         cause = "It was killed, most often for want of RAM" if failed == -9 else "Its own message is above"
         raise UserError(

@@ -14,7 +14,8 @@ from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say
 from spa_rl.errors import UserError
 from spa_rl.eval.compare import compare
-from spa_rl.files import digest, read_json, validate, whole_folder, write_json
+from spa_rl.files import digest, read_json, validate, write_json, write_text
+from spa_rl.folders import changed_keys, locked, tidy, whole_folder
 from spa_rl.launch import carry_out, dismiss, follow
 from spa_rl.planning.doctor import require_ready
 from spa_rl.run import Run, Summary
@@ -46,7 +47,8 @@ def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: b
     if not world.IS_MAIN:
         follow()
         return None
-    comparison = _lead(Run(recipe, folder), command, overwrite)
+    with locked(folder):
+        comparison = _lead(Run(recipe, folder), command, overwrite)
     dismiss()
     return comparison
 
@@ -87,11 +89,15 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
             current[stage.name] = record.id
             if stage.name in own:
                 say(f"{stage.name}: already finished")
+                tidy(folder)
         elif stage.name in own:
-            _require_free(folder, record, made_from, overwrite)
+            redone = [name for name in _depending_on(stage, stages) if name in own and run.path(name).exists()]
+            _require_free(folder, record, made_from, overwrite, redone)
             current[stage.name] = _execute(stage, run, made_from)
         else:
-            state = f"was made before a change to {_changes(record, made_from)}" if record else "is missing"
+            state = (
+                f"was made before a change to {changed_keys(record.made_from, made_from)}" if record else "is missing"
+            )
             obstacles[stage.name] = f"{folder} {state}. Run `spa-rl {stage.command}` first."
 
     if own and own[0] in obstacles:
@@ -108,7 +114,7 @@ def stage_summary(run: Run, stage: str) -> Summary:
 
 
 def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
-    values = run.recipe.flat()
+    values = run.recipe.shaping()
     # Input files count by their content, so they may move but not change.
     del values["sft.data"]
     if "inputs" in stage.settings:
@@ -125,24 +131,32 @@ def _read_record(stage_folder: Path) -> _Record | None:
     return validate(_Record, read_json(path), str(path)) if path.is_file() else None
 
 
-def _require_free(stage_folder: Path, record: _Record | None, made_from: dict[str, Any], overwrite: bool) -> None:
+def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
+    names = [first.name]
+    for stage in stages:
+        if set(stage.needs).intersection(names):
+            names.append(stage.name)
+    return names
+
+
+def _require_free(
+    stage_folder: Path, record: _Record | None, made_from: dict[str, Any], overwrite: bool, redone: list[str]
+) -> None:
     if record is None and stage_folder.exists():
         raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
     if record and not overwrite:
         raise UserError(
-            f"{stage_folder} is finished, but this has changed since: {_changes(record, made_from)}. "
-            "Choose another --out, or pass --overwrite to redo what depends on the change."
+            f"{stage_folder} is finished, but this has changed since: {changed_keys(record.made_from, made_from)}. "
+            f"Choose another --out, or pass --overwrite to redo {', '.join(redone)}."
         )
-
-
-def _changes(record: _Record, made_from: dict[str, Any]) -> str:
-    return ", ".join(key for key in made_from | record.made_from if made_from.get(key) != record.made_from.get(key))
+    if record:
+        say(f"{stage_folder.name} is redone, after a change to {changed_keys(record.made_from, made_from)}.")
 
 
 def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
     say(stage.name, style="bold")
     started, stage_id = time.monotonic(), uuid.uuid4().hex
-    with whole_folder(run.path(stage.name)) as out:
+    with whole_folder(run.path(stage.name), made_from) as out:
         summary = carry_out(stage, run, out)
         record = _Record(
             id=stage_id,
@@ -153,6 +167,6 @@ def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
         )
         write_json(out / _RECORD_FILE, record.model_dump())
         (run.folder / _COMPARISON_FILE).unlink(missing_ok=True)
-        (run.folder / _RECIPE_FILE).write_text(run.recipe.as_toml(), encoding="utf-8")
+        write_text(run.folder / _RECIPE_FILE, run.recipe.as_toml())
     say(f"  {format_figures(summary | {'seconds': record.seconds})}")
     return stage_id

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-_GRACE_SECONDS = 15
 # Its input closes when we die, even by SIGKILL, which leaves us no chance to clean up.
 _WATCHDOG = 'read -r _; kill -s TERM -- "-$0"; sleep 5; kill -s KILL -- "-$0"'
 
@@ -19,7 +18,7 @@ class Child:
         self._process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
-        self.pid = self._process.pid
+        self.pid, self._asked = self._process.pid, False
         self._watchdog = subprocess.Popen(
             ["sh", "-c", _WATCHDOG, str(self.pid)],
             stdin=subprocess.PIPE,
@@ -32,12 +31,17 @@ class Child:
     def exit_status(self) -> int | None:
         return self._process.poll()
 
-    def stop(self) -> None:
+    def ask_to_stop(self) -> None:
+        if not self._asked:
+            self._signal(signal.SIGTERM)
+        self._asked = True
+
+    def stop(self, grace_seconds: float = 15) -> None:
         if self._watchdog.returncode is not None:
             return
-        self._signal(signal.SIGTERM)
+        self.ask_to_stop()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_GRACE_SECONDS)
+            self._process.wait(grace_seconds)
         self._signal(signal.SIGKILL)
         self._process.wait()
         self._watchdog.kill()

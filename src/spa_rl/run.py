@@ -79,6 +79,11 @@ class Run:
         return self.recipe.model.name or str(self.path("base"))
 
     @property
+    def baseline_model(self) -> Path:
+        """What PPO starts from, and is compared with."""
+        return self.path("sft_merged")
+
+    @property
     def expert_file(self) -> Path:
         path = self.recipe.sft.data or self.shop_folder / DEMONSTRATIONS_FILE
         if not path.is_file():

@@ -10,7 +10,7 @@ from cyclopts import App, Parameter, validators
 from spa_rl.cli.runs import Flag
 from spa_rl.config import Recipe, with_overrides
 from spa_rl.console import format_figures, say
-from spa_rl.files import new_folder
+from spa_rl.folders import new_folder
 
 app = App(name="shop", help="Download, import, generate, serve or play a shop.")
 

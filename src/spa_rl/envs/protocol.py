@@ -41,6 +41,10 @@ class TaskSet(Protocol):
     def stock_phrases(self) -> Sequence[str]:
         """Fixed text of pages and replies. A tokenizer built for these tasks keeps each whole."""
 
+    @property
+    def waits(self) -> bool:
+        """Whether a step waits for something outside this process. Steps then run in threads, beside the sampling."""
+
     def __len__(self) -> int: ...
 
     def open(self, task: int) -> Env: ...

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from spa_rl.episode import write_episodes
 from spa_rl.eval.metrics import METRICS_FILE, compute_metrics
 from spa_rl.exploration.rollouts import count_mishaps
 from spa_rl.exploration.sampler import model_sampler
@@ -14,8 +13,7 @@ from spa_rl.training import ranks
 def evaluate(run: Run, out: Path, model: str) -> Summary:
     tasks = run.test_tasks
     with model_sampler(run, run.path(model), out) as sampler:
-        episodes = sampler.play(tasks, run.recipe.eval.temperature, run.seed("eval"), label="evaluating")
+        episodes = sampler.play_into(out, tasks, run.recipe.eval.temperature, run.seed("eval"), "evaluating")
     metrics, mishaps = compute_metrics(episodes), count_mishaps(episodes)
-    ranks.on_main(lambda: write_episodes(out, episodes))
     ranks.on_main(lambda: write_json(out / METRICS_FILE, metrics | mishaps | run.identity))
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate", "purchase_rate")} | mishaps

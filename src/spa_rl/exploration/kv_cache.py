@@ -1,25 +1,22 @@
 """Keys and values in one slot for each episode, and the attention that reads them.
 
-transformers' own cache pads a batch to one length and copies itself at every token. Here the new
-tokens of all episodes go through the model as one unpadded row, and only attention tells them apart.
+transformers' own cache pads a batch to one length and copies itself at every token.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
-_ATTENTION_NAME = "spa_rl_slots"
+from spa_rl.training.attention import attend_to, model_inputs
+
 GROWTH_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Tokens to append to a slot that already holds `start` tokens."""
 
     slot: int
@@ -31,55 +28,52 @@ class Chunk:
         return self.start + len(self.token_ids)
 
 
+class Copy(NamedTuple):
+    """Keys and values that a slot takes from another, which holds the same tokens up to there."""
+
+    source: int
+    slot: int
+    span: slice
+
+
 class SlotCache:
     def __init__(self, n_slots: int) -> None:
         self._n_slots = n_slots
         self._layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, feature]
 
-    def append(self, model: PreTrainedModel, chunks: list[Chunk]) -> Tensor:
-        """Run the chunks through a model under `slot_attention`. Returns each one's last hidden state."""
-        device = model.device
-        self._chunks = chunks
+    def append(self, model: PreTrainedModel, chunks: Sequence[Chunk], copies: Sequence[Copy] = ()) -> Tensor:
+        """Returns each chunk's last hidden state. Chunks of one token come first. Copies may be of new tokens."""
+        self._chunks, self._copies = chunks, copies
         self._longest = max(chunk.end for chunk in chunks)
-        self._slots = torch.tensor([chunk.slot for chunk in chunks for _ in chunk.token_ids], device=device)
-        self._positions = torch.tensor([at for chunk in chunks for at in range(chunk.start, chunk.end)], device=device)
-        hidden = model.get_decoder()(
-            input_ids=torch.tensor([[token for chunk in chunks for token in chunk.token_ids]], device=device),
-            position_ids=self._positions[None],
-            use_cache=False,
-            slot_cache=self,
-        ).last_hidden_state[0]
-        return hidden[torch.tensor([len(chunk.token_ids) for chunk in chunks]).cumsum(0) - 1]
+        columns = [
+            [token for chunk in chunks for token in chunk.token_ids],
+            [at for chunk in chunks for at in range(chunk.start, chunk.end)],
+            [chunk.slot for chunk in chunks for _ in chunk.token_ids],
+        ]
+        self.token_ids, self.positions, self._slots = torch.tensor(columns, device=model.device)
+        self.read = torch.tensor([len(chunk.token_ids) for chunk in chunks], device=model.device).cumsum(0) - 1
+        self._n_single = sum(len(chunk.token_ids) == 1 for chunk in chunks)
+        self._singles = _Singles(chunks[: self._n_single], model.device) if self._n_single else None
+        return model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0, self.read]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """`[heads, tokens, features]` in, `[tokens, heads, features]` out."""
-        keys, values = self._storage(layer, key)
-        keys[self._slots, :, self._positions] = key.transpose(0, 1)
-        values[self._slots, :, self._positions] = value.transpose(0, 1)
-        if len(self._slots) == len(self._chunks):
-            return self._attend_one_token_each(query.transpose(0, 1), keys, values, scale)
-        queries = query.split([len(chunk.token_ids) for chunk in self._chunks], dim=1)
-        outputs = []
-        for chunk, chunk_query in zip(self._chunks, queries, strict=True):
-            seen = (slice(chunk.slot, chunk.slot + 1), slice(None), slice(chunk.end))
-            visible = torch.ones(len(chunk.token_ids), chunk.end, dtype=torch.bool, device=query.device)
-            output = scaled_dot_product_attention(
-                chunk_query[None], keys[seen], values[seen], visible.tril(chunk.start), scale=scale, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, last: bool) -> Tensor:
+        stored = self._storage(layer, key)
+        keys, values = stored
+        keys[self._slots, :, self.positions] = key.transpose(0, 1).to(keys.dtype)
+        values[self._slots, :, self.positions] = value.transpose(0, 1).to(keys.dtype)
+        for source, slot, span in self._copies:
+            stored[:, slot, :, span] = stored[:, source, :, span]
+        if last:
+            return _Singles(self._chunks, query.device).attend(query, keys, values, scale)
+        outputs, done = [], self._n_single
+        if self._singles:
+            outputs.append(self._singles.attend(query[:, :done], keys, values, scale))
+        for chunk in self._chunks[self._n_single :]:
+            own, seen = slice(done, done + len(chunk.token_ids)), (chunk.slot, slice(None), slice(chunk.end))
+            positions = self.positions[own] if chunk.start else None
+            outputs.append(attend_to(query[:, own], keys[seen], values[seen], scale, positions))
+            done = own.stop
         return torch.cat(outputs)
-
-    def _attend_one_token_each(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """One call over a run of slots. Idle ones between are computed and ignored, which beats copying."""
-        slots = [chunk.slot for chunk in self._chunks]
-        seen = (slice(min(slots), max(slots) + 1), slice(None), slice(self._longest))
-        keys, values, rows = keys[seen], values[seen], self._slots - min(slots)
-        # Query heads that share a key head stand in for a sequence, so keys are never repeated.
-        grouped = query.unflatten(1, (keys.shape[1], -1))
-        queries = grouped.new_zeros(len(keys), *grouped.shape[1:]).index_copy_(0, rows, grouped)
-        last = rows.new_zeros(len(keys)).index_copy_(0, rows, self._positions)
-        visible = torch.arange(self._longest, device=query.device) <= last[:, None, None, None]
-        return scaled_dot_product_attention(queries, keys, values, visible, scale=scale)[rows].flatten(1, 2)
 
     def _storage(self, layer: int, key: Tensor) -> Tensor:
         if layer not in self._layers:
@@ -90,24 +84,20 @@ class SlotCache:
         return self._layers[layer]
 
 
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, scaling: float, slot_cache: SlotCache, **_: Any
-) -> tuple[Tensor, None]:
-    return slot_cache.attend(module.layer_idx, query[0], key[0], value[0], scaling)[None], None
+class _Singles:
+    """The last token of each chunk, in one call over a run of slots. Computing idle ones between beats copying."""
 
+    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        slots, longest = [chunk.slot for chunk in chunks], max(chunk.end for chunk in chunks)
+        first, ends = min(slots), {chunk.slot: chunk.end for chunk in chunks}
+        self._seen = (slice(first, max(slots) + 1), slice(None), slice(longest))
+        self._rows = torch.tensor(slots, device=device) - first
+        lengths = torch.tensor([ends.get(slot, 1) for slot in range(first, max(slots) + 1)], device=device)
+        self._visible = torch.arange(longest, device=device) < lengths[:, None, None, None]
 
-AttentionInterface.register(_ATTENTION_NAME, _attention)
-
-
-@contextmanager
-def slot_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Lend a model to the sampler. A trainer gets it back as it was."""
-    usual, was_training = model.config._attn_implementation, model.training
-    model.config._attn_implementation = _ATTENTION_NAME
-    model.eval()
-    try:
-        with torch.inference_mode():
-            yield
-    finally:
-        model.config._attn_implementation = usual
-        model.train(was_training)
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        keys, values = keys[self._seen], values[self._seen]
+        # Query heads that share a key head stand in for a sequence, so keys are never repeated.
+        grouped = query.transpose(0, 1).unflatten(1, (keys.shape[1], -1))
+        queries = grouped.new_zeros(len(keys), *grouped.shape[1:]).index_copy_(0, self._rows, grouped)
+        return scaled_dot_product_attention(queries, keys, values, self._visible, scale=scale)[self._rows].flatten(1, 2)

@@ -1,67 +1,92 @@
-"""Batched sampling in this process. Each episode's cache is kept from one turn to the next."""
+"""Continuous batching in this process. No token goes through the model twice, nor a start that episodes share."""
 
 import random
 from collections.abc import Hashable
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from spa_rl.exploration.engine import Request, Sample
-from spa_rl.exploration.kv_cache import Chunk, SlotCache, slot_attention
-from spa_rl.training.batches import apply_head
+from spa_rl.exploration.kv_cache import GROWTH_TOKENS, Chunk, Copy, SlotCache
+from spa_rl.training.heads import apply_head
+
+_EMPTY = -1
+
+
+@dataclass
+class _Reply:
+    request: Request
+    # A stream for each request, so that a reply does not depend on what shares its batch.
+    stream: random.Random
+    sample: Sample
+    unseen: Chunk
 
 
 class LocalEngine:
     """Caches live no longer than their episodes, so the weights may change between episodes."""
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
-        self._model = model
-        self.capacity = n_slots
+        self._model, self.capacity, self._was_training = model, n_slots, model.training
         self._cache = SlotCache(n_slots)
-        # For each live episode, its slot and how many of its tokens the slot holds.
-        self._held: dict[Hashable, tuple[int, int]] = {}
-        self._submitted: list[Request] = []
+        self._slots: dict[Hashable, int] = {}
+        # What each slot holds, or will hold after the next pass.
+        self._tokens = np.full((n_slots, 0), _EMPTY, np.int32)
+        self._replies: list[_Reply] = []
+        self._copies: list[Copy] = []
 
     def submit(self, request: Request) -> None:
-        self._submitted.append(request)
+        if not self._slots:
+            self._was_training = self._model.training
+            self._model.eval()
+        if request.key not in self._slots:
+            self._slots[request.key] = min(set(range(self.capacity)) - set(self._slots.values()))
+        slot, prompt = self._slots[request.key], request.prompt_ids
+        if (missing := len(prompt) + request.max_tokens - self._tokens.shape[1]) > 0:
+            self._tokens = np.pad(self._tokens, ((0, 0), (0, missing + GROWTH_TOKENS)), constant_values=_EMPTY)
+        # The last token is always computed, for its logits.
+        common = (self._tokens[:, : len(prompt)] != [*prompt[:-1], _EMPTY - 1]).argmax(1)
+        held, source, start = int(common[slot]), int(common.argmax()), int(common.max())
+        if start > held:
+            self._copies.append(Copy(source, slot, slice(held, start)))
+        self._tokens[slot, held : len(prompt)] = prompt[held:]
+        unseen = Chunk(slot, start, prompt[start:])
+        self._replies.append(_Reply(request, random.Random(request.seed), Sample([], []), unseen))
 
+    @torch.inference_mode()
     def collect(self) -> dict[Hashable, Sample]:
-        requests, self._submitted = self._submitted, []
-        samples = [Sample([], []) for _ in requests]
-        # A stream for each request, so that a reply does not depend on what shares its batch.
-        streams = [random.Random(request.seed) for request in requests]
-        pending = {row: self._unseen_part(request) for row, request in enumerate(requests)}
-        with slot_attention(self._model):
-            while pending:
-                hidden = self._cache.append(self._model, list(pending.values()))
-                tokens, logprobs = _draw(
-                    apply_head(self._model.get_output_embeddings(), hidden),
-                    [requests[row].temperature for row in pending],
-                    [streams[row].random() for row in pending],
-                )
-                for (row, chunk), token, logprob in zip(list(pending.items()), tokens, logprobs, strict=True):
-                    request, sample = requests[row], samples[row]
-                    sample.token_ids.append(token)
-                    sample.logprobs.append(logprob)
-                    self._held[request.key] = chunk.slot, chunk.end
-                    if token in request.stop_ids or len(sample.token_ids) == request.max_tokens:
-                        del pending[row]
-                    else:
-                        pending[row] = Chunk(chunk.slot, chunk.end, [token])
-        return {request.key: sample for request, sample in zip(requests, samples, strict=True)}
+        finished: dict[Hashable, Sample] = {}
+        while self._replies and not finished:
+            replies = sorted(self._replies, key=lambda reply: len(reply.unseen.token_ids) > 1)
+            hidden = self._cache.append(self._model, [reply.unseen for reply in replies], self._copies)
+            self._replies, self._copies = [], []
+            tokens, logprobs = _draw(
+                apply_head(self._model.get_output_embeddings(), hidden),
+                [reply.request.temperature for reply in replies],
+                [reply.stream.random() for reply in replies],
+            )
+            for reply, token, logprob in zip(replies, tokens, logprobs, strict=True):
+                request, sample, slot, end = reply.request, reply.sample, reply.unseen.slot, reply.unseen.end
+                sample.token_ids.append(token)
+                sample.logprobs.append(logprob)
+                if token in request.stop_ids or len(sample.token_ids) == request.max_tokens:
+                    finished[request.key] = sample
+                else:
+                    reply.unseen, self._tokens[slot, end] = Chunk(slot, end, [token]), token
+                    self._replies.append(reply)
+        return finished
 
     def release(self, key: Hashable) -> None:
-        self._held.pop(key, None)
-        if not self._held:
-            self._cache = SlotCache(self.capacity)  # A trainer needs the memory back.
-
-    def _unseen_part(self, request: Request) -> Chunk:
-        if request.key not in self._held:
-            free = set(range(self.capacity)) - {slot for slot, _ in self._held.values()}
-            self._held[request.key] = min(free), 0
-        slot, n_cached = self._held[request.key]
-        return Chunk(slot, n_cached, request.prompt_ids[n_cached:])
+        """Not between a `submit` and its `collect`, which may copy from this slot."""
+        if key not in self._slots:
+            return
+        self._tokens[self._slots.pop(key)] = _EMPTY
+        if not self._slots:
+            # A trainer gets its model and the memory back.
+            self._cache = SlotCache(self.capacity)
+            self._model.train(self._was_training)
 
 
 def _draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:

@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 from spa_rl.chat import Renderer
 from spa_rl.config import RolloutSettings
@@ -41,6 +43,15 @@ class _Play:
         self.end("harness_error", None)
 
 
+class _AtOnce(Executor):
+    """For steps that are quicker than a hand-over to a thread."""
+
+    def submit(self, work: Callable[..., Any], /, *inputs: Any, **options: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(work(*inputs, **options))
+        return done
+
+
 @dataclass
 class Player:
     engine: Engine
@@ -49,39 +60,62 @@ class Player:
     settings: RolloutSettings
     max_context: int
 
-    def play(self, tasks: Iterable[int], temperature: float, seed: int, policy_version: int = 0) -> Iterator[Episode]:
-        """Yield one episode for each entry, as they end. A repeated task gets the next rollout number."""
+    def play(
+        self,
+        tasks: Iterable[int],
+        temperature: float,
+        seed: int,
+        policy_version: int = 0,
+        done: Container[tuple[int | None, int]] = (),
+    ) -> Iterator[Episode]:
+        """Yield one episode for each entry, as they end. A repeated task gets the next rollout number.
+
+        Those whose task and rollout are `done` are passed over.
+        """
         waiting: deque[_Play] = deque()
         rollouts: Counter[int] = Counter()
         for task in tasks:
             episode = Episode(task=task, rollout=rollouts[task], temperature=temperature, policy_version=policy_version)
-            waiting.append(_Play(episode))
+            if (task, episode.rollout) not in done:
+                waiting.append(_Play(episode))
             rollouts[task] += 1
 
-        playing: list[_Play] = []
-        moved: list[_Play] = []
-        while waiting or playing:
-            while waiting and len(playing) < self.engine.capacity:
-                playing.append(self._begin(waiting.popleft()))
-                moved.append(playing[-1])
-            for play in moved:
-                if not play.over:
-                    self.engine.submit(self._request(play, seed))
-            samples = self.engine.collect()
-            moved = [play for play in playing if play in samples]
-            for play in moved:
-                self._advance(play, samples[play])
-            for play in [play for play in playing if play.over]:
-                playing.remove(play)
+        with ThreadPoolExecutor(self.engine.capacity) if self.tasks.waits else _AtOnce() as threads:
+            yield from self._play_all(waiting, seed, threads)
+
+    def _play_all(self, waiting: deque[_Play], seed: int, threads: Executor) -> Iterator[Episode]:
+        """Each episode in flight is with its environment, ready for the engine, or in it."""
+        stepping: dict[Future[None], _Play] = {}
+        ready: list[_Play] = []
+        n_playing = 0
+        while waiting or n_playing:
+            while waiting and n_playing < self.engine.capacity:
+                play, n_playing = waiting.popleft(), n_playing + 1
+                stepping[threads.submit(self._begin, play)] = play
+            for step in [step for step in stepping if step.done()]:
+                step.result()
+                if not (play := stepping.pop(step)).over:
+                    ready.append(play)
+                    continue
+                n_playing -= 1
                 self.engine.release(play)
                 if play.episode.ending == "harness_error" and play.attempt < _ATTEMPTS:
-                    waiting.append(
-                        _Play(play.episode.model_copy(update={"turns": [], "error": None}), play.attempt + 1)
-                    )
+                    afresh = play.episode.model_copy(update={"turns": [], "error": None})
+                    waiting.append(_Play(afresh, play.attempt + 1))
                 else:
                     yield play.episode
+            if waiting and n_playing < self.engine.capacity:
+                continue
+            for play in ready:
+                self.engine.submit(self._request(play, seed))
+            ready, samples = [], self.engine.collect()
+            if not samples:
+                wait(stepping, return_when=FIRST_COMPLETED)
+            for key, sample in samples.items():
+                assert isinstance(key, _Play)
+                stepping[threads.submit(self._advance, key, sample)] = key
 
-    def _begin(self, play: _Play) -> _Play:
+    def _begin(self, play: _Play) -> None:
         assert play.episode.task is not None
         play.started = time.monotonic()
         try:
@@ -89,7 +123,6 @@ class Player:
             self._show(play, play.env.reset())
         except OSError as error:
             play.fail(error)
-        return play
 
     def _show(self, play: _Play, observation: str) -> None:
         play.observation, play.shown = observation, time.monotonic()

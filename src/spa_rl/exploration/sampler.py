@@ -13,10 +13,11 @@ import torch
 from peft import PeftModel
 
 from spa_rl import world
-from spa_rl.console import track
-from spa_rl.episode import Episode
+from spa_rl.console import say, track
+from spa_rl.episode import Episode, write_episodes
 from spa_rl.errors import UserError
 from spa_rl.exploration.engine import Engine
+from spa_rl.exploration.journal import Journal
 from spa_rl.exploration.local_engine import LocalEngine
 from spa_rl.exploration.rollouts import Player, in_task_order
 from spa_rl.exploration.vllm_engine import VllmEngine
@@ -49,32 +50,49 @@ class Sampler:
         self._background = ThreadPoolExecutor(1) if overlap else None
         self._closed = threading.Event()
 
-    def play(
-        self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0, label: str | None = None
-    ) -> list[Episode]:
-        return self.start(tasks, temperature, seed, version, label)()
+    def play(self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0) -> list[Episode]:
+        return self.start(tasks, temperature, seed, version)()
 
-    def start(
-        self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0, label: str | None = None
-    ) -> Pending:
+    def play_into(self, out: Path, tasks: Sequence[int], temperature: float, seed: int, label: str) -> list[Episode]:
+        """Write the stage's episodes. Those that an interrupted attempt finished are not played again."""
+        journal = Journal(out)
+        kept = ranks.on_main(journal.read)
+        if kept:
+            say(f"  {len(kept)} episodes are finished already.")
+        done, own = {(episode.task, episode.rollout) for episode in kept}, self._own(tasks)
+
+        def sample() -> list[Episode]:
+            played = self._player.play(own, temperature, seed, 0, done) if self._player else ()
+            n_left = len(own) * (len(tasks) - len(kept)) // len(tasks)
+            return list(track(journal.keep(played), label, n_left))
+
+        episodes = in_task_order(kept + self._from_all_ranks(sample))
+        ranks.on_main(lambda: write_episodes(out, episodes))
+        return episodes
+
+    def start(self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0) -> Pending:
         """With overlap, the policy as it now stands plays while the caller trains on."""
         install = self._capture(version)
-        if self._shared:
-            # A task's rollouts stay together, because their numbers seed them.
-            own_tasks = set(list(dict.fromkeys(tasks))[world.RANK :: world.SIZE])
-            tasks = [task for task in tasks if task in own_tasks]
 
         def sample() -> list[Episode]:
             if self._player is None:
                 return []
             install()
-            episodes = track(self._player.play(tasks, temperature, seed, version), label, len(tasks))
+            episodes = self._player.play(self._own(tasks), temperature, seed, version)
             return list(takewhile(lambda _: not self._closed.is_set(), episodes))
 
         result = self._background.submit(sample).result if self._background else sample
+        return lambda: in_task_order(self._from_all_ranks(result))
+
+    def _own(self, tasks: Sequence[int]) -> Sequence[int]:
+        """A task's rollouts stay together, because their numbers seed them."""
+        own = set(list(dict.fromkeys(tasks))[world.RANK :: world.SIZE] if self._shared else tasks)
+        return [task for task in tasks if task in own]
+
+    def _from_all_ranks(self, sample: Pending) -> list[Episode]:
         if self._shared:
-            return lambda: in_task_order(episode for episodes in ranks.gather(result()) for episode in episodes)
-        return lambda: in_task_order(ranks.on_main(result))
+            return [episode for episodes in ranks.gather(sample()) for episode in episodes]
+        return ranks.on_main(sample)
 
     def close(self) -> None:
         self._closed.set()
@@ -96,7 +114,7 @@ def model_sampler(run: Run, model: Path, out: Path) -> Iterator[Sampler]:
 @contextmanager
 def policy_sampler(run: Run, policy: PeftModel, out: Path) -> Iterator[Sampler]:
     """For the SFT model under an adapter that is being trained. Servers take the GPUs after the ranks'."""
-    model, recipe, overlap = run.path("sft_merged"), run.recipe, run.recipe.ppo.staleness > 0
+    model, recipe, overlap = run.baseline_model, run.recipe, run.recipe.ppo.staleness > 0
     with ExitStack() as stack:
         if ppo_uses_servers(recipe):
             if world.IS_MAIN:

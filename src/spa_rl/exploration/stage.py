@@ -3,20 +3,18 @@
 from pathlib import Path
 from statistics import fmean
 
-from spa_rl.episode import Episode, read_episodes, write_episodes
+from spa_rl.episode import Episode, read_episodes
 from spa_rl.errors import UserError
 from spa_rl.exploration.rollouts import count_mishaps
 from spa_rl.exploration.sampler import model_sampler
 from spa_rl.run import Run, Summary, derive_seed
-from spa_rl.training import ranks
 
 
 def explore(run: Run, out: Path) -> Summary:
     settings = run.recipe.explore
     tasks = [task for task in run.exploration_tasks for _ in range(settings.rollouts)]
-    with model_sampler(run, run.path("sft_merged"), out) as sampler:
-        episodes = sampler.play(tasks, settings.temperature, run.seed("explore"), label="exploring")
-    ranks.on_main(lambda: write_episodes(out, episodes))
+    with model_sampler(run, run.baseline_model, out) as sampler:
+        episodes = sampler.play_into(out, tasks, settings.temperature, run.seed("explore"), "exploring")
     mishaps = count_mishaps(episodes)
     if len({episode.task for episode in episodes if episode.trainable}) < 2:
         raise UserError(f"Fewer than two tasks gave an episode to learn from: {mishaps['endings']}. See {out}.")

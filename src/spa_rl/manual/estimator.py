@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from spa_rl import world
 from spa_rl.console import say, warn
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
-from spa_rl.files import write_json_whole
+from spa_rl.files import write_json
 from spa_rl.formats.manual import Dialogue, extras, messages_of, read_dialogues, turn_list
 from spa_rl.manual import workspace
 from spa_rl.prm.validation import regression_errors, split_by_task
@@ -31,20 +30,19 @@ def train_estimator() -> None:
     from spa_rl.prm.stage import fit_estimator
     from spa_rl.training import ranks
     from spa_rl.training.hubs import require_model
-    from spa_rl.training.layout import check_trainer
 
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
     run.recipe = run.recipe.changed(workspace.batch_settings(run.recipe, "prm", flags.batch_size, flags.grad_accum))
     ranks.join()
-    check_trainer(run.recipe, "prm", world.SIZE)
     check_packages(run, ["prm"])
     model = run.places["sft_merged"] = require_model(flags.model_path)
     if model.resolve() == flags.output_dir.resolve():
         raise UserError(f"Writing {flags.output_dir} would destroy the model. Choose another --output_dir.")
     training, validation, counts = ranks.on_main(lambda: _read_split(run, flags.train_path, flags.val_path))
     marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
-    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks)) as out:
+    made_from = workspace.command_on(run, model, flags.train_path, flags.val_path)
+    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out:
         workspace.report(counts | fit_estimator(run, out, training, validation, run.rng("prm")), out)
     ranks.leave()
 
@@ -112,9 +110,9 @@ def score_exploration() -> None:
         warn(f"{len(usable) - len(episodes)} records are longer than model.max_context, and get no values.")
 
     estimator = load_estimator(model, compute_dtype(run.recipe.model))
-    add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "scoring")
+    add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "scoring")
     results = [_result(position, dialogue) for position, dialogue in enumerate(dialogues)]
-    ranks.on_main(lambda: write_json_whole(flags.output_path, results))
+    ranks.on_main(lambda: write_json(flags.output_path, results, indent=None))
     scored = [result for result in results if result["turn_values"]]
     errors = regression_errors(
         [result["prediction"] for result in scored], [result["ground_truth"] for result in scored]

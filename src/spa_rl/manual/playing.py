@@ -6,7 +6,7 @@ from pathlib import Path
 from spa_rl.console import format_figures
 from spa_rl.episode import EPISODES_FILE, read_episodes
 from spa_rl.eval.metrics import METRICS_FILE
-from spa_rl.files import read_json, write_json, write_json_whole
+from spa_rl.files import read_json, write_json
 from spa_rl.formats.manual import evaluated_record, explored_record
 from spa_rl.launch import carry_out
 from spa_rl.manual import workspace
@@ -26,7 +26,8 @@ def evaluate() -> None:
     model = run.places["merged"] = require_model(Path(os.environ.get("MODEL_PATH") or workspace.PLACES["merged"]))
     workspace.note_unused(["MODEL_NAME"] if "MODEL_NAME" in os.environ else [], "MODEL_PATH alone names the model.")
     folder = Path(os.environ.get("SAVE_PATH") or "eval/webshop_eval_qwen3")
-    with workspace.replacing(folder, METRICS_FILE, "logs/model_worker.log") as out:
+    made_from = workspace.command_on(run, model)
+    with workspace.replacing(folder, METRICS_FILE, "logs/model_worker.log", made_from=made_from) as out:
         _play(run, "eval", out)
         preamble, lines = load_renderer(run, model).prompt.preamble, []
         for episode in read_episodes(out):
@@ -47,12 +48,12 @@ def explore() -> None:
     workspace.new_parser("Sample episodes on the training tasks with the merged SFT model.").parse_args()
     run = workspace.enter()
     model = require_model(run.path("sft_merged"))
-    with workspace.replacing(run.path("explore"), "explore", "logs") as out:
+    with workspace.replacing(run.path("explore"), "explore", "logs", made_from=workspace.command_on(run, model)) as out:
         workspace.report(_play(run, "explore", out), out)
         preamble = load_renderer(run, model).prompt.preamble
         for number, episodes in enumerate(chunks(read_episodes(out), _EPISODES_IN_A_FILE)):
             records = [explored_record(preamble, episode) for episode in episodes]
-            write_json_whole(out / workspace.TRAJECTORIES.name / f"webshop_traj_{number}.json", records)
+            write_json(out / workspace.TRAJECTORIES.name / f"webshop_traj_{number}.json", records, indent=None)
         (out / EPISODES_FILE).unlink()
 
 

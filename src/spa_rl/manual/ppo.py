@@ -9,7 +9,8 @@ from spa_rl import world
 from spa_rl.console import say
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
-from spa_rl.files import read_json, validate, whole_folder
+from spa_rl.files import read_json, validate
+from spa_rl.folders import whole_folder
 from spa_rl.formats.manual import read_training_file
 from spa_rl.manual import workspace
 from spa_rl.manual.ppo_folders import new_run_folder
@@ -77,7 +78,8 @@ def train_ppo() -> None:
         say("With no shop there are no dev checks, and the last checkpoint is kept.")
     stored, counts = ranks.on_main(lambda: _read_stored(run, flags.data_file))
     folder = ranks.on_main(lambda: new_run_folder(flags.model_type))
-    with ranks.main_folder(lambda: whole_folder(folder)) as out:
+    made_from = workspace.command_on(run, flags.model_path, flags.data_file)
+    with ranks.main_folder(lambda: whole_folder(folder, made_from)) as out:
         workspace.report(counts | fit_policy(run, out, stored, has_shop, _ROUNDS_BETWEEN_CHECKPOINTS), out)
     ranks.leave()
     say(f"Wrote {folder}")

@@ -5,12 +5,17 @@ import time
 from pathlib import Path
 
 from spa_rl.errors import UserError
+from spa_rl.folders import RESUME
 from spa_rl.manual import workspace
 
 _RUNS, _PREFIX = Path("ckpts"), "steptool_"
 
 
 def new_run_folder(model_type: str) -> Path:
+    """Or the newest run's, if that was interrupted."""
+    newest = max(_RUNS.glob(f"{_PREFIX}{model_type}_[0-9]*"), default=None)
+    if newest and newest.suffix == ".partial" and (newest / RESUME).is_dir():
+        return newest.with_suffix("")
     second = int(time.time())
     while (folder := _RUNS / f"{_PREFIX}{model_type}_{second}").exists():
         second += 1

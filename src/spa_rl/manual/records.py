@@ -10,7 +10,7 @@ from spa_rl.envs.webshop.recorded import ground_recorded
 from spa_rl.episode import Grounding
 from spa_rl.errors import UserError
 from spa_rl.eval.metrics import mean_of_known
-from spa_rl.files import write_json_whole
+from spa_rl.files import write_json
 from spa_rl.formats.manual import Dialogue, Template, extras, messages_of, read_dialogues, training_file, turn_list
 from spa_rl.manual import workspace
 from spa_rl.prm.rewards import add_rewards, sample_for_ppo
@@ -33,8 +33,8 @@ def join_exploration() -> None:
         raise UserError(f"{workspace.TRAJECTORIES} holds no episodes. Run step 8 first.")
     usable = [dialogue.episode for dialogue in dialogues if dialogue.episode.trainable]
     validation = {id(episode) for episode in split_by_task(usable, run.recipe.prm.validation_share, run.rng("prm"))[1]}
-    write_json_whole(workspace.EXPLORATION, [_joined(dialogue) for dialogue in dialogues])
-    write_json_whole(workspace.VALIDATION, [_joined(one) for one in dialogues if id(one.episode) in validation])
+    write_json(workspace.EXPLORATION, [_joined(dialogue) for dialogue in dialogues], indent=None)
+    write_json(workspace.VALIDATION, [_joined(one) for one in dialogues if id(one.episode) in validation], indent=None)
     say(f"Wrote {len(dialogues)} episodes to {workspace.EXPLORATION}, and {len(validation)} to {workspace.VALIDATION}")
 
 
@@ -85,7 +85,7 @@ def make_training_file() -> None:
 
     chosen = sample_for_ppo(kept, settings)
     add_rewards((dialogue.episode for dialogue in chosen), settings)
-    write_json_whole(flags.output, training_file(chosen, flags.template))
+    write_json(flags.output, training_file(chosen, flags.template), indent=None)
     checks = [turn.grounding for dialogue in dialogues for turn in dialogue.episode.turns if turn.grounding]
     for name, figure in _grounding_figures(checks).items():
         print(f"{name}: {figure}")

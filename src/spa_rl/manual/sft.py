@@ -4,7 +4,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from spa_rl import world
 from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.episode import Episode
 from spa_rl.formats.experts import read_experts
@@ -51,7 +50,6 @@ def train_sft() -> None:
     from spa_rl.sft.stage import fit_sft
     from spa_rl.training import ranks
     from spa_rl.training.checks import check_model
-    from spa_rl.training.layout import check_trainer
 
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
@@ -65,11 +63,11 @@ def train_sft() -> None:
     workspace.note_unused(unused, "docs/manual.md says why.")
 
     ranks.join()
-    check_trainer(run.recipe, "sft", world.SIZE)
     check_packages(run, ["sft"])
     check_model(run.base_model, run.recipe)
     experts, counts = ranks.on_main(lambda: _read_experts(run))
-    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, "adapter_config.json", "checkpoint-*")) as out:
+    marks, made_from = ("adapter_config.json", "checkpoint-*"), workspace.command_on(run, run.expert_file)
+    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out:
         workspace.report(counts | fit_sft(run, out, experts, **options), out)
     ranks.leave()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from spa_rl.console import say
 from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE, generate_shop
-from spa_rl.files import read_json, write_json_whole
+from spa_rl.files import read_json, write_json
 from spa_rl.manual import workspace
 
 _FOLDER = Path("data/demo")
@@ -33,5 +33,5 @@ def make_demo_data() -> None:
         explored.append(record | {"success": True})
         scored.append({"sample_id": number, **values, **record})
     for name, records in (("webshop_sft", experts), ("exploration", explored), ("inference_results", scored)):
-        write_json_whole(_FOLDER / f"{name}_demo.json", records)
+        write_json(_FOLDER / f"{name}_demo.json", records, indent=None)
     say(f"Wrote three files of three episodes to {_FOLDER}")

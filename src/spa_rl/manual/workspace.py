@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from spa_rl.console import format_figures, say, warn
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
-from spa_rl.files import new_folder, whole_folder, write_json
+from spa_rl.files import write_json
+from spa_rl.folders import new_folder, whole_folder
 from spa_rl.run import Run, Summary
 
 PLACES = {
@@ -69,12 +71,9 @@ def batch_settings(recipe: Recipe, stage: str, micro_batch: int | None, accumula
     """The manual counts for one GPU, and the recipe for all. What is not given stays as the recipe has it."""
     if micro_batch is None and accumulation is None:
         return {}
-    settings = getattr(recipe, stage)
     if accumulation is None:
-        accumulation = max(settings.batch_size // (settings.micro_batch_size * recipe.hardware.devices), 1)
-    if micro_batch is None:
-        micro_batch = settings.micro_batch_size
-    return {f"{stage}.micro_batch_size": micro_batch, f"{stage}.batch_size": micro_batch * accumulation * world.SIZE}
+        accumulation = max(getattr(recipe, stage).batch_size // recipe.hardware.devices, 1)
+    return {f"{stage}.batch_size": (1 if micro_batch is None else micro_batch) * accumulation * world.SIZE}
 
 
 def choose_device(name: str | None) -> None:
@@ -124,14 +123,23 @@ def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[
 
 
 @contextmanager
-def replacing(folder: Path, *marks: str) -> Iterator[Path]:
+def replacing(folder: Path, *marks: str, made_from: dict[str, Any] | None = None) -> Iterator[Path]:
     """The manual's steps overwrite their earlier results, which are known by a file that matches one of `marks`."""
     if folder.exists() and not (
         folder.is_dir() and (not any(folder.iterdir()) or any(any(folder.glob(mark)) for mark in marks))
     ):
         raise UserError(f"{folder} holds something other than this step's results. Move it, or name another folder.")
-    with whole_folder(folder) as scratch:
+    with whole_folder(folder, made_from) as scratch:
         yield scratch
+
+
+def command_on(run: Run, *inputs: Path) -> dict[str, Any]:
+    """What must be the same for a step to continue where it was interrupted. Inputs count by size and time."""
+    files = [
+        file for path in inputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()
+    ]
+    stamps = {str(file): [file.stat().st_size, file.stat().st_mtime] for file in files}
+    return run.recipe.shaping() | stamps | {"the flags": [word for word in sys.argv[1:] if "local_rank" not in word]}
 
 
 def report(summary: Summary, out: Path) -> None:

@@ -101,11 +101,11 @@ def check_data(run: Run, stages: Stages) -> str:
     return ", ".join(found)
 
 
-def check_batches(run: Run, stages: Stages) -> str:
+def check_layout(run: Run, stages: Stages) -> str:
     for stage in TRAINERS:
         if stage in stages:
             check_trainer(run.recipe, stage)
-    return "each divides among its ranks"
+    return "the trainers and servers fit the devices"
 
 
 def check_named_model(run: Run, stages: Stages) -> str:
@@ -143,6 +143,6 @@ BEFORE_A_RUN: dict[str, Callable[[Run, Stages], str]] = {
     "Driver": check_driver,
     "Packages": check_packages,
     "Data": check_data,
-    "Batches": check_batches,
+    "Layout": check_layout,
 }
 ALL = BEFORE_A_RUN | {"Model": check_named_model, "Ports": check_ports}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from spa_rl.exploration.kv_cache import GROWTH_TOKENS
+from spa_rl.training.heads import LOGITS_CHUNK
 from spa_rl.training.sharding import BUCKET
 from spa_rl.training.streamed_adam import CHUNK
 
@@ -95,8 +96,8 @@ class Training:
 
     shape: Shape
     tokens: int  # in a micro-batch
-    # Those at which logits are computed. 0 for the estimator, which has no language-model head.
-    reply_tokens: int
+    # The estimator has no language-model head.
+    with_logits: bool
     lora: LoraSettings | None
     checkpointing: bool
     zero_stage: int = 0
@@ -107,7 +108,7 @@ class Training:
     @property
     def weights(self) -> int:
         exact = self.lora is None and not self.zero_stage
-        return self.shape.parameters(lm_head=bool(self.reply_tokens)) * (FP32 if exact else self.shape.width)
+        return self.shape.parameters(lm_head=self.with_logits) * (FP32 if exact else self.shape.width)
 
     @property
     def trained(self) -> int:
@@ -130,8 +131,9 @@ class Training:
         shape, width = self.shape, self.shape.width
         layer = self.tokens * self._saved_for_a_token
         kept = shape.layers * (self.tokens * shape.hidden * width if self.checkpointing else layer)
-        # Log-probabilities, their gradient and the logits' gradient, in fp32; and the last norm's states.
-        in_head = self.reply_tokens * shape.vocabulary * 3 * FP32 + self.tokens * shape.hidden * (FP32 + width)
+        # A chunk's logits and log-probabilities, in fp32; and the last norm's states.
+        logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 2 * FP32
+        in_head = logits + self.tokens * shape.hidden * (FP32 + width)
         in_layer = (layer if self.checkpointing else 0) + self.tokens * (2 * shape.mlp + 2 * shape.hidden) * width
         # An adapter works on an fp32 copy of its input, and dropout on another. Each has its gradient.
         in_layer += self.tokens * shape.mlp * 2 * FP32 * (bool(self.lora) + self.lora_dropout)

@@ -84,7 +84,7 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
     if stage in _MERGING:
         return 0, shape.weights()
     if stage == "rewards":
-        return shape.weights() + sampling(shape, 1, 0, recipe.prm.micro_batch_size * recipe.model.max_context), 0
+        return shape.weights() + sampling(shape, 1, 0, max(recipe.prm.micro_batch_tokens, recipe.model.max_context)), 0
     if stage not in TRAINERS:
         return (shape.weights() + _playing(recipe, shape) if _plays_locally(recipe, stage) else 0), 0
     training, estimator = _training(recipe, stage, shape, n_ranks), shape.weights(lm_head=False)
@@ -102,24 +102,26 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
 
 
 def _disk(recipe: Recipe, stage: str, shape: Shape) -> int:
-    if stage in (*_MERGING, "prm"):
-        return shape.weights(lm_head=stage != "prm")
+    if stage in _MERGING:
+        return shape.weights()
     if stage in TRAINERS:
+        settings = getattr(recipe, stage)
+        trained = shape.lora_parameters(settings.lora) if settings.lora else shape.parameters(lm_head=False)
+        # Weights and Adam's two moments, twice over while a new checkpoint replaces the last.
+        checkpoints = bool(settings.checkpoint_minutes) * 2 * trained * (3 * FP32 + shape.width)
         downloads = stage == "sft" and not Path(recipe.model.name or "").is_dir()
-        return shape.lora_parameters(getattr(recipe, stage).lora) * FP32 + downloads * shape.weights()
+        result = shape.weights(lm_head=False) if stage == "prm" else trained * FP32
+        return result + checkpoints + downloads * shape.weights()
     episodes = (recipe.explore.tasks or _USUAL_TASKS) * recipe.explore.rollouts if stage == "explore" else 0
     return episodes * recipe.model.max_context * _STORED_BYTES_PER_TOKEN
 
 
 def _training(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> Training:
-    settings, context = getattr(recipe, stage), recipe.model.max_context
-    replies = min(recipe.rollout.max_turns * recipe.rollout.max_reply_tokens, context)
-    # SFT computes every row's logits wherever any row has a reply.
-    in_a_row = {"sft": min(replies * settings.micro_batch_size, context), "prm": 0, "ppo": replies}[stage]
+    settings = getattr(recipe, stage)
     return Training(
         shape,
-        tokens=settings.micro_batch_size * context,
-        reply_tokens=settings.micro_batch_size * in_a_row,
+        tokens=max(settings.micro_batch_tokens, recipe.model.max_context),
+        with_logits=stage != "prm",
         lora=settings.lora,
         checkpointing=recipe.model.gradient_checkpointing,
         zero_stage=settings.zero_stage,
@@ -138,7 +140,8 @@ def _changes(recipe: Recipe, stage: str) -> Iterator[dict[str, Any]]:
     """Those that change no result come first. Each line keeps the ones before it."""
     steps: list[list[dict[str, Any]]] = []
     if stage in TRAINERS:
-        steps += [[{f"{stage}.micro_batch_size": 1}], [{"model.gradient_checkpointing": True}]]
+        tokens = min(getattr(recipe, stage).micro_batch_tokens, recipe.model.max_context)
+        steps += [[{f"{stage}.micro_batch_tokens": tokens}], [{"model.gradient_checkpointing": True}]]
     if stage not in ("sft", "prm"):
         steps.append([{"rollout.batch_size": size} for size in (8, 4, 2, 1) if size < recipe.rollout.batch_size])
     if stage in TRAINERS:
@@ -147,7 +150,10 @@ def _changes(recipe: Recipe, stage: str) -> Iterator[dict[str, Any]]:
         steps.append(
             shardings + ([{"prm.lora.rank": 16, "prm.zero_stage": 3, "prm.offload": "none"}] if stage == "prm" else [])
         )
-    steps.append([{"model.max_context": size} for size in (6144, 4096, 3072, 2048) if size < recipe.model.max_context])
+    lengths = ("model.max_context", *[f"{stage}.micro_batch_tokens"] * (stage in TRAINERS))
+    now = recipe.flat()
+    shorter = (size for size in (6144, 4096, 3072, 2048) if size < recipe.model.max_context)
+    steps.append([{key: min(size, now[key]) for key in lengths} for size in shorter])
 
     kept: dict[str, Any] = {}
     for alternatives in filter(None, steps):

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, pvariance
-from typing import NamedTuple
+
+from pydantic import BaseModel
 
 from spa_rl.config import GuardSettings
 from spa_rl.episode import Episode
@@ -13,48 +14,53 @@ _DRIFT = 0.25
 _ROUNDS_WITHOUT_GRADIENT = 3
 
 
-class _Window(NamedTuple):
+class _Window(BaseModel):
     """Consecutive live episodes."""
 
-    outcomes: list[float]
-    returns: list[float]
-    at_turn_limit: float
+    outcomes: list[float] = []
+    returns: list[float] = []
+    n_at_turn_limit: int = 0
     # The turns of each episode that finished.
-    lengths: list[int]
+    lengths: list[int] = []
 
-    @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "_Window":
-        return cls(
-            [episode.outcome or 0.0 for episode in episodes],
-            [sum(episode.step_rewards) for episode in episodes],
-            fmean(episode.ending == "max_turns" for episode in episodes),
-            [len(episode.turns) for episode in episodes if episode.ending == "finished"],
-        )
+    def add(self, episodes: Sequence[Episode]) -> None:
+        self.outcomes += [episode.outcome or 0.0 for episode in episodes]
+        self.returns += [sum(episode.step_rewards) for episode in episodes]
+        self.n_at_turn_limit += sum(episode.ending == "max_turns" for episode in episodes)
+        self.lengths += [len(episode.turns) for episode in episodes if episode.ending == "finished"]
+
+    @property
+    def at_turn_limit(self) -> float:
+        return self.n_at_turn_limit / len(self.outcomes)
 
     def share_as_short_as(self, turns: int) -> float:
         return self.lengths.count(turns) / len(self.outcomes)
 
 
+class _History(BaseModel):
+    # The last is still filling.
+    windows: list[_Window] = [_Window()]
+    idle_rounds: int = 0
+    tripped: list[str] = []
+
+
 class Guards:
     def __init__(self, settings: GuardSettings) -> None:
-        self._settings = settings
-        self._filling: list[Episode] = []
-        self._windows: list[_Window] = []
-        self._idle_rounds = 0
-        # Each guard that has gone off, with what it first said.
-        self.tripped: dict[str, str] = {}
+        self._settings, self.history = settings, _History()
+
+    @property
+    def tripped(self) -> list[str]:
+        return self.history.tripped
 
     def check(self, figures: Mapping[str, float], live_episodes: Sequence[Episode]) -> dict[str, str]:
         """After a round. Returns the guards that go off for the first time."""
-        found = dict(self._check_figures(figures))
-        self._filling += live_episodes
-        if len(self._filling) >= self._settings.window:
-            latest, self._filling = _Window.of(self._filling), []
-            if self._windows:
-                found |= _check_behaviour(self._windows, latest)
-            self._windows.append(latest)
+        found, (*earlier, latest) = dict(self._check_figures(figures)), self.history.windows
+        latest.add(live_episodes)
+        if len(latest.outcomes) >= self._settings.window:
+            found |= _check_behaviour(earlier, latest) if earlier else ()
+            self.history.windows.append(_Window())
         new = {name: message for name, message in found.items() if name not in self.tripped}
-        self.tripped |= new
+        self.history.tripped += new
         return new
 
     def _check_figures(self, figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
@@ -64,11 +70,9 @@ class Guards:
         if (gap := figures.get("mismatch", 0)) > self._settings.mismatch:
             finding = f"The sampler's log-probabilities differ from the trainer's by {gap:.3g}, over guards.mismatch."
             yield "mismatch", f"{finding} Lower ppo.staleness, or check the server's model and precision."
-        self._idle_rounds = 0 if figures["gradient_share"] else self._idle_rounds + 1
-        if self._idle_rounds >= _ROUNDS_WITHOUT_GRADIENT:
-            finding = (
-                f"No group has given a gradient for {self._idle_rounds} rounds: a task's episodes all score alike."
-            )
+        self.history.idle_rounds = 0 if figures["gradient_share"] else self.history.idle_rounds + 1
+        if self.history.idle_rounds >= _ROUNDS_WITHOUT_GRADIENT:
+            finding = f"No group has given a gradient for {self.history.idle_rounds} rounds: a task's episodes all score alike."
             yield "no_gradient", f"{finding} Raise ppo.temperature or ppo.group_size, or set ppo.task_pool=pass_rate."
 
 

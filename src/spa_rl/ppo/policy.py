@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from spa_rl import world
-from spa_rl.training.batches import Batch, apply_head
+from spa_rl.training.heads import apply_head, logprobs_of
 from spa_rl.training.models import lora_config, save_adapter
+from spa_rl.training.packing import Pack
 from spa_rl.training.ranks import DEVICE
 
 if TYPE_CHECKING:
@@ -36,14 +38,13 @@ class Policy(torch.nn.Module):
 
     def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
         """A log-probability for each reply token, at its sampling temperature, and a value for each turn."""
-        batch = Batch.of(episodes)
-        hidden = batch.hidden_states(self.language_model)
-        temperatures = [[episode.temperature] for episode in episodes for _ in range(episode.n_reply_tokens)]
-        logprobs = batch.logprobs(
-            self.language_model, hidden, batch.reply_tokens, torch.tensor(temperatures, device=DEVICE)
-        )
+        pack, targets = Pack.predicting_replies(episodes)
+        hidden = pack.hidden_states(self.language_model)
+        temperatures = [episode.temperature for episode in episodes for _ in range(episode.n_reply_tokens)]
+        logprobs = logprobs_of(self.language_model, hidden, targets, torch.tensor(temperatures, device=DEVICE))
+        starts = list(accumulate((len(turn.reply_ids) for episode in episodes for turn in episode.turns), initial=0))
         # Detached, so that fitting values cannot disturb the policy.
-        return logprobs, apply_head(self.value_head, hidden[batch.before_replies].detach())[:, 0]
+        return logprobs, apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
 
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode]) -> Tensor:

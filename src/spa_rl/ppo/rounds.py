@@ -4,8 +4,9 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 from spa_rl.config import PpoSettings
 from spa_rl.console import warn
@@ -75,19 +76,17 @@ class LiveRounds:
 
     def __init__(self, run: Run, sampler: Sampler, pool: Sequence[int]) -> None:
         self._run, self._settings, self._sampler, self._pool = run, run.recipe.ppo, sampler, pool
-        self._rng, self._samplings = run.rng("live tasks"), count()
+        self._n_samplings = 0
         self._unspent = self._settings.live_rounds * self._settings.episodes_per_round
         self._ahead: deque[Pending] = deque()
         if len(pool) < self._settings.episodes_per_round // self._settings.rollouts_per_task:
             warn(f"The pool has only {len(pool)} tasks, so a round will repeat some.")
 
-    def draw(self, version: int) -> Round | None:
+    def draw(self, version: int) -> Round:
         """A sampling that starts now is drawn at most `staleness` rounds later, so none grows too old to use."""
         settings, size = self._settings, self._settings.episodes_per_round
         while self._unspent and len(self._ahead) <= settings.staleness:
             self._ahead.append(self._start(size, version))
-        if not self._ahead:
-            return None
         sampled = self._ahead.popleft()()
         for _ in range(_MOST_SAMPLINGS - 1 if settings.dynamic_sampling else 0):
             if (missing := min(size - len(self._kept(sampled)), self._unspent)) < settings.rollouts_per_task:
@@ -96,12 +95,24 @@ class LiveRounds:
         require_playable(sampled)
         return Round(sampled, self._kept(sampled), live=True)
 
+    def state(self) -> dict[str, Any]:
+        """It waits for the samplings under way, whose policies are not kept."""
+        ahead = [pending() for pending in self._ahead]
+        self._ahead = deque(partial(list, episodes) for episodes in ahead)
+        written = [[episode.model_dump() for episode in episodes] for episodes in ahead]
+        return {"unspent": self._unspent, "samplings": self._n_samplings, "ahead": written}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._unspent, self._n_samplings = state["unspent"], state["samplings"]
+        self._ahead = deque(partial(list, map(Episode.model_validate, episodes)) for episodes in state["ahead"])
+
     def _start(self, n_episodes: int, version: int) -> Pending:
         per_task, pool = self._settings.rollouts_per_task, self._pool
         n_tasks = min(n_episodes, self._unspent) // per_task
-        tasks = self._rng.sample(pool, n_tasks) if n_tasks <= len(pool) else self._rng.choices(pool, k=n_tasks)
-        self._unspent -= n_tasks * per_task
-        seed = self._run.seed(f"live {next(self._samplings)}")
+        seed = self._run.seed(f"live {self._n_samplings}")
+        rng = random.Random(seed)
+        tasks = rng.sample(pool, n_tasks) if n_tasks <= len(pool) else rng.choices(pool, k=n_tasks)
+        self._unspent, self._n_samplings = self._unspent - n_tasks * per_task, self._n_samplings + 1
         plays = [task for task in tasks for _ in range(per_task)]
         return self._sampler.start(plays, self._settings.temperature, seed, version)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from spa_rl.ppo import advantages, objectives
 from spa_rl.ppo.policy import Policy
-from spa_rl.training.batches import chunks, micro_batches, shuffled_batches
+from spa_rl.training.batches import chunks, micro_batches, plan_passes
 from spa_rl.training.optimiser import Optimiser
 from spa_rl.training.ranks import DEVICE
 
@@ -30,10 +31,11 @@ class Experience:
     """An episode, and the figures that stay fixed while a round trains on it."""
 
     episode: Episode
-    # Under the policy that sampled it, the one that the clip holds the update near, and the reference.
+    # Under the policy that sampled it, and the one that the clip holds the update near.
     sampler_logprobs: Tensor  # [reply tokens]
     old_logprobs: Tensor  # [reply tokens]
-    reference_logprobs: Tensor  # [reply tokens]
+    # None without a KL term.
+    reference_logprobs: Tensor | None
     advantages: Tensor  # [turns]
     returns: Tensor  # [turns]
 
@@ -44,50 +46,75 @@ class PpoTrainer:
         self._has_critic, self._by_turn = settings.advantage == "gae", settings.loss == "gspo"
         usual = _USUAL_CLIPS[settings.loss]
         self._clip = objectives.Clip(settings.clip or usual.low, settings.clip_high or settings.clip or usual.high)
-        self._kl_weight = settings.kl_weight
+        self.kl_weight = settings.kl_weight
         heads = [(policy.value_head, settings.value_learning_rate)] if self._has_critic else []
         self.optimiser = Optimiser(policy.language_model, settings, total_steps, heads)
 
-    def train_round(self, episodes: Sequence[Episode], live: bool = False) -> dict[str, float]:
+    def train_round(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> dict[str, float]:
         """Update on episodes that have step rewards. Returns the round's figures."""
-        settings, experiences = self._settings, self.assess(episodes, live)
-        batches = list(shuffled_batches(experiences, settings.batch_size, settings.passes, self._rng))
-        totals: Counter[str] = Counter()
-        for batch in batches:
-            parts = chunks(sorted(batch, key=lambda experience: experience.episode.n_tokens), settings.micro_batch_size)
-            totals.update(self.optimiser.step(parts, partial(self._figures, batch)))
-        figures = {name: total / len(batches) for name, total in totals.items()} | {"kl_weight": self._kl_weight}
-        if settings.kl_target:
-            self._kl_weight = objectives.adapted_kl_weight(self._kl_weight, figures["kl"], settings.kl_target)
+        settings, experiences = self._settings, self.assess(episodes, live, stale)
+        updates = []
+        for batch in self._batches(experiences):
+            passes = plan_passes([experience.episode for experience in batch], settings.micro_batch_tokens)
+            parts = [[batch[number] for number in numbers] for numbers in passes]
+            updates.append(self.optimiser.step(parts, partial(self._figures, batch)))
+        figures = {name: fmean(update[name] for update in updates) for name in updates[0] if name != "mismatch"}
         if live:
-            gaps = torch.cat([experience.old_logprobs - experience.sampler_logprobs for experience in experiences])
-            figures["mismatch"] = gaps.abs().mean().item()
+            # Only the first update sees the policy as the round found it.
+            figures["mismatch"] = updates[0]["mismatch"]
+        figures["kl_weight"] = self.kl_weight
+        if settings.kl_target:
+            self.kl_weight = objectives.adapted_kl_weight(self.kl_weight, figures["kl"], settings.kl_target)
         useful = {experience.episode.task_key for experience in experiences if experience.advantages.any()}
         return figures | {"groups_with_gradient": len(useful)}
 
-    def assess(self, episodes: Sequence[Episode], live: bool = False) -> list[Experience]:
-        parts = micro_batches(episodes, self._settings.micro_batch_size)
+    def assess(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> list[Experience]:
+        """It makes only the passes whose figures are needed and not on record."""
+        parts = micro_batches(episodes, self._settings.micro_batch_tokens)
         ordered = [episode for part in parts for episode in part]
-        token_counts = [episode.n_reply_tokens for episode in ordered]
+        recorded = [torch.tensor(episode.logprobs, device=DEVICE) if episode.logprobs else None for episode in ordered]
+        on_record = all(episode.logprobs for episode in ordered)
 
-        outputs = self.optimiser.read(lambda part: [output.cpu() for output in self._policy(part)], parts)
-        current, all_values = (torch.cat(column).to(DEVICE) for column in zip(*outputs, strict=True))
-        if not live and all(episode.policy_version == 0 and episode.logprobs for episode in ordered):
-            # The reference itself sampled these, so its figures are on record.
-            references = current.new_tensor([logprob for episode in ordered for logprob in episode.logprobs])
-        else:
-            references = torch.cat(self.optimiser.read(lambda part: self._policy.reference_logprobs(part).cpu(), parts))
-        values = [turns.tolist() for turns in all_values.split([len(episode.turns) for episode in ordered])]
+        def by_episode(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            return torch.cat(list(outputs)).to(DEVICE).split([episode.n_reply_tokens for episode in ordered])
+
+        # GSPO's clip is narrower than the rounding between a sampler and a trainer.
+        clip_to_current = self._by_turn or (live and (stale or not on_record))
+        current, values = recorded, [[0.0] * len(episode.turns) for episode in ordered]
+        if self._has_critic or clip_to_current:
+            outputs = self.optimiser.read(lambda part: [output.cpu() for output in self._policy(part)], parts)
+            current = list(by_episode([logprobs for logprobs, _ in outputs]))
+            every_value = torch.cat([turns for _, turns in outputs])
+            values = [turns.tolist() for turns in every_value.split([len(episode.turns) for episode in ordered])]
+
+        references: Sequence[Tensor | None] = [None] * len(ordered)
+        if on_record and not live and all(episode.policy_version == 0 for episode in ordered):
+            references = recorded  # The reference itself sampled these.
+        elif self.kl_weight or not (live or on_record):
+            references = by_episode(
+                self.optimiser.read(lambda part: self._policy.reference_logprobs(part).cpu(), parts)
+            )
 
         experiences = []
-        logprobs = current.split(token_counts), references.to(DEVICE).split(token_counts)
-        for episode, now, reference, *targets in zip(ordered, *logprobs, *self._targets(ordered, values), strict=True):
-            # With none on record: the reference sampled a stored episode, and the policy as it stands a live one.
-            sampler = now.new_tensor(episode.logprobs) if episode.logprobs else now if live else reference
-            # GSPO's clip is narrower than the rounding between a sampler and a trainer.
-            old = now if live or self._by_turn else sampler
-            experiences.append(Experience(episode, sampler, old, reference, *map(now.new_tensor, targets)))
+        columns = ordered, recorded, current, references, *self._targets(ordered, values)
+        for episode, sampler, now, reference, *targets in zip(*columns, strict=True):
+            if sampler is None:
+                # The reference sampled a stored episode, and the policy as it stands a live one.
+                sampler = now if live else reference
+            for turn, advantage in zip(episode.turns, targets[0], strict=True):
+                turn.advantage = advantage
+            old = now if clip_to_current else sampler
+            experiences.append(Experience(episode, sampler, old, reference, *map(sampler.new_tensor, targets)))
         return experiences
+
+    def _batches(self, experiences: Sequence[Experience]) -> Iterator[Sequence[Experience]]:
+        """A task's episodes stay together, so that their common start is computed once."""
+        groups = defaultdict(list)
+        for experience in sorted(experiences, key=lambda each: (str(each.episode.task_key), each.episode.rollout)):
+            groups[experience.episode.task_key].append(experience)
+        for _ in range(self._settings.passes):
+            shuffled = self._rng.sample(list(groups.values()), len(groups))
+            yield from chunks([experience for group in shuffled for experience in group], self._settings.batch_size)
 
     def _targets(
         self, episodes: Sequence[Episode], values: list[list[float]]
@@ -110,7 +137,8 @@ class PpoTrainer:
     def _figures(self, batch: Sequence[Experience], part: Sequence[Experience]) -> dict[str, Tensor]:
         """A micro-batch's share of the batch's means."""
         n_turns = sum(len(experience.returns) for experience in batch)
-        n_units = n_turns if self._by_turn else sum(len(experience.old_logprobs) for experience in batch)
+        n_tokens = sum(len(experience.old_logprobs) for experience in batch)
+        n_units = n_turns if self._by_turn else n_tokens
         reply_lengths = [len(turn.reply_ids) for experience in part for turn in experience.episode.turns]
 
         def joined(name: str) -> Tensor:
@@ -129,11 +157,13 @@ class PpoTrainer:
         )
         figures = {
             "policy_loss": (weights * losses).sum() / n_units,
-            "kl": in_units(objectives.kl_to_reference(logprobs, joined("reference_logprobs"))).sum() / n_units,
+            "mismatch": (logprobs.detach() - joined("sampler_logprobs")).abs().sum() / n_tokens,
             "ratio_error": (ratios.detach() - 1).abs().sum() / n_units,
             "clipped_share": (self._clip(ratios) != ratios).sum() / n_units,
         }
-        loss = figures["policy_loss"] + self._kl_weight * figures["kl"]
+        if part[0].reference_logprobs is not None:
+            figures["kl"] = in_units(objectives.kl_to_reference(logprobs, joined("reference_logprobs"))).sum() / n_units
+        loss = figures["policy_loss"] + self.kl_weight * figures.get("kl", 0)
         if self._has_critic:
             figures["value_loss"] = objectives.value_loss(values, joined("returns")).sum() / n_turns
         return figures | {"loss": loss + figures.get("value_loss", 0)}

@@ -6,10 +6,11 @@ learns to copy an option from a page into a reply depends on the seed.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +22,14 @@ from spa_rl.console import say, track
 from spa_rl.episode import Episode, read_episodes
 from spa_rl.pretrain.tokenizer import train_tokenizer
 from spa_rl.run import Run, Summary
-from spa_rl.training.batches import Batch, micro_batches, shuffled_batches
+from spa_rl.training.batches import micro_batches, shuffled_batches
+from spa_rl.training.checkpoints import train_in_steps
 from spa_rl.training.experts import build_prompt, tokenise_fitting
-from spa_rl.training.log import log_figures
+from spa_rl.training.heads import logprobs_of
+from spa_rl.training.log import read_log
 from spa_rl.training.models import prepare_for_training
 from spa_rl.training.optimiser import Optimiser
+from spa_rl.training.packing import Pack
 from spa_rl.training.ranks import DEVICE
 
 _DRILL_ROWS, _DRILL_LENGTH = 32, 32
@@ -44,15 +48,18 @@ def pretrain(run: Run, out: Path) -> Summary:
     model = Qwen3ForCausalLM(tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)).to(DEVICE)
     prepare_for_training(model, run.recipe.model)
     optimiser = Optimiser(model, settings, settings.copy_steps + settings.steps)
+
+    def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
+        if isinstance(batch, Tensor):
+            return optimiser.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
+        parts = micro_batches(batch, settings.micro_batch_tokens)
+        return optimiser.step(parts, partial(_loss, model, settings.page_weight, batch))
+
     rng = run.rng("copying")
-    for _ in track(range(settings.copy_steps), "learning to copy"):
-        rows = _repeating_rows(len(renderer.tokenizer), rng)
-        optimiser.step([rows], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
-    batches = shuffled_batches(episodes, settings.batch_size, settings.steps, run.rng("base"))
-    for step, batch in enumerate(track(islice(batches, settings.steps), "pre-training", settings.steps), 1):
-        parts = micro_batches(batch, settings.micro_batch_size)
-        loss = optimiser.step(parts, partial(_loss, model, settings.page_weight, batch))["loss"]
-        log_figures(out, step=step, loss=loss)
+    drills = (_repeating_rows(len(renderer.tokenizer), rng) for _ in range(settings.copy_steps))
+    text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, run.rng("base")), settings.steps)
+    batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
+    train_in_steps(optimiser, out, settings.checkpoint_minutes, batches, update)
 
     model.save_pretrained(out)
     renderer.save(out)
@@ -60,7 +67,7 @@ def pretrain(run: Run, out: Path) -> Summary:
         "parameters": model.num_parameters(),
         "episodes": len(episodes),
         "left_out_too_long": len(experts) - len(episodes),
-        "loss": loss,
+        "loss": read_log(out)[-1]["loss"],
         "skipped_steps": optimiser.skipped_steps,
     }
 
@@ -94,10 +101,10 @@ def _loss(
     """The part's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
     n_replies = sum(episode.n_reply_tokens for episode in whole)
     n_others = sum(episode.n_tokens for episode in whole) - n_replies
-    batch = Batch.of(part)
-    weights = torch.zeros(batch.token_ids.shape, device=DEVICE)
-    for row, episode in enumerate(part):
-        weights[row, 1 : episode.n_tokens] = page_weight / n_others
-    weights = weights.flatten().index_fill(0, batch.reply_tokens, 1 / n_replies)
-    positions = weights.nonzero().squeeze(1)
-    return {"loss": -(batch.logprobs(model, batch.hidden_states(model), positions) * weights[positions]).sum()}
+    rows, weights = [episode.token_ids for episode in part], []
+    for episode in part:
+        replies = {position for span in episode.reply_spans for position in span}
+        weights += [1 / n_replies if at in replies else page_weight / n_others for at in range(1, episode.n_tokens)]
+    hidden = Pack(rows, [range(len(row) - 1) for row in rows]).hidden_states(model)
+    logprobs = logprobs_of(model, hidden, torch.tensor([token for row in rows for token in row[1:]], device=DEVICE))
+    return {"loss": -logprobs @ logprobs.new_tensor(weights)}

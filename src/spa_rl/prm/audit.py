@@ -30,7 +30,7 @@ def audit_estimator(run: Run, out: Path) -> Summary:
     held_out = set(read_json(run.path("prm") / VALIDATION_TASKS_FILE))
     episodes = [episode for episode in explored_episodes(run) if episode.task in held_out]
     estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
-    add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "auditing")
+    add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "auditing")
     credits = {
         kind: [credit_of_turns(episode, kind) for episode in episodes] for kind in ("progress", "uniform", "outcome")
     }

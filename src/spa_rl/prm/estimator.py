@@ -11,8 +11,10 @@ from torch import Tensor
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from spa_rl.errors import UserError
-from spa_rl.training.batches import Batch, apply_head, micro_batches
+from spa_rl.training.batches import micro_batches
+from spa_rl.training.heads import apply_head
 from spa_rl.training.models import load_model
+from spa_rl.training.packing import Pack
 
 if TYPE_CHECKING:
     from spa_rl.config import PrmSettings
@@ -39,8 +41,9 @@ def load_estimator(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
 
 def progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
     """For each episode, what each of its turns added to the final reward."""
-    batch = Batch.of(episodes)
-    return apply_head(model.score, batch.hidden_states(model)[batch.reply_ends])[:, 0].split(batch.turns_per_episode)
+    reply_ends = [[span.stop - 1 for span in episode.reply_spans] for episode in episodes]
+    hidden = Pack([episode.token_ids for episode in episodes], reply_ends).hidden_states(model)
+    return apply_head(model.score, hidden)[:, 0].split([len(ends) for ends in reply_ends])
 
 
 def predictions(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
@@ -60,6 +63,6 @@ def train_step(
     model: PreTrainedModel, optimiser: Optimiser, batch: Sequence[Episode], settings: PrmSettings
 ) -> dict[str, float]:
     return optimiser.step(
-        micro_batches(batch, settings.micro_batch_size),
+        micro_batches(batch, settings.micro_batch_tokens),
         lambda part: {"loss": squared_error(model, part, settings.prefix_weight) / len(batch)},
     )

@@ -1,6 +1,8 @@
 """Step rewards for live episodes. The estimator can go on learning from them, so that it follows the policy."""
 
+import random
 from collections.abc import Sequence
+from pathlib import Path
 
 from peft import get_peft_model
 
@@ -16,8 +18,8 @@ from spa_rl.training.optimiser import Optimiser
 
 
 class LiveRewards:
-    def __init__(self, run: Run) -> None:
-        self._recipe, self._rng = run.recipe, run.rng("live estimator")
+    def __init__(self, run: Run, rng: random.Random) -> None:
+        self._recipe, self._rng = run.recipe, rng
         self._estimator = self._optimiser = None
         if run.recipe.rewards.credit != "progress":
             return
@@ -34,7 +36,7 @@ class LiveRewards:
         """The estimator scores them before it learns from them, so its error here is on unseen episodes."""
         settings, figures = self._recipe.prm, {}
         if self._estimator:
-            add_progress(self._estimator, episodes, settings.micro_batch_size)
+            add_progress(self._estimator, episodes, settings.micro_batch_tokens)
             predicted = [sum(turn.progress or 0.0 for turn in episode.turns) for episode in episodes]
             errors = regression_errors(predicted, [episode.outcome or 0.0 for episode in episodes])
             figures = {"estimator_r2": errors["r2"], "estimator_mae": errors["mae"]}
@@ -43,3 +45,11 @@ class LiveRewards:
                 train_step(self._estimator, self._optimiser, batch, settings)
         add_rewards(episodes, self._recipe.rewards)
         return figures
+
+    def save(self, folder: Path) -> None:
+        if self._optimiser:
+            self._optimiser.save(folder)
+
+    def load(self, folder: Path) -> None:
+        if self._optimiser:
+            self._optimiser.load(folder)

@@ -19,10 +19,10 @@ from spa_rl.training.models import compute_dtype
 
 @torch.no_grad()
 def add_progress(
-    estimator: PreTrainedModel, episodes: Sequence[Episode], micro_batch_size: int, label: str | None = None
+    estimator: PreTrainedModel, episodes: Sequence[Episode], micro_batch_tokens: int, label: str | None = None
 ) -> None:
     """Fill in each turn's `progress`, on every rank."""
-    parts = micro_batches(episodes, micro_batch_size)
+    parts = micro_batches(episodes, micro_batch_tokens)
     results = ranks.share_out(lambda part: [turns.tolist() for turns in progress(estimator, part)], parts, label)
     for part, estimates in zip(parts, results, strict=True):
         for episode, turn_progress in zip(part, estimates, strict=True):
@@ -35,7 +35,7 @@ def reward_exploration(run: Run, out: Path) -> Summary:
     episodes = sample_for_ppo(explored, run.recipe.rewards)
     if run.recipe.rewards.credit == "progress":
         estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
-        add_progress(estimator, episodes, run.recipe.prm.micro_batch_size, "scoring")
+        add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "scoring")
     add_rewards(episodes, run.recipe.rewards)
     ranks.on_main(lambda: write_episodes(out, episodes))
     return {

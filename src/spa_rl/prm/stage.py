@@ -1,6 +1,7 @@
 """Train the estimator, so that an episode's turn values sum to its final reward."""
 
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,8 @@ from spa_rl.prm.estimator import new_estimator, predictions, train_step
 from spa_rl.prm.validation import regression_errors, split_by_task
 from spa_rl.run import Run, Summary
 from spa_rl.training.batches import count_batches, micro_batches, shuffled_batches
+from spa_rl.training.checkpoints import train_in_steps
 from spa_rl.training.experts import load_renderer
-from spa_rl.training.log import log_figures
 from spa_rl.training.merging import folded
 from spa_rl.training.models import compute_dtype, lora_config, prepare_for_training, save_through_ram
 from spa_rl.training.optimiser import Optimiser
@@ -39,7 +40,7 @@ def fit_estimator(
     set_seed(run.seed("prm"))
     # bf16 rounds a small update away. DeepSpeed keeps an fp32 copy for that; without it, the model must be one.
     exact = settings.lora is None and not settings.zero_stage
-    model = new_estimator(run.path("sft_merged"), torch.float32 if exact else compute_dtype(run.recipe.model))
+    model = new_estimator(run.baseline_model, torch.float32 if exact else compute_dtype(run.recipe.model))
     prepare_for_training(model, run.recipe.model)
     # peft puts the adapter into `model` itself, and freezes the rest.
     adapted = settings.lora and get_peft_model(model, lora_config(settings.lora))
@@ -48,10 +49,10 @@ def fit_estimator(
     steps = count_batches(len(training), settings.batch_size, settings.epochs)
     optimiser = Optimiser(model, settings, steps)
     batches = shuffled_batches(training, settings.batch_size, settings.epochs, rng)
-    for step, batch in enumerate(track(batches, "estimator", steps), 1):
-        log_figures(out, step=step, **train_step(model, optimiser, batch, settings))
+    update = partial(train_step, model, optimiser, settings=settings)
+    train_in_steps(optimiser, out, settings.checkpoint_minutes, track(batches, "estimator", steps), update)
 
-    parts = micro_batches(validation, settings.micro_batch_size)
+    parts = micro_batches(validation, settings.micro_batch_tokens)
     predicted = optimiser.read(lambda part: predictions(model, part).tolist(), parts, "validating")
     errors = regression_errors(
         np.concatenate(predicted).tolist(), [episode.outcome or 0.0 for part in parts for episode in part]
@@ -62,6 +63,6 @@ def fit_estimator(
     with whole_weights(model.parameters()):
         if world.IS_MAIN:
             save_through_ram(folded(adapted) if adapted else model, out)
-            load_renderer(run, run.path("sft_merged")).save(out)
+            load_renderer(run, run.baseline_model).save(out)
             write_json(out / VALIDATION_TASKS_FILE, list(dict.fromkeys(episode.task for episode in validation)))
     return {"training_episodes": len(training), "validation_episodes": len(validation), **errors, **optimiser.summary}

@@ -90,5 +90,5 @@ class Study:
 
 
 def _tag(recipe: Recipe, prefixes: tuple[str, ...]) -> str:
-    settings = {key: value for key, value in recipe.flat().items() if key.startswith(prefixes)}
+    settings = {key: value for key, value in recipe.shaping().items() if key.startswith(prefixes)}
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from spa_rl.console import say
+from spa_rl.folders import locked
 from spa_rl.pipeline import run_stages, stage_summary
 from spa_rl.run import Run
 from spa_rl.stages import plan
@@ -18,6 +19,11 @@ _TRAINING, _TESTING = ("rewards", "ppo"), ("merged", "eval")
 
 def run_study(study: Study, jobs: int, tune_only: bool) -> str:
     """Returns the table. Finished stages are never redone, so running it again resumes."""
+    with locked(study.folder):
+        return _run_study(study, jobs, tune_only)
+
+
+def _run_study(study: Study, jobs: int, tune_only: bool) -> str:
     design = study.design
     trials = {
         name: [study.run_of(name, candidate, design.tuning_seed) for candidate in variant.candidates]

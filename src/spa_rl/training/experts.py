@@ -61,6 +61,8 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
 
 def tokenise_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
     """The episodes that fit the context, whole. The others are left out with a warning, never cut."""
+    if empty := [episode.task for episode in episodes if not episode.turns]:
+        raise UserError(f"The record for task {empty[0]} has no token to train on. Remove it.")
     tokenised = [renderer.tokenise(episode) for episode in track(episodes, "tokenising")]
     fitting = [episode for episode in tokenised if episode.n_tokens <= max_context]
     if len(fitting) < len(tokenised):

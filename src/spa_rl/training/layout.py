@@ -1,7 +1,7 @@
 """How each stage uses the devices: as ranks, as vLLM servers, or some of each."""
 
 from spa_rl import world
-from spa_rl.config import Recipe, ShardedSettings, nearest_multiples
+from spa_rl.config import Recipe, ShardedSettings
 from spa_rl.errors import UserError
 
 TRAINERS = ("sft", "prm", "ppo")
@@ -42,11 +42,4 @@ def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> Non
     if stage == "ppo" and settings.zero_stage == 3 and recipe.rollout.engine == "local":
         raise UserError(
             "The local engine cannot sample from split weights. Set ppo.zero_stage=2, or rollout.engine=vllm."
-        )
-    n_ranks = n_ranks or max(count_ranks(recipe, stage), 1)
-    if settings.batch_size % (settings.micro_batch_size * n_ranks):
-        raise UserError(
-            f"{stage}.batch_size ({settings.batch_size}) must be a multiple of {stage}.micro_batch_size "
-            f"({settings.micro_batch_size}) times the {n_ranks} ranks. "
-            f"Set it to {nearest_multiples(settings.batch_size, settings.micro_batch_size * n_ranks)}."
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from transformers import PreTrainedModel, get_scheduler
 
 from spa_rl import world
 from spa_rl.console import warn
+from spa_rl.errors import UserError
 from spa_rl.training import ranks, sharding
 from spa_rl.training.streamed_adam import StreamedAdamW
 
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
+
+_STEPS_FILE = "steps.json"
 
 
 class Optimiser:
@@ -70,6 +75,18 @@ class Optimiser:
         by_rank = ranks.gather(own)
         return {name: sum(figures[name] for figures in by_rank) for name in own}
 
+    def save(self, folder: Path) -> None:
+        """The weights that train, Adam's state and the place in the schedule. Every rank calls it."""
+        for number, weights in enumerate((self._main, *self._heads)):
+            weights.save(folder / f"weights-{number}")
+        if world.IS_MAIN:
+            (folder / _STEPS_FILE).write_text(json.dumps([self.steps, self.skipped_steps]))
+
+    def load(self, folder: Path) -> None:
+        for number, weights in enumerate((self._main, *self._heads)):
+            weights.load(folder / f"weights-{number}")
+        self.steps, self.skipped_steps = json.loads((folder / _STEPS_FILE).read_bytes())
+
     @torch.no_grad()
     def read(self, work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
         """`work` of each part, where it uses the model but does not train it."""
@@ -112,6 +129,18 @@ class _Plain:
         self.adam.zero_grad()
         return finite
 
+    def save(self, path: Path) -> None:
+        if world.IS_MAIN:
+            path.parent.mkdir(exist_ok=True)
+            torch.save(([weight.detach() for weight in self._parameters], self.adam.state_dict()), path)
+
+    @torch.no_grad()
+    def load(self, path: Path) -> None:
+        weights, state = torch.load(path, map_location="cpu", weights_only=True)
+        for parameter, weight in zip(self._parameters, weights, strict=True):
+            parameter.copy_(weight)
+        self.adam.load_state_dict(state)
+
 
 class _Sharded:
     def __init__(self, model: PreTrainedModel, settings: Any) -> None:
@@ -134,6 +163,13 @@ class _Sharded:
     def update(self) -> bool:
         self.engine.step()
         return bool(self.engine.was_step_applied())
+
+    def save(self, path: Path) -> None:
+        self.engine.save_checkpoint(str(path), "zero", exclude_frozen_parameters=True)
+
+    def load(self, path: Path) -> None:
+        if self.engine.load_checkpoint(str(path), "zero", load_module_strict=False)[0] is None:
+            raise UserError(f"DeepSpeed cannot read {path}. Every machine must see the run's folder.")
 
 
 def trainable(module: Module) -> list[torch.nn.Parameter]:

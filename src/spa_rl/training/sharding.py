@@ -47,8 +47,9 @@ def deepspeed_config(settings: ShardedSettings, dtype: torch.dtype) -> dict[str,
         # torch rounds each pinned buffer up to a power of two, which an 8B model cannot afford.
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     return {
-        "train_micro_batch_size_per_gpu": settings.micro_batch_size,
-        "gradient_accumulation_steps": settings.batch_size // (settings.micro_batch_size * world.SIZE),
+        # The trainers mark each update's last pass themselves.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
         "gradient_clipping": settings.max_grad_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": zero,

@@ -27,6 +27,13 @@ class StreamedAdamW(torch.optim.Optimizer):
                 if weights.grad is not None:
                     self._update(weights, group)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch gives the moments their weights' device and precision."""
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            state["exp_avg"] = state["exp_avg"].to(DEVICE, self._first_moment_dtype)
+            state["exp_avg_sq"] = state["exp_avg_sq"].to(DEVICE)
+
     def _update(self, weights: torch.Tensor, group: dict[str, Any]) -> None:
         state = self.state[weights]
         if not state:

@@ -27,6 +27,8 @@ class _Answer(BaseModel):
 
 
 class RemoteShop:
+    remote = True
+
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
         token = os.environ.get(TOKEN_VARIABLE)

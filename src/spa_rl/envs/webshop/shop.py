@@ -44,6 +44,8 @@ class Manifest(BaseModel):
 
 
 class Shop:
+    remote = False
+
     def __init__(self, folder: Path, lucene_index: Path | None = None) -> None:
         self._arguments = folder, lucene_index
         self.manifest = manifest = _read_manifest(folder)

@@ -35,6 +35,7 @@ class Visit(Protocol):
 
 class Storefront(Protocol):
     about: About
+    remote: bool
 
     def visit(self, task: int) -> Visit: ...
 

@@ -63,7 +63,7 @@ class WebShopTasks:
     stock_phrases = _STOCK_PHRASES
 
     def __init__(self, shop: Storefront, style: Style = _PLAIN) -> None:
-        self._shop, self._style = shop, style
+        self._shop, self._style, self.waits = shop, style, shop.remote
         self.identity = shop.about.model_dump(include={"shop", "tagger", "search"}) | {"observation": style.name}
 
     def __len__(self) -> int:

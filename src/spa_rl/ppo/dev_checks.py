@@ -1,0 +1,44 @@
+"""Playing the dev tasks during training, and keeping the policy that does best on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from spa_rl.console import say, warn
+from spa_rl.exploration.sampler import Sampler
+from spa_rl.ppo.rounds import require_playable
+from spa_rl.run import Run, Summary
+from spa_rl.training import ranks
+
+
+@dataclass
+class DevChecks:
+    """Where there is no sampler, they do nothing."""
+
+    run: Run
+    sampler: Sampler | None
+    keep_policy: Callable[[], None]
+    scores: dict[int, float] = field(default_factory=dict)
+
+    def check(self, number: int, gradient_share: float | None = None) -> Summary:
+        if self.sampler is None:
+            return {}
+        run = self.run
+        tasks = ranks.on_main(lambda: run.dev_tasks)
+        episodes = self.sampler.play(tasks, run.recipe.eval.temperature, run.seed("dev"), number)
+        require_playable(episodes)
+        outcomes = [episode.outcome for episode in episodes if episode.outcome is not None]
+        self.scores[number] = score = fmean(outcomes)
+        groups = "" if gradient_share is None else f", and {gradient_share:.0%} of groups gave a gradient"
+        say(f"  round {number}: dev score {score:.3f}{groups}")
+        if score == max(self.scores.values()):
+            self.keep_policy()
+        return {"dev_score": score, "dev_success": fmean(outcome == 1 for outcome in outcomes)}
+
+    def conclude(self) -> Summary:
+        if not self.scores:
+            return {}
+        best = max(reversed(self.scores), key=self.scores.__getitem__)
+        if best == 0:
+            warn("Every PPO checkpoint did worse on dev than the baseline, so the final model is the baseline.")
+        return {"best_round": best, "dev_score_before": self.scores[0], "dev_score": self.scores[best]}

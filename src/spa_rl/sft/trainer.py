@@ -1,0 +1,87 @@
+"""trl's trainer on packed episodes, with the loss on replies alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Sampler
+from trl import SFTTrainer
+
+from spa_rl import world
+from spa_rl.episode import Episode
+from spa_rl.training import ranks
+from spa_rl.training.batches import micro_batches
+from spa_rl.training.packing import Pack
+
+
+class PackedTrainer(SFTTrainer):
+    """To trl, an update is one step. Every rank gets all its episodes, and makes its own share of the passes."""
+
+    def __init__(self, episodes: Sequence[Episode], batch_size: int, pass_tokens: int, **options: Any) -> None:
+        super().__init__(train_dataset=Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]}), **options)
+        self._episodes, self._update_size, self._pass_tokens = episodes, batch_size, pass_tokens
+        self.loss_is_scaled_for_ga = True
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return _Updates(self._episodes, self._update_size, seed)
+
+    def get_resumed_dataloader(self, updates: "_Updates", n_done: int) -> "_Updates":
+        return _Updates(self._episodes, self._update_size, updates.order.seed, n_done)
+
+    def save_state_in(self, folder: Path) -> None:
+        """A checkpoint of trl's own, which `train` resumes from, as the one folder inside `folder`."""
+        usual = self.args.output_dir, self.args.save_only_model
+        self.args.output_dir, self.args.save_only_model = str(folder), False
+        try:
+            self._save_checkpoint(self.model, None)
+        finally:
+            self.args.output_dir, self.args.save_only_model = usual
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        n_tokens = sum(episode.n_reply_tokens for episode in inputs["episodes"])
+        dealt, losses = ranks.deal(micro_batches(inputs["episodes"], self._pass_tokens)), []
+        for number, (part, counts) in enumerate(dealt, 1):
+            last = number == len(dealt)
+            self.accelerator.gradient_state._set_sync_gradients(last)
+            with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+                # Ranks average their gradients, and we want the sum.
+                share = {"episodes": part, "weight": world.SIZE * counts / n_tokens}
+                losses.append(super().training_step(model, share))
+        return torch.stack(losses).sum()
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        pack, targets = Pack.predicting_replies(inputs["episodes"])
+        return -pack.logprobs(model, self.model, targets).sum() * inputs["weight"]
+
+
+class _Shuffle(Sampler[int]):
+    """An epoch's order depends on the seed and the epoch alone, so a run can resume in it."""
+
+    def __init__(self, length: int, seed: int, start: int) -> None:
+        self._length, self.seed, self._start, self.epoch = length, seed, start, 0
+
+    def __len__(self) -> int:
+        return self._length - self._start
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        return iter(torch.randperm(self._length, generator=generator).tolist()[self._start :])
+
+
+class _Updates(DataLoader[Any]):
+    def __init__(self, episodes: Any, size: int, seed: int, n_done: int = 0) -> None:
+        self.order = _Shuffle(len(episodes), seed, n_done * size)
+        super().__init__(
+            episodes,
+            batch_sampler=BatchSampler(self.order, size, drop_last=False),
+            collate_fn=lambda batch: {"episodes": batch},
+            generator=torch.Generator(),  # Or starting an epoch would draw from dropout's stream.
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        self.order.epoch = epoch
