@@ -65,10 +65,12 @@ def settings_of(stage: str) -> Plain:
 
 def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
     turn, reply = tokens // TURNS, int(tokens // TURNS * REPLY_SHARE)
+    spans = [range(end - reply, end) for end in range(turn, tokens + 1, turn)]
     return [
         Plain(
             token_ids=random.Random(number).choices(range(config.vocab_size), k=tokens),
-            reply_spans=[range(end - reply, end) for end in range(turn, tokens + 1, turn)],
+            reply_spans=spans,
+            trained_spans=spans,
             turns=[Plain(reply_ids=[0] * reply)] * TURNS,
             n_tokens=tokens,
             n_reply_tokens=reply * TURNS,

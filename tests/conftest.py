@@ -9,14 +9,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from spa_rl.cli import main
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE
-from spa_rl.formats.experts import read_experts
+from spa_rl.formats.experts import DEMONSTRATIONS_FILE, read_experts
 
 
 @pytest.fixture(scope="session")
@@ -156,3 +156,17 @@ def step(tmp_path, monkeypatch, capsys):
         return printed
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shopper(tmp_path_factory):
+    """A finished run of a model that really buys, and a function that trains it anew under other settings."""
+    recipe, folder = str(Path(__file__).with_name("shopper.toml")), tmp_path_factory.mktemp("shopper")
+    main(["run", recipe, "--out", str(folder)])
+
+    def train(*overrides):
+        copy = shutil.copytree(folder, tmp_path_factory.mktemp("variant") / "run")
+        main(["ppo", recipe, "--out", str(copy), "--overwrite", *overrides])
+        return copy
+
+    return SimpleNamespace(recipe=recipe, folder=folder, train=train)

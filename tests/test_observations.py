@@ -7,10 +7,18 @@ from helpers import load
 import spa_rl.envs  # noqa: F401
 from spa_rl.envs.webshop.pages import Style
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.episode import Episode
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
+from spa_rl.formats.manual import messages_of
 
-STYLES = [Style("text_rich"), Style("text", list_actions=True), Style("text_rich", list_actions=True)]
+STYLES = [
+    Style("compact"),
+    Style("compact", list_actions=True),
+    Style("text_rich"),
+    Style("text", list_actions=True),
+    Style("text_rich", list_actions=True),
+]
 
 
 def test_rich_pages_mark_buttons_and_what_was_clicked(shop, shop_folder):
@@ -56,3 +64,18 @@ def test_an_expert_page_that_this_shop_does_not_show_is_named(shop, shop_folder,
     (tmp_path / "experts.json").write_text(json.dumps(records))
     with pytest.raises(UserError, match=r"record 2: it cannot be shown as text_rich, because its page 2"):
         list(read_experts(tmp_path / "experts.json", WebShopTasks(shop, Style("text_rich")).read_dialogue))
+
+
+def test_compact_pages_repeat_neither_the_instruction_nor_an_unchanged_page(shop, shop_folder):
+    env, goal = gymnasium.make("spa_rl/WebShop-v0", shop=shop_folder, observation="compact"), shop.goal(0)
+    assert goal.instruction in env.reset(options={"task": 0})[0]
+    actions = [f"search[{shop.product(goal.asin).title}]", f"click[{goal.asin}]", f"click[{goal.options['color']}]"]
+    results, item, chosen, start = (env.step(action)[0] for action in [*actions, "click[back to search]"])
+    assert results.startswith("Back to Search [SEP] Page 1") and item.startswith("Back to Search [SEP] < Prev")
+    assert (chosen, start) == ("The same page.", "WebShop [SEP] Search")
+
+
+def test_compact_records_come_back_whole_in_another_mode(shop, experts):
+    for expert in experts[:30]:
+        compact = WebShopTasks(shop, Style("compact")).read_dialogue(messages_of([], expert))
+        assert WebShopTasks(shop).read_dialogue(messages_of([], Episode(task=0, turns=compact))) == expert.turns

@@ -9,7 +9,9 @@ from spa_rl.config import load_recipe
 from spa_rl.episode import read_episodes, write_episodes
 from spa_rl.exploration.rollouts import Player
 
-STAGES = "shop experts base sft sft_merged eval_baseline explore prm audit rewards ppo merged eval".split()
+STAGES = (
+    "shop experts base sft sft_merged eval_baseline explore prm audit rewards ppo merged eval credit reference".split()
+)
 
 
 def stage_ids(folder):
@@ -18,11 +20,12 @@ def stage_ids(folder):
 
 def test_smoke_runs_every_stage_and_closes_with_the_comparison(smoke_run):
     folder, printed = smoke_run
-    assert {path.name for path in folder.iterdir()} == {*STAGES, "recipe.toml", "comparison.json"}
+    assert {path.name for path in folder.iterdir()} == {*STAGES, "recipe.toml", "comparison.json", "report.html"}
     assert load_recipe(str(folder / "recipe.toml")) == load_recipe("smoke")
     before, after = (load(folder / stage / "metrics.json") for stage in ("eval_baseline", "eval"))
     assert load(folder / "comparison.json")["delta"] == pytest.approx(after["avg_reward"] - before["avg_reward"])
     assert before["n_tasks"] == 8 and before["avg_task_duration_sec"] > 0
+    assert "from PPO" in (folder / "merged" / "README.md").read_text()
     assert "Baseline (SFT)" in printed and "paired 95% interval" in printed
     assert [line["source"] for line in ppo_log(folder) if "source" in line] == ["stored", "stored", "live", "live"]
 
@@ -70,10 +73,11 @@ def test_a_finished_run_is_not_redone(copied_run):
 
 def test_a_changed_setting_is_refused_or_redoes_only_what_depends_on_it(copied_run, refused):
     before, arguments = stage_ids(copied_run), ["run", "smoke", "--out", str(copied_run), "prm.lora.rank=2"]
-    assert "prm.lora.rank" in refused(*arguments)
+    message = refused(*arguments)
+    assert "prm.lora.rank" in message and "redo prm, audit, rewards, ppo, merged, eval, credit." in message
     assert stage_ids(copied_run) == before
     main([*arguments, "--overwrite"])
-    assert [stage for stage, new in stage_ids(copied_run).items() if new != before[stage]] == STAGES[7:]
+    assert [stage for stage, new in stage_ids(copied_run).items() if new != before[stage]] == STAGES[7:-1]
 
 
 @pytest.mark.parametrize("weights", ["prm.lora=", "prm.lora.rank=4"], ids=["all", "lora"])

@@ -6,7 +6,10 @@ then built by appending alone, and a turn is trained in the very context that it
 """
 
 import json
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 from tokenizers import Tokenizer
@@ -23,8 +26,15 @@ _FIRST_PAGE, _REPLY, _NEXT_PAGE = "\ue000first\ue000", "\ue000reply\ue000", "\ue
 class Prompt(BaseModel):
     """What precedes the first page. It is saved with the model, so evaluation cannot drift."""
 
+    version: Literal[1] = 1
     preamble: list[Message]
     thinking: bool = False
+
+    def followed_by(self, messages: Sequence[Message]) -> list[Message]:
+        """A task's own system message takes the place of ours."""
+        own_system = [message for message in messages if message.role == "system"]
+        system = own_system or [message for message in self.preamble if message.role == "system"]
+        return system + [message for message in (*self.preamble, *messages) if message.role != "system"]
 
     @classmethod
     def saved_in(cls, folder: Path) -> "Prompt | None":
@@ -40,13 +50,12 @@ class Renderer:
         self.prompt = prompt
         self._plain = _without_added_tokens(tokenizer)
 
+        self._around_first = lru_cache(1024)(self._markup_around_first)
         first = Message(role="user", content=_FIRST_PAGE)
-        before_first, after_first = self._render(first).split(_FIRST_PAGE)
         two_turns = self._render(
             first, Message(role="assistant", content=_REPLY), Message(role="user", content=_NEXT_PAGE)
         )
         before_next, after_next = two_turns.split(_REPLY)[1].split(_NEXT_PAGE)
-        self._around_first = self._encode_markup(before_first), self._encode_markup(after_first)
         self.end_id, *between = self._encode_markup(before_next)
         self._around_next = between, self._encode_markup(after_next)
         if self.end_id not in tokenizer.added_tokens_decoder:
@@ -66,9 +75,9 @@ class Renderer:
         self.tokenizer.save_pretrained(folder)
         write_json(folder / _PROMPT_FILE, self.prompt.model_dump())
 
-    def context_ids(self, earlier: list[Turn], observation: str) -> list[int]:
+    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]:
         """The tokens to append after the earlier turns, up to where the next reply starts."""
-        before, after = self._around_next if earlier else self._around_first
+        before, after = self._around_next if earlier else self._around_first(*preamble)
         unclosed = earlier and earlier[-1].reply_ids[-1] != self.end_id
         page = self._plain.encode(observation, add_special_tokens=False).ids
         return ([self.end_id] if unclosed else []) + before + page + after
@@ -81,7 +90,7 @@ class Renderer:
         sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []
         for turn in written.turns:
-            ids: dict[str, list[int]] = {"context_ids": self.context_ids(turns, turn.observation)}
+            ids: dict[str, list[int]] = {"context_ids": self.context_ids(turns, turn.observation, written.preamble)}
             if not sampled:
                 reply = self.tokenizer.encode(turn.reply, add_special_tokens=False, split_special_tokens=True)
                 ids |= {"reply_ids": [*reply, self.end_id], "logprobs": []}
@@ -91,10 +100,14 @@ class Renderer:
     def _spells(self, ids: list[int], reply: str) -> bool:
         return bool(ids) and self.reply_text(ids).strip() == reply.strip()
 
+    def _markup_around_first(self, *preamble: Message) -> tuple[list[int], list[int]]:
+        before, after = self._render(*preamble, Message(role="user", content=_FIRST_PAGE)).split(_FIRST_PAGE)
+        return self._encode_markup(before), self._encode_markup(after)
+
     def _render(self, *messages: Message) -> str:
         return str(
             self.tokenizer.apply_chat_template(
-                [message.model_dump() for message in (*self.prompt.preamble, *messages)],
+                [message.model_dump() for message in self.prompt.followed_by(messages)],
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=self.prompt.thinking,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic import NonNegativeFloat as Amount
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
@@ -22,6 +22,7 @@ _HARMLESS = (".micro_batch_tokens", ".checkpoint_minutes", "rollout.batch_size",
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Section(BaseModel):
@@ -71,7 +72,7 @@ class ShopSettings(Section):
     products: Size = 240
     seed: int = 0
     lucene_index: Path | None = None
-    observation: Literal["text", "text_rich"] = "text"
+    observation: Literal["text", "text_rich", "compact"] = "text"
     list_actions: bool = False
     protocol: Literal["original", "1k", "id-lists"] | None = None
     test_tasks: Size = 500
@@ -97,6 +98,27 @@ class ShopSettings(Section):
                 f"the {self.protocol} protocol has its own test tasks. Unset it with shop.protocol=, "
                 "or play fewer of them with eval.tasks"
             )
+        return self
+
+
+class TaskSettings(Section):
+    train: Annotated[list[Path], _OneOrMore] = []
+    test: Annotated[list[Path], _OneOrMore] = []
+    environment: str | None = None
+    test_tasks: Size = 500
+    dev_tasks: Size = 200
+    rewards: Annotated[list[Annotated[str, Field(pattern=r".=.")]], _OneOrMore] = []
+    format_reward: Annotated[float, Field(lt=1)] = 0.0
+    sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
+    code_seconds: Positive = 10.0
+    code_memory_mb: Annotated[int, Field(ge=64)] = 1024
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.environment and (self.train or self.test):
+            raise ValueError("give either an environment, or train and test files")
+        if bool(self.train) != bool(self.test):
+            raise ValueError("task files need both train and test")
         return self
 
 
@@ -267,17 +289,27 @@ class GuardSettings(Section):
 
 class EvalSettings(Section):
     tasks: Size | None = None
+    rollouts: Size = 1
     temperature: Amount = 0.0
+
+    @model_validator(mode="after")
+    def _rollouts_differ(self) -> Self:
+        if self.rollouts > 1 and not self.temperature:
+            raise ValueError("several rollouts need a temperature above 0, or they would all be the same")
+        return self
 
 
 class Recipe(Section):
     """`docs/recipes.md` explains every key."""
 
     seed: Count = 0
+    skip_bad_records: bool = False
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], _OneOrMore] = []
     model: ModelSettings = ModelSettings()
     hardware: HardwareSettings = HardwareSettings()
     prompt: PromptSettings = PromptSettings()
     shop: ShopSettings = ShopSettings()
+    tasks: TaskSettings = TaskSettings()
     rollout: RolloutSettings = RolloutSettings()
     vllm: VllmSettings = VllmSettings()
     pretrain: PretrainSettings = PretrainSettings()
@@ -296,6 +328,15 @@ class Recipe(Section):
                 "ppo.staleness needs the sampler's probabilities, which vLLM gives only at ppo.temperature=1"
             )
         return self
+
+    @property
+    def uses_shop(self) -> bool:
+        return not (self.tasks.environment or self.tasks.train)
+
+    @property
+    def uses_sft(self) -> bool:
+        """Other tasks than the shop's may come with no expert data. The named model is then the baseline."""
+        return self.uses_shop or bool(self.sft.data) or not self.model.name
 
     @property
     def needs_exploration(self) -> bool:

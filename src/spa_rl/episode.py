@@ -1,19 +1,20 @@
 """Turn and Episode: the one record that every stage reads and writes."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from spa_rl.files import stream_records, write_records
-
-EPISODES_FILE = "episodes.jsonl"
+from spa_rl.files import checked, write_records
+from spa_rl.records import EPISODES_FILE, read_records
 
 Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
 
 
-class Message(BaseModel):
+class Message(BaseModel, frozen=True):
     role: Literal["system", "user", "assistant"]
     content: str
 
@@ -48,6 +49,8 @@ class Turn(BaseModel):
     # Empty where the sampler gave none that hold at its temperature. PPO then works them out.
     logprobs: list[float] = []
     cut_off: bool = False
+    # False for an expert's reply that is only context.
+    trained: bool = True
     # From showing the observation to the environment's answer.
     seconds: float = 0.0
     grounding: Grounding | None = None
@@ -60,12 +63,18 @@ class Episode(BaseModel):
     version: Literal[1] = 1
     task: int | None
     rollout: int = 0
+    # Which data set the task is from, where a run mixes several.
+    source: str | None = None
+    # The task's own messages before the first observation. They follow the recipe's.
+    preamble: list[Message] = []
     turns: list[Turn] = []
     # What the last reply led to. No turn answers it.
     last_observation: str | None = None
     ending: Ending = "finished"
     # The environment's final reward. None for a harness error, and for an expert record.
     outcome: float | None = None
+    # Why a finished episode earned less than it could, in the environment's words.
+    shortfalls: list[str] = []
     error: str | None = None
     temperature: float = 0.0
     # PPO rounds that the sampling policy had trained for. 0 is the SFT model.
@@ -92,6 +101,10 @@ class Episode(BaseModel):
         return spans
 
     @property
+    def trained_spans(self) -> list[range]:
+        return [span for span, turn in zip(self.reply_spans, self.turns, strict=True) if turn.trained]
+
+    @property
     def n_tokens(self) -> int:
         return sum(len(turn.context_ids) + len(turn.reply_ids) for turn in self.turns)
 
@@ -115,8 +128,15 @@ class Episode(BaseModel):
         return self.outcome is not None and bool(self.turns)
 
 
+def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.task_key].append(episode)
+    return groups
+
+
 def read_episodes(folder: Path) -> list[Episode]:
-    return list(stream_records(folder / EPISODES_FILE, Episode))
+    return list(read_records(folder / EPISODES_FILE, partial(checked, Episode)))
 
 
 def write_episodes(folder: Path, episodes: Iterable[Episode]) -> None:

@@ -16,6 +16,10 @@ class UserError(Exception):
     """Says what is wrong, where, and what to do. The command prints it and exits with status 2."""
 
 
+class NewerFormatError(Exception):
+    """No bad record, and so never skipped."""
+
+
 def run_command(command: Callable[[], object]) -> None:
     """SIGTERM unwinds as Ctrl-C does, so that servers and ranks are stopped."""
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)

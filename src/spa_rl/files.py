@@ -12,7 +12,7 @@ import ijson
 from pydantic import BaseModel, ValidationError
 
 from spa_rl.console import progress
-from spa_rl.errors import UserError, describe_invalid
+from spa_rl.errors import NewerFormatError, UserError, describe_invalid
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -46,12 +46,12 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}. Repair or replace it.") from error
 
 
 def stream_records(path: Path, model: type[Record], label: str | None = None) -> Iterator[Record]:
-    """The records of a JSON array or of JSON Lines, told apart by content, one at a time."""
+    """For the catalogue: a JSON array or JSON Lines of any size, with a progress bar."""
     with open_input(path) as stream, progress(label, path.stat().st_size // MEGABYTE) as reach:
         if _opens_with(stream, b"["):
             values = ijson.items(stream, "item", use_float=True)
@@ -99,16 +99,21 @@ def _opens_with(stream: BinaryIO, mark: bytes) -> bool:
     return found
 
 
+def checked(model: type[Record], value: Any) -> Record:
+    """Raises `ValueError`. A format's version is its model's `version`, and a newer one is refused by name."""
+    ours = model.model_fields["version"].default if "version" in model.model_fields else None
+    theirs = value.get("version") if isinstance(value, dict) else None
+    if isinstance(ours, int) and isinstance(theirs, int) and theirs > ours:
+        raise NewerFormatError(f"it has format version {theirs}, and this spa-rl reads {ours}")
+    return model.model_validate(value)
+
+
 def validate(model: type[Record], value: Any, place: str) -> Record:
     try:
-        return model.model_validate(value)
+        return checked(model, value)
+    except NewerFormatError as error:
+        raise UserError(f"{place}: {error}. Upgrade spa-rl.") from error
     except ValidationError as error:
-        ours = model.model_fields["version"].default if "version" in model.model_fields else None
-        theirs = value.get("version") if isinstance(value, dict) else None
-        if isinstance(ours, int) and isinstance(theirs, int) and theirs > ours:
-            raise UserError(
-                f"{place} has format version {theirs}, and this spa-rl reads {ours}. Upgrade it."
-            ) from error
         raise UserError(f"{place}: {describe_invalid(error)}. Correct or remove it.") from error
 
 

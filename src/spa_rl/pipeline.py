@@ -3,40 +3,31 @@
 import time
 import uuid
 from collections.abc import Collection
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import BaseModel
+from typing import Any
 
 from spa_rl import world
 from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say
 from spa_rl.errors import UserError
 from spa_rl.eval.compare import compare
-from spa_rl.files import digest, read_json, validate, write_json, write_text
+from spa_rl.files import digest, write_json, write_text
 from spa_rl.folders import changed_keys, locked, tidy, whole_folder
 from spa_rl.launch import carry_out, dismiss, follow
 from spa_rl.planning.doctor import require_ready
+from spa_rl.records import files_in
+from spa_rl.report.page import REPORT_FILE, write_report
 from spa_rl.run import Run, Summary
+from spa_rl.stage_records import StageRecord, read_record
 from spa_rl.stages import Stage, plan
+from spa_rl.trackers import tracking
 from spa_rl.training import ranks
 from spa_rl.training.layout import TRAINERS
 
-_RECORD_FILE, _RECIPE_FILE, _COMPARISON_FILE = "stage.json", "recipe.toml", "comparison.json"
+_RECIPE_FILE, _COMPARISON_FILE = "recipe.toml", "comparison.json"
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
-
-
-class _Record(BaseModel):
-    """A finished stage's `stage.json`."""
-
-    version: Literal[1] = 1
-    id: str
-    # Its settings, and the id of each stage that it read.
-    made_from: dict[str, Any]
-    libraries: dict[str, str]
-    seconds: float
-    summary: Summary
 
 
 def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: bool) -> dict[str, Any] | None:
@@ -56,14 +47,14 @@ def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: b
 def _lead(run: Run, command: str | None, overwrite: bool) -> dict[str, Any] | None:
     wanted = [stage.name for stage in plan(run.recipe) if command in (None, stage.command)]
     if not wanted:
-        raise UserError(
-            f"This recipe has no use for `spa-rl {command}`: rewards.credit is {run.recipe.rewards.credit}, and "
-            f"ppo.stored_epochs is {run.recipe.ppo.stored_epochs}. Go on to the next stage."
-        )
+        commands = ", ".join(dict.fromkeys(stage.command for stage in plan(run.recipe)))
+        raise UserError(f"This recipe has no use for `spa-rl {command}`. Its commands are: {commands}.")
     if not run_stages(run, wanted, overwrite=overwrite) >= {"eval_baseline", "eval"}:
         return None
     comparison = compare(run.path("eval_baseline"), run.path("eval"))
     write_json(run.folder / _COMPARISON_FILE, comparison)
+    write_report([run.folder], run.folder / REPORT_FILE)
+    say(f"Wrote {run.folder / REPORT_FILE}")
     return comparison
 
 
@@ -76,7 +67,7 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
     require_ready(run, own)
     for stage in stages:
         folder = run.path(stage.name)
-        record = _read_record(folder)
+        record = read_record(folder)
         if record and stage.name in given:
             current[stage.name] = record.id
             continue
@@ -108,7 +99,7 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
 
 
 def stage_summary(run: Run, stage: str) -> Summary:
-    record = _read_record(run.path(stage))
+    record = read_record(run.path(stage))
     assert record, f"{stage} is not finished"
     return record.summary
 
@@ -119,16 +110,14 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
     del values["sft.data"]
     if "inputs" in stage.settings:
         values |= {f"inputs.{key}": value for key, value in run.identity.items()}
-        values["inputs.experts"] = digest(run.expert_file)
+        if run.recipe.uses_sft:
+            values["inputs.experts"] = digest(*files_in(run.expert_file))
+        if train := run.recipe.tasks.train:
+            values["inputs.train"] = digest(*(file for path in train for file in files_in(path)))
         for name, path in (("test_ids", run.recipe.shop.test_ids), ("train_ids", run.recipe.shop.train_ids)):
             values[f"inputs.{name}"] = path and digest(path)
     sections = tuple(f"{name}." for name in stage.settings)
     return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
-
-
-def _read_record(stage_folder: Path) -> _Record | None:
-    path = stage_folder / _RECORD_FILE
-    return validate(_Record, read_json(path), str(path)) if path.is_file() else None
 
 
 def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
@@ -140,7 +129,7 @@ def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
 
 
 def _require_free(
-    stage_folder: Path, record: _Record | None, made_from: dict[str, Any], overwrite: bool, redone: list[str]
+    stage_folder: Path, record: StageRecord | None, made_from: dict[str, Any], overwrite: bool, redone: list[str]
 ) -> None:
     if record is None and stage_folder.exists():
         raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
@@ -157,16 +146,18 @@ def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
     say(stage.name, style="bold")
     started, stage_id = time.monotonic(), uuid.uuid4().hex
     with whole_folder(run.path(stage.name), made_from) as out:
-        summary = carry_out(stage, run, out)
-        record = _Record(
+        with tracking(run.recipe, run.folder, stage.name, out) if stage.name in TRAINERS else nullcontext():
+            summary = carry_out(stage, run, out)
+        record = StageRecord(
             id=stage_id,
             made_from=made_from,
             libraries={name: version(name) for name in _LIBRARIES},
             seconds=round(time.monotonic() - started, 1),
             summary=summary,
         )
-        write_json(out / _RECORD_FILE, record.model_dump())
-        (run.folder / _COMPARISON_FILE).unlink(missing_ok=True)
+        record.write(out)
+        for outdated in (_COMPARISON_FILE, REPORT_FILE):
+            (run.folder / outdated).unlink(missing_ok=True)
         write_text(run.folder / _RECIPE_FILE, run.recipe.as_toml())
     say(f"  {format_figures(summary | {'seconds': record.seconds})}")
     return stage_id

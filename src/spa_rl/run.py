@@ -5,18 +5,17 @@ import random
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spa_rl.config import Recipe
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits
-from spa_rl.envs.webshop import dialogue
-from spa_rl.envs.webshop.pages import Style
-from spa_rl.envs.webshop.protocols import cut_splits
-from spa_rl.envs.webshop.storefront import Storefront, open_storefront
-from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE
 from spa_rl.errors import UserError
+from spa_rl.formats.experts import DEMONSTRATIONS_FILE
+from spa_rl.training.hubs import fetch_model
+
+if TYPE_CHECKING:
+    from spa_rl.envs.webshop.storefront import Storefront
 
 # A stage's figures, printed when it ends and kept in its `stage.json`.
 Summary = dict[str, Any]
@@ -37,27 +36,52 @@ class Run:
     def path(self, stage: str) -> Path:
         return self.places.get(stage, self.folder / stage)
 
+    # Each kind of task is imported when a recipe asks for it, so that no stage depends on one.
     @cached_property
-    def shop(self) -> Storefront:
+    def shop(self) -> "Storefront":
+        from spa_rl.envs.webshop.storefront import open_storefront
+
         return open_storefront(self.recipe.shop.url or self.shop_folder, self.recipe.shop.lucene_index)
 
     @cached_property
     def tasks(self) -> TaskSet:
+        if not self.recipe.uses_shop:
+            return self._own_tasks
+        from spa_rl.envs.webshop.pages import Style
+        from spa_rl.envs.webshop.tasks import WebShopTasks
+
         return WebShopTasks(self.shop, Style(self.recipe.shop.observation, self.recipe.shop.list_actions))
 
     @cached_property
+    def _own_tasks(self) -> Any:
+        from spa_rl.envs.custom import CustomTasks
+        from spa_rl.envs.verifiable.tasks import VerifiableTasks
+
+        settings = self.recipe.tasks
+        return (
+            CustomTasks(settings) if settings.environment else VerifiableTasks(settings, self.recipe.skip_bad_records)
+        )
+
+    @cached_property
     def splits(self) -> Splits:
+        if not self.recipe.uses_shop:
+            return self._own_tasks.splits()
+        from spa_rl.envs.webshop.protocols import cut_splits
+
         return cut_splits(self.recipe.shop, self.tasks, self.shop.about)
 
     @property
     def identity(self) -> dict[str, str]:
         """What a result was measured on."""
-        return self.tasks.identity | {"protocol": self.recipe.shop.protocol_name}
+        return self.tasks.identity | ({"protocol": self.recipe.shop.protocol_name} if self.recipe.uses_shop else {})
 
     @property
     def rules(self) -> str:
-        written = self.recipe.prompt.rules
-        return dialogue.rules(self.recipe.shop.observation) if written is None else written
+        if (written := self.recipe.prompt.rules) is not None or not self.recipe.uses_shop:
+            return self.tasks.rules if written is None else written
+        from spa_rl.envs.webshop.dialogue import rules
+
+        return rules(self.recipe.shop.observation)  # Some of the manual's steps have no shop to open.
 
     @property
     def test_tasks(self) -> list[int]:
@@ -81,12 +105,14 @@ class Run:
     @property
     def baseline_model(self) -> Path:
         """What PPO starts from, and is compared with."""
-        return self.path("sft_merged")
+        return self.path("sft_merged") if self.recipe.uses_sft else fetch_model(self.base_model)
 
     @property
     def expert_file(self) -> Path:
+        if not (self.recipe.sft.data or self.recipe.uses_shop):
+            raise UserError("Name a model with model.name, or give a tiny one episodes to learn from with sft.data.")
         path = self.recipe.sft.data or self.shop_folder / DEMONSTRATIONS_FILE
-        if not path.is_file():
+        if not path.exists():
             raise UserError(f"There is no file of expert episodes at {path}. Name yours with sft.data=FILE.")
         return path
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from spa_rl.config import Recipe
 from spa_rl.envs.webshop.generator import generate_shop
 from spa_rl.envs.webshop.importing import import_shop
-from spa_rl.eval.stage import evaluate
+from spa_rl.eval.reference import evaluate_references
+from spa_rl.eval.stage import evaluate_baseline, evaluate_final
 from spa_rl.exploration.stage import explore
 from spa_rl.ppo.stage import train_ppo
 from spa_rl.pretrain.stage import pretrain
-from spa_rl.prm.audit import audit_estimator
+from spa_rl.prm.audit import audit_estimator, credit_test_episodes
 from spa_rl.prm.scoring import reward_exploration
 from spa_rl.prm.stage import train_estimator
 from spa_rl.run import Run, Summary
@@ -21,7 +21,10 @@ from spa_rl.training.checks import check_model
 from spa_rl.training.experts import load_renderer, select_experts
 from spa_rl.training.hubs import fetch_model
 from spa_rl.training.merging import merge
+from spa_rl.training.model_card import write_model_card
 from spa_rl.training.models import compute_dtype
+
+_OWN_TASKS = ("tasks.test_tasks", "tasks.dev_tasks", "tasks.code_seconds", "tasks.code_memory_mb")
 
 
 @dataclass(frozen=True)
@@ -40,38 +43,40 @@ class Stage:
 
 def plan(recipe: Recipe) -> list[Stage]:
     """A recipe has no stage to make a shop or model that it brings, nor one whose result it does not use."""
-    shop = () if recipe.shop.brought else ("shop",)
+    shop = ("shop",) if recipe.uses_shop and not recipe.shop.brought else ()
     base = () if recipe.model.name else ("base",)
+    baseline = ("sft_merged",) if recipe.uses_sft else ()
     explored = ("explore",) if recipe.needs_exploration else ()
     estimator = ("prm",) if recipe.rewards.credit == "progress" else ()
     stored = ("rewards",) if recipe.ppo.stored_epochs else ()
-    exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", "rollout")
-    training = ("ppo", "rewards", "guards", "explore.used_episodes", "eval.temperature", "rollout")
+    tasks = ("shop.test_tasks", "shop.dev_tasks", "inputs") + (() if recipe.uses_shop else _OWN_TASKS)
     rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision")
+    # With no SFT, the stages that would have followed it come first.
+    first = () if baseline else tasks + rendering
+    exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", "rollout", *first)
+    training = ("ppo", "rewards", "guards", "explore.used_episodes", "eval.temperature", "rollout", *first)
     evaluation = ("eval", "rollout")
     stages = [
         Stage("shop", "sft", _make_shop, (), ("shop.data", "shop.goals", "shop.tagger", "shop.products", "shop.seed")),
-        Stage("experts", "sft", select_experts, shop, ("shop.test_tasks", "shop.dev_tasks", "inputs"), _check_tasks),
+        Stage("experts", "sft", select_experts, shop, tasks, _check_tasks),
         Stage("base", "sft", pretrain, ("experts",), ("pretrain", *rendering)),
         Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering), _check_model),
         Stage("sft_merged", "merge", _merge_sft, ("sft",)),
-        Stage("eval_baseline", "eval", partial(evaluate, model="sft_merged"), ("sft_merged",), evaluation),
-        Stage("explore", "explore", explore, ("sft_merged",), exploration),
+        Stage("eval_baseline", "eval", evaluate_baseline, baseline, evaluation + first, _check_start),
+        Stage("explore", "explore", explore, baseline, exploration),
         Stage("prm", "prm", train_estimator, ("explore",), ("prm", "explore.used_episodes")),
         Stage("audit", "prm", audit_estimator, ("prm",)),
         Stage("rewards", "rewards", reward_exploration, ("explore", *estimator), ("rewards", "explore.used_episodes")),
-        Stage("ppo", "ppo", train_ppo, ("sft_merged", *explored, *estimator, *stored), training),
+        Stage("ppo", "ppo", train_ppo, (*baseline, *explored, *estimator, *stored), training),
         Stage("merged", "merge", _merge_ppo, ("ppo",)),
-        Stage("eval", "eval", partial(evaluate, model="merged"), ("merged",), evaluation),
+        Stage("eval", "eval", evaluate_final, ("merged",), evaluation),
+        Stage("credit", "eval", credit_test_episodes, ("prm", "eval_baseline", "eval")),
+        Stage("reference", "eval", evaluate_references, ("experts",), ("eval.tasks", "rollout.max_turns")),
     ]
-    optional = {
-        "shop": shop,
-        "base": base,
-        "explore": explored,
-        "prm": estimator,
-        "audit": estimator,
-        "rewards": stored,
-    }
+    optional: dict[str, object] = {"shop": shop, "base": base, "explore": explored, "rewards": stored}
+    optional |= dict.fromkeys(("experts", "sft", "sft_merged"), baseline)
+    optional |= dict.fromkeys(("prm", "audit", "credit"), estimator)
+    optional["reference"] = recipe.uses_shop and not recipe.shop.url
     return [stage for stage in stages if optional.get(stage.name, True)]
 
 
@@ -80,7 +85,13 @@ def stage_named(recipe: Recipe, name: str) -> Stage:
 
 
 def _check_tasks(run: Run) -> object:
-    return run.test_tasks, run.dev_tasks, run.recipe.needs_exploration and run.exploration_tasks, run.expert_file
+    return run.test_tasks, run.dev_tasks, run.recipe.needs_exploration and run.exploration_tasks
+
+
+def _check_start(run: Run) -> None:
+    if not run.recipe.uses_sft:
+        _check_tasks(run)
+        _check_model(run)
 
 
 def _check_model(run: Run) -> None:
@@ -95,13 +106,14 @@ def _make_shop(run: Run, out: Path) -> Summary:
 
 
 def _merge_sft(run: Run, out: Path) -> Summary:
-    return _merge(run, fetch_model(run.base_model), run.path("sft"), out)
+    return _merge(run, fetch_model(run.base_model), "sft", out)
 
 
 def _merge_ppo(run: Run, out: Path) -> Summary:
-    return _merge(run, run.path("sft_merged"), run.path("ppo"), out)
+    return _merge(run, run.baseline_model, "ppo", out)
 
 
-def _merge(run: Run, base: Path, adapter: Path, out: Path) -> Summary:
-    merge(base, adapter, out, compute_dtype(run.recipe.model), load_renderer(run, adapter))
+def _merge(run: Run, base: Path, stage: str, out: Path) -> Summary:
+    merge(base, run.path(stage), out, compute_dtype(run.recipe.model), load_renderer(run, run.path(stage)))
+    write_model_card(out, run.recipe, stage.upper())
     return {}

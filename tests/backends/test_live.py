@@ -32,5 +32,5 @@ def test_the_server_samples_each_new_version_of_the_policy(shop_folder, model_fo
     first, second = (line for line in lines if "source" in line)
     # The policy has left the reference, and the server has followed it.
     assert first["kl"] < 1e-6 and second["kl"] > 0.01
-    assert first["ratio_error"] < 1e-3 and second["ratio_error"] < 1e-3
+    assert first["mismatch"] < 1e-3 and second["mismatch"] < 1e-3
     assert not (tmp_path / "ppo" / "adapters").exists()

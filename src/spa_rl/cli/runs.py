@@ -1,14 +1,18 @@
 """Commands that run a recipe or compare results."""
 
 import json as json_module
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 from rich.console import Console
+from rich.table import Table
 
 from spa_rl.config import load_recipe
+from spa_rl.console import format_figures, say
+from spa_rl.errors import UserError
 
 STAGE_COMMANDS = {
     "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
@@ -35,7 +39,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         Parameters
         ----------
         recipe
-            A TOML file, or a name: smoke, demo, webshop-1k or qwen3-8b.
+            A TOML file, or a name: smoke, demo, webshop-1k, qwen3-8b, gsm8k-ppo, gsm8k-grpo or gsm8k-gspo.
         overrides
             Settings as key=value, such as seed=1 or ppo.live_rounds=20.
         out
@@ -54,7 +58,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         from spa_rl.pipeline import run_pipeline
 
         if comparison := run_pipeline(settings, folder, stage_command, overwrite):
-            _show(comparison, "Baseline (SFT)", "Final (PPO)")
+            _show(comparison, "Baseline (SFT)" if settings.uses_sft else "Baseline", "Final (PPO)")
 
     return command
 
@@ -91,17 +95,62 @@ def study(
     print(run_study(loaded, jobs, tune_only))
 
 
-def compare(a: Path, b: Path, /, *, json: Flag = False) -> None:
+def evaluate(
+    recipe: str,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    overwrite: Flag = False,
+    dry_run: Flag = False,
+    endpoint: str | None = None,
+    model: str | None = None,
+) -> None:
+    """
+    Parameters
+    ----------
+    recipe
+        A TOML file, such as a run's recipe.toml, or a recipe's name.
+    overrides
+        Settings as key=value, such as eval.tasks=100.
+    out
+        The run's folder. By default, runs/ and the recipe's name.
+    overwrite
+        Redo finished stages whose settings have changed.
+    dry_run
+        Print the recipe as resolved, and stop.
+    endpoint
+        Evaluate a model behind this OpenAI-compatible address instead. The key is read from OPENAI_API_KEY.
+    model
+        That model's name. The results go to eval_NAME in the run's folder.
+    """
+    if dry_run or not (endpoint or model):
+        pipeline_command("eval")(recipe, *overrides, out=out, overwrite=overwrite, dry_run=dry_run)
+        return
+    if not (endpoint and model):
+        raise UserError("--endpoint and --model go together. Give both.")
+    settings, folder = load_recipe(recipe, overrides), out or default_folder(recipe)
+
+    from spa_rl.eval.endpoint import evaluate_endpoint
+    from spa_rl.run import Run
+
+    results = folder / f"eval_{re.sub(r'[^A-Za-z0-9.-]+', '-', model)}"
+    print(format_figures(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))
+    say(f"Wrote {results}")
+
+
+def compare(a: Path, b: Path, /, *, json: Flag = False, markdown: Flag = False) -> None:
     """Compare two evaluations, task by task.
 
     Parameters
     ----------
     a
-        The baseline's evaluation folder.
+        The baseline's evaluation folder: ours, or one from the SPA-RL manual's code.
     b
         The other evaluation folder. Differences are B less A.
     json
         Print JSON, as in a run's comparison.json.
+    markdown
+        Print the table as Markdown.
     """
     from spa_rl.eval.compare import compare
 
@@ -109,11 +158,39 @@ def compare(a: Path, b: Path, /, *, json: Flag = False) -> None:
     if json:
         print(json_module.dumps(comparison, indent=2))
     else:
-        _show(comparison, str(a), str(b))
+        _show(comparison, str(a), str(b), markdown)
 
 
-def _show(comparison: dict[str, Any], name_a: str, name_b: str) -> None:
-    from spa_rl.eval.compare import comparison_table, verdict
+def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
+    """Write one page about runs, finished or not.
 
-    Console(markup=False).print(comparison_table(comparison, name_a, name_b))
-    print(verdict(comparison))
+    Parameters
+    ----------
+    run
+        A run's folder.
+    more_runs
+        Others to show with it.
+    out
+        The file. By default report.html: in the run's folder, or for several runs, here.
+    """
+    from spa_rl.report.page import REPORT_FILE, write_report
+
+    out = out or (Path() if more_runs else run) / REPORT_FILE
+    write_report([run, *more_runs], out)
+    print(out)
+
+
+def _show(comparison: dict[str, Any], name_a: str, name_b: str, markdown: bool = False) -> None:
+    from spa_rl.eval import tables
+
+    rows = tables.comparison_rows(comparison, name_a, name_b)
+    if markdown:
+        print(tables.markdown(rows), end="\n\n")
+    else:
+        table = Table("", title=f"{comparison['n_tasks']} test tasks")
+        for heading in rows[0][1:]:
+            table.add_column(heading, justify="right", overflow="fold")
+        for row in rows[1:]:
+            table.add_row(*row)
+        Console(markup=False).print(table)
+    print(tables.small_print(comparison), tables.verdict(comparison), sep="\n")

@@ -17,6 +17,11 @@ def unparseable(action: str | None) -> Grounding:
     return Grounding(action=action, parseable=False, valid=False, score=0.0, reason="unparseable action")
 
 
+def well_formed(action: str) -> Grounding:
+    """For an environment that only tells whether it could read the reply."""
+    return Grounding(action=action, parseable=True, valid=True, score=1.0, reason="ok")
+
+
 def ground(verb: str, argument: str, element_exists: bool | None, state_changed: bool | None) -> Grounding:
     """None is for what stored text cannot tell."""
     valid = element_exists is not False

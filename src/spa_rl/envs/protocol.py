@@ -13,6 +13,8 @@ class Step:
     grounding: Grounding
     reward: float = 0.0
     done: bool = False
+    # Why an episode that is done earned less than it could.
+    shortfalls: Sequence[str] = ()
 
 
 class Env(Protocol):
@@ -21,6 +23,14 @@ class Env(Protocol):
     @property
     def state(self) -> str:
         """Equal for two episodes of a task that stand at the same point."""
+
+    @property
+    def source(self) -> str | None:
+        """The data set that the task is from, if there are several."""
+
+    @property
+    def preamble(self) -> Sequence[Message]:
+        """The task's own messages before the first observation."""
 
     def reset(self) -> str: ...
 
@@ -38,6 +48,10 @@ class TaskSet(Protocol):
         """What must be equal for two results to be comparable."""
 
     @property
+    def rules(self) -> str:
+        """The first user message, unless the recipe has its own. It may be empty."""
+
+    @property
     def stock_phrases(self) -> Sequence[str]:
         """Fixed text of pages and replies. A tokenizer built for these tasks keeps each whole."""
 
@@ -52,5 +66,5 @@ class TaskSet(Protocol):
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
         """A recorded dialogue's real turns, in the live form. `ValueError` if it has none."""
 
-    def tasks_matching(self, first_observation: str) -> Sequence[int]:
-        """The tasks that a recorded dialogue with this opening could belong to."""
+    def tasks_matching(self, first_observation: str) -> Sequence[int] | None:
+        """The tasks that a recorded dialogue with this opening could belong to. None if an opening does not tell."""

@@ -29,8 +29,8 @@ class Splits:
         kept = _unlike([*test, *dev], candidates, tasks)
         if not dev or not kept:
             raise UserError(
-                f"The shop has {len(tasks)} tasks, too few to hold out {len(test)} for test and {n_dev} for dev. "
-                "Lower shop.test_tasks and shop.dev_tasks, or use a larger shop."
+                f"There are {len(tasks)} tasks, too few to hold out {len(test)} for test and {n_dev} for dev. "
+                "Lower test_tasks or dev_tasks, under [shop] or [tasks], or bring more tasks."
             )
         return cls(list(test), dev, kept, len(candidates) - len(kept))
 
@@ -51,5 +51,5 @@ def _unlike(held_out: Sequence[int], candidates: Sequence[int], tasks: TaskSet) 
     twins = set(held_out)
     for task in held_out:
         with closing(tasks.open(task)) as env:
-            twins.update(tasks.tasks_matching(env.reset()))
+            twins.update(tasks.tasks_matching(env.reset()) or ())
     return [task for task in candidates if task not in twins]

@@ -1,81 +1,92 @@
-"""Two evaluations on the same tasks: the paired difference, and whether it may be called a gain."""
+"""Two evaluations on the same tasks: the paired differences, and whether a gain may be claimed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from rich.table import Table
+from pydantic import BaseModel, ConfigDict
 
-from spa_rl.episode import read_episodes
+from spa_rl.console import warn
+from spa_rl.episode import Episode, by_task, read_episodes
 from spa_rl.errors import UserError
-from spa_rl.eval.metrics import METRICS_FILE
-from spa_rl.files import read_json
+from spa_rl.eval.metrics import FIGURES, METRICS_FILE, metrics_with_sources
+from spa_rl.eval.statistics import paired_difference, paired_intervals, sign_test
+from spa_rl.files import read_json, validate
+from spa_rl.records import EPISODES_FILE
 
-SMALLEST_GAIN = 0.04
-_RESAMPLES = 10_000
-_ROWS = {
-    "avg_reward": ("Score", 100),
-    "task_completion_rate": ("Success %", 100),
-    "purchase_rate": ("Purchases %", 100),
-    "action_anchoring_accuracy": ("Valid actions %", 100),
-    "user_intervention_rate": ("Needed intervention %", 100),
-    "avg_steps": ("Turns", 1),
-}
+_MUST_AGREE = ("shop", "tagger", "search", "protocol", "test_set", "reward", "environment")
 
 
-def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
-    """The mean of `after - before`, with a 95% percentile bootstrap over tasks."""
-    differences = np.subtract(after, before)
-    rng = np.random.default_rng(0)
-    means = [rng.choice(differences, len(differences)).mean() for _ in range(_RESAMPLES)]
-    low, high = np.quantile(means, [0.025, 0.975]).tolist()
-    delta = float(differences.mean())
-    return {
-        "n_tasks": len(differences),
-        "delta": delta,
-        "ci_low": low,
-        "ci_high": high,
-        # One task has no spread to resample, so its interval means nothing.
-        "uplift": round(delta, 9) >= SMALLEST_GAIN and low > 0 and len(differences) > 1,
-    }
+class _Metrics(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    version: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    folder: Path
+    metrics: dict[str, Any]
+    episodes: list[Episode]
+    # The manual's own code does not record what it measured on.
+    identified: bool = True
+
+    @classmethod
+    def read(cls, folder: Path) -> "Evaluation":
+        if not (folder / EPISODES_FILE).exists() and any(path.stem.isdecimal() for path in folder.glob("*.json")):
+            from spa_rl.formats.manual import read_evaluation
+
+            episodes = read_evaluation(folder)
+            warn(f"{folder} does not name its shop, so check that yourself. Its episodes with no purchase count as 0.")
+            return cls(folder, metrics_with_sources(episodes), episodes, identified=False)
+        metrics = validate(_Metrics, read_json(folder / METRICS_FILE), str(folder / METRICS_FILE)).model_dump()
+        return cls(folder, metrics, read_episodes(folder))
 
 
 def compare(folder_a: Path, folder_b: Path) -> dict[str, Any]:
-    metrics_a, metrics_b = read_json(folder_a / METRICS_FILE), read_json(folder_b / METRICS_FILE)
-    a, b = ({episode.task: episode.outcome for episode in read_episodes(folder)} for folder in (folder_a, folder_b))
-    refusal = f"{folder_a} and {folder_b} cannot be compared"
-    for key in ("shop", "tagger", "search", "protocol"):
-        if metrics_a.get(key) != metrics_b.get(key):
-            raise UserError(f"{refusal}: {key} is {metrics_a.get(key)} and {metrics_b.get(key)}. Evaluate both alike.")
-    if a.keys() != b.keys():
-        raise UserError(f"{refusal}: {len(a.keys() ^ b.keys())} tasks are in only one. Evaluate the same tasks.")
-    pairs = [(before, after) for task, before in a.items() if before is not None and (after := b[task]) is not None]
-    if not pairs:
+    return compare_evaluations(Evaluation.read(folder_a), Evaluation.read(folder_b))
+
+
+def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
+    refusal = f"{a.folder} and {b.folder} cannot be compared"
+    for key in _MUST_AGREE if a.identified and b.identified else ():
+        if a.metrics.get(key) != b.metrics.get(key):
+            raise UserError(f"{refusal}: {key} is {a.metrics.get(key)} and {b.metrics.get(key)}. Evaluate both alike.")
+    tasks_a, tasks_b = ({episode.task for episode in side.episodes} for side in (a, b))
+    if odd := tasks_a ^ tasks_b:
+        raise UserError(
+            f"{refusal}: {len(odd)} tasks are in only one, such as {min(odd, key=str)}. Evaluate the same tasks."
+        )
+    groups_a, groups_b = (by_task(one for one in side.episodes if one.outcome is not None) for side in (a, b))
+    if not (tasks := sorted(groups_a.keys() & groups_b.keys(), key=str)):
         raise UserError(f"{refusal}: every task met a harness error. Evaluate again.")
-    return paired_difference(*zip(*pairs, strict=True)) | {
-        "n_unpaired": len(a) - len(pairs),
-        "a": metrics_a,
-        "b": metrics_b,
+
+    before, after = (np.array([_totals(groups[task]) for task in tasks]) for groups in (groups_a, groups_b))
+    changes = {}
+    for number, (key, (low, high)) in enumerate(zip(FIGURES, paired_intervals(before, after).tolist(), strict=True)):
+        (sum_a, count_a), (sum_b, count_b) = (side[:, number].sum(axis=0).tolist() for side in (before, after))
+        if count_a and count_b:
+            changes[key] = {"delta": sum_b / count_b - sum_a / count_a, "ci_low": low, "ci_high": high}
+
+    def means(key: str) -> list[list[float]]:
+        column = list(FIGURES).index(key)
+        return [(side[:, column, 0] / side[:, column, 1]).tolist() for side in (before, after)]
+
+    scores = paired_difference(*means("avg_reward"))
+    changes["avg_reward"] = {key: scores[key] for key in ("delta", "ci_low", "ci_high")}
+    return {
+        "version": 1,
+        **scores,
+        "n_unpaired": len(tasks_a) - len(tasks),
+        "success_test": sign_test(*means("task_completion_rate")),
+        "changes": changes,
+        "a": a.metrics,
+        "b": b.metrics,
     }
 
 
-def comparison_table(comparison: dict[str, Any], name_a: str, name_b: str) -> Table:
-    table = Table("", title=f"{comparison['n_tasks']} test tasks")
-    for heading in (name_a, name_b, "Change"):
-        table.add_column(heading, justify="right", overflow="fold")
-    for key, (label, scale) in _ROWS.items():
-        a, b = comparison["a"].get(key), comparison["b"].get(key)
-        cells = ["-" if value is None else f"{value * scale:.1f}" for value in (a, b)]
-        table.add_row(label, *cells, "-" if a is None or b is None else f"{(b - a) * scale:+.1f}")
-    return table
-
-
-def verdict(comparison: dict[str, Any]) -> str:
-    delta, low, high = (100 * comparison[key] for key in ("delta", "ci_low", "ci_high"))
-    text = f"Score {delta:+.1f} points, paired 95% interval {low:+.1f} to {high:+.1f}. "
-    if comparison["n_unpaired"]:
-        text += f"{comparison['n_unpaired']} tasks with a harness error are left out. "
-    if comparison["uplift"]:
-        return text + "This is a gain."
-    return text + f"No gain can be claimed: that needs {100 * SMALLEST_GAIN:.0f} points and an interval above 0."
+def _totals(episodes: Sequence[Episode]) -> list[tuple[float, int]]:
+    known = ([value for one in episodes for value in of(one) if value is not None] for of in FIGURES.values())
+    return [(sum(values), len(values)) for values in known]

@@ -1,39 +1,69 @@
 """The figures of `metrics.json`. `docs/method.md` defines each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from spa_rl.episode import Episode
+from spa_rl.episode import Episode, Grounding, by_task
+from spa_rl.eval.statistics import pass_at
+from spa_rl.files import write_json
 
 METRICS_FILE = "metrics.json"
 
 
-def compute_metrics(all_episodes: Sequence[Episode]) -> dict[str, float | None]:
+def _checks(episode: Episode) -> list[Grounding]:
+    return [turn.grounding for turn in episode.turns if turn.grounding]
+
+
+# Each is the mean of what the episodes give, less any None.
+FIGURES: dict[str, Callable[[Episode], Iterable[float | None]]] = {
+    "avg_reward": lambda episode: [episode.outcome],
+    "task_completion_rate": lambda episode: [episode.outcome == 1],
+    "purchase_rate": lambda episode: [episode.ending == "finished"],
+    "avg_steps": lambda episode: [len(episode.turns)],
+    "avg_task_duration_sec": lambda episode: [episode.seconds],
+    "action_anchoring_accuracy": lambda episode: [check.valid for check in _checks(episode)],
+    "invalid_action_rate": lambda episode: [not check.valid for check in _checks(episode)],
+    "user_intervention_rate": lambda episode: [
+        episode.ending != "finished" or not all(check.valid for check in _checks(episode))
+    ],
+    "max_steps_rate": lambda episode: [episode.ending == "max_turns"],
+    "context_full_rate": lambda episode: [episode.ending == "context_full"],
+    "cut_off_rate": lambda episode: [turn.cut_off for turn in episode.turns],
+    "element_existence_accuracy": lambda episode: [check.element_exists for check in _checks(episode)],
+    "click_element_accuracy": lambda episode: [
+        check.element_exists for check in _checks(episode) if check.action_type == "click"
+    ],
+}
+
+
+def compute_metrics(all_episodes: Sequence[Episode]) -> dict[str, Any]:
     """Harness errors are counted apart. A mean over nothing is None, never 0."""
     episodes = [episode for episode in all_episodes if episode.outcome is not None]
-    checks = [turn.grounding for episode in episodes for turn in episode.turns if turn.grounding]
-    return {
-        "n_tasks": len(episodes),
+    groups = by_task(episodes).values()
+    counts = {
+        "n_tasks": len(groups),
+        "n_episodes": len(episodes),
         "n_harness_errors": len(all_episodes) - len(episodes),
-        "avg_reward": mean_of_known(episode.outcome for episode in episodes),
-        "task_completion_rate": mean_of_known(episode.outcome == 1 for episode in episodes),
-        "purchase_rate": mean_of_known(episode.ending == "finished" for episode in episodes),
-        "avg_steps": mean_of_known(len(episode.turns) for episode in episodes),
-        "avg_task_duration_sec": mean_of_known(episode.seconds for episode in episodes),
-        "action_anchoring_accuracy": mean_of_known(check.valid for check in checks),
-        "invalid_action_rate": mean_of_known(not check.valid for check in checks),
-        "user_intervention_rate": mean_of_known(_needs_intervention(episode) for episode in episodes),
-        "max_steps_rate": mean_of_known(episode.ending == "max_turns" for episode in episodes),
-        "context_full_rate": mean_of_known(episode.ending == "context_full" for episode in episodes),
-        "element_existence_accuracy": mean_of_known(check.element_exists for check in checks),
-        "click_element_accuracy": mean_of_known(
-            check.element_exists for check in checks if check.action_type == "click"
-        ),
     }
+    means = {key: mean_of_known(value for one in episodes for value in of(one)) for key, of in FIGURES.items()}
+    tries = [(len(group), sum(episode.outcome == 1 for episode in group)) for group in groups]
+    fewest = min((n_rollouts for n_rollouts, _ in tries), default=0)
+    sizes = [k for k in range(1, fewest + 1) if k == fewest or k.bit_count() == 1]
+    return counts | means | {"pass_at": {str(k): fmean(pass_at(k, *task) for task in tries) for k in sizes}}
 
 
-def _needs_intervention(episode: Episode) -> bool:
-    return episode.ending != "finished" or any(not turn.grounding.valid for turn in episode.turns if turn.grounding)
+def metrics_with_sources(episodes: Sequence[Episode]) -> dict[str, Any]:
+    sources = sorted({episode.source for episode in episodes if episode.source})
+    by_source = {name: compute_metrics([one for one in episodes if one.source == name]) for name in sources}
+    return compute_metrics(episodes) | ({"by_source": by_source} if sources else {})
+
+
+def write_metrics(out: Path, episodes: Sequence[Episode], notes: dict[str, Any]) -> dict[str, Any]:
+    metrics = {"version": 1} | metrics_with_sources(episodes) | notes
+    write_json(out / METRICS_FILE, metrics)
+    return metrics
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from spa_rl.console import track
 from spa_rl.envs.webshop.agents import AGENTS
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE, Transcript
+from spa_rl.envs.webshop.transcript import Transcript
 from spa_rl.episode import Episode, write_episodes
-from spa_rl.eval.metrics import METRICS_FILE, compute_metrics
+from spa_rl.eval.metrics import compute_metrics, write_metrics
 from spa_rl.files import write_json
+from spa_rl.formats.experts import DEMONSTRATIONS_FILE
 from spa_rl.run import Run, Summary
 
 
@@ -31,14 +32,18 @@ def evaluate_reference(run: Run, name: str, tasks: Sequence[int], out: Path | No
                 turns=transcript.turns,
                 ending="finished" if session.page.done else "max_turns",
                 outcome=session.reward,
+                shortfalls=session.score.shortfalls if session.score else [],
                 seconds=time.monotonic() - started,
             )
         )
         if session.page.done:
             records.append(transcript.as_record(name))
-    metrics = compute_metrics(episodes) | run.identity
     if out:
+        write_metrics(out, episodes, run.identity)
         write_episodes(out, episodes)
-        write_json(out / METRICS_FILE, metrics)
         write_json(out / DEMONSTRATIONS_FILE, records)
-    return metrics
+    return compute_metrics(episodes)
+
+
+def evaluate_references(run: Run, out: Path) -> Summary:
+    return {name: evaluate_reference(run, name, run.test_tasks, out / name)["avg_reward"] for name in AGENTS}

@@ -1,19 +1,28 @@
-"""Play each test task once with a merged model."""
+"""Play the test tasks with a merged model."""
 
 from pathlib import Path
 
-from spa_rl.eval.metrics import METRICS_FILE, compute_metrics
+from spa_rl.eval.metrics import write_metrics
 from spa_rl.exploration.rollouts import count_mishaps
-from spa_rl.exploration.sampler import model_sampler
-from spa_rl.files import write_json
+from spa_rl.exploration.sampler import Sampler, model_sampler
 from spa_rl.run import Run, Summary
 from spa_rl.training import ranks
 
 
-def evaluate(run: Run, out: Path, model: str) -> Summary:
-    tasks = run.test_tasks
-    with model_sampler(run, run.path(model), out) as sampler:
-        episodes = sampler.play_into(out, tasks, run.recipe.eval.temperature, run.seed("eval"), "evaluating")
-    metrics, mishaps = compute_metrics(episodes), count_mishaps(episodes)
-    ranks.on_main(lambda: write_json(out / METRICS_FILE, metrics | mishaps | run.identity))
-    return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate", "purchase_rate")} | mishaps
+def evaluate_baseline(run: Run, out: Path) -> Summary:
+    with model_sampler(run, run.baseline_model, out) as sampler:
+        return play_test_tasks(run, out, sampler)
+
+
+def evaluate_final(run: Run, out: Path) -> Summary:
+    with model_sampler(run, run.path("merged"), out) as sampler:
+        return play_test_tasks(run, out, sampler)
+
+
+def play_test_tasks(run: Run, out: Path, sampler: Sampler, **notes: str) -> Summary:
+    settings = run.recipe.eval
+    tasks = [task for task in run.test_tasks for _ in range(settings.rollouts)]
+    episodes = sampler.play_into(out, tasks, settings.temperature, run.seed("eval"), "evaluating")
+    mishaps = count_mishaps(episodes)
+    metrics = ranks.on_main(lambda: write_metrics(out, episodes, mishaps | run.identity | notes))
+    return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps

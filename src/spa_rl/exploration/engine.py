@@ -1,8 +1,13 @@
 """What the rollout loop asks of a sampler: token ids in, token ids out."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from spa_rl.episode import Message, Turn
 
 
 @dataclass(frozen=True)
@@ -35,3 +40,14 @@ class Engine(Protocol):
 
     def release(self, key: Hashable) -> None:
         """The episode is over, and its cache may go."""
+
+
+class Codec(Protocol):
+    """Between text and an engine's ids. `chat.Renderer` is a model's."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]: ...
+
+    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]: ...
+
+    def reply_text(self, reply_ids: list[int]) -> str: ...

@@ -7,12 +7,11 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from dataclasses import dataclass, field
 from typing import Any
 
-from spa_rl.chat import Renderer
 from spa_rl.config import RolloutSettings
 from spa_rl.console import warn
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.episode import Ending, Episode, Turn
-from spa_rl.exploration.engine import Engine, Request, Sample
+from spa_rl.exploration.engine import Codec, Engine, Request, Sample
 from spa_rl.run import Summary, derive_seed
 
 _ATTEMPTS = 3
@@ -55,7 +54,7 @@ class _AtOnce(Executor):
 @dataclass
 class Player:
     engine: Engine
-    renderer: Renderer
+    renderer: Codec
     tasks: TaskSet
     settings: RolloutSettings
     max_context: int
@@ -120,13 +119,14 @@ class Player:
         play.started = time.monotonic()
         try:
             play.env = self.tasks.open(play.episode.task)
+            play.episode.source, play.episode.preamble = play.env.source, list(play.env.preamble)
             self._show(play, play.env.reset())
         except OSError as error:
             play.fail(error)
 
     def _show(self, play: _Play, observation: str) -> None:
         play.observation, play.shown = observation, time.monotonic()
-        play.context_ids = self.renderer.context_ids(play.episode.turns, observation)
+        play.context_ids = self.renderer.context_ids(play.episode.turns, observation, play.episode.preamble)
         if play.episode.n_tokens + len(play.context_ids) >= self.max_context:
             play.end("context_full", 0.0)
 
@@ -165,6 +165,7 @@ class Player:
         )
         play.episode.last_observation = step.observation
         if step.done:
+            play.episode.shortfalls = list(step.shortfalls)
             play.end("finished", step.reward)
         elif len(play.episode.turns) == self.settings.max_turns:
             play.end("max_turns", 0.0)

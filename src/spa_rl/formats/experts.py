@@ -1,36 +1,39 @@
-"""Expert episodes in the layout of `webshop_sft.json`."""
+"""Recorded dialogues as episodes to learn from."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel, Field
+from typing import Any
 
 from spa_rl.episode import Episode, Message, Turn
-from spa_rl.errors import UserError
-from spa_rl.files import stream_records
+from spa_rl.formats.dialogues import Recorded, is_acknowledgement, spoken_texts
+from spa_rl.records import read_records
 
-_ROLES: dict[str, Literal["system", "user", "assistant"]] = {"system": "system", "human": "user", "gpt": "assistant"}
+DEMONSTRATIONS_FILE = "webshop_sft.json"
 
-
-class Utterance(BaseModel):
-    speaker: Literal["system", "human", "gpt"] = Field(alias="from")
-    value: str
-
-    @property
-    def message(self) -> Message:
-        return Message(role=_ROLES[self.speaker], content=self.value)
+ReadDialogue = Callable[[list[Message]], list[Turn]]
 
 
-class _Record(BaseModel):
-    id: int | None = None
-    conversations: list[Utterance]
+def read_experts(path: Path, read_dialogue: ReadDialogue, skipped: list[str] | None = None) -> Iterator[Episode]:
+    return read_records(path, lambda value: expert_episode(value, read_dialogue), skipped)
 
 
-def read_experts(path: Path, read_dialogue: Callable[[list[Message]], list[Turn]]) -> Iterator[Episode]:
-    for number, record in enumerate(stream_records(path, _Record), 1):
-        try:
-            turns = read_dialogue([said.message for said in record.conversations])
-        except ValueError as error:
-            raise UserError(f"{path}, record {number}: {error}. Correct or remove it.") from error
-        yield Episode(task=record.id, turns=turns)
+def expert_episode(value: Any, read_dialogue: ReadDialogue) -> Episode:
+    record = Recorded.model_validate(value)
+    turns = read_dialogue(record.messages)
+    replies = [said for said in record.said if said.role == "assistant"]
+    for turn, said in zip(reversed(turns), reversed(replies), strict=False):
+        turn.trained = said.trained
+    if not any(turn.trained for turn in turns):
+        raise ValueError("every reply is marked as not to be trained on")
+    return Episode(task=record.task, turns=turns)
+
+
+def plain_dialogue(messages: list[Message]) -> list[Turn]:
+    """For an environment with no conventions of its own. Rules that are answered by `OK` are no turn."""
+    pages, replies = spoken_texts(messages)
+    turns = [Turn(observation=page, reply=reply) for page, reply in zip(pages, replies, strict=False)]
+    if len(turns) > 1 and is_acknowledgement(turns[0].reply):
+        del turns[0]
+    if not turns or not all(turn.reply for turn in turns):
+        raise ValueError("it has no reply, or an empty one")
+    return turns

@@ -4,19 +4,19 @@ They hold text. Ours also hold what text loses, under `sampled` and `grounding_c
 trains on the very tokens that were sampled. A file without those keys is read all the same.
 """
 
-import re
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from spa_rl.envs.webshop.dialogue import find_episode, instruction_on, spoken_texts
+from spa_rl.envs.grounding import unparseable
+from spa_rl.envs.webshop.dialogue import find_episode, instruction_on
 from spa_rl.episode import Ending, Episode, Grounding, Message, Turn
-from spa_rl.errors import UserError
-from spa_rl.files import read_json, stream_records, validate
-from spa_rl.formats.experts import Utterance
+from spa_rl.formats.dialogues import Recorded, is_acknowledgement, spoken_texts, turn_list
+from spa_rl.records import read_records, skipping
 
 Template = Literal["qwen3", "llama3"]
 
@@ -50,24 +50,16 @@ class Sampled(_Finite):
         return cls(temperature=episode.temperature, ending=episode.ending, ids=ids, logprobs=logprobs)
 
 
-class Record(_Finite):
+class Record(Recorded):
     """An episode as steps 8 to 11 write it."""
 
-    id: int | str | None = None
     iteration: int = 0
-    conversations: list[Utterance] = []
-    agent_conversations: list[Message] = []
-    agent_final_reward: float | None = None
     success: bool | None = None
     path: Any = None
-    turn_values: list[float] = []
+    turn_values: list[float] = Field([])
     grounding_checks: list[Grounding] | None = None
     available_actions: list[str] | None = None
     sampled: Sampled | None = None
-
-    @property
-    def messages(self) -> list[Message]:
-        return self.agent_conversations or [said.message for said in self.conversations]
 
 
 @dataclass
@@ -85,19 +77,14 @@ class Dialogue:
         return self.record.success is False and bool(self.record.agent_final_reward)
 
 
-def read_dialogues(path: Path) -> Iterator[Dialogue]:
-    for number, record in enumerate(stream_records(path, Record), 1):
-        yield _dialogue(record, f"{path}, record {number}")
+def read_dialogues(path: Path, skip_bad: bool = False) -> list[Dialogue]:
+    with skipping(skip_bad) as skipped:
+        return list(read_records(path, lambda value: _dialogue(Record.model_validate(value)), skipped))
 
 
-def _dialogue(record: Record, place: str) -> Dialogue:
-    try:
-        if not record.messages:
-            raise ValueError("it has neither conversations nor agent_conversations")
-        pages, replies = spoken_texts(record.messages)
-    except ValueError as error:
-        raise UserError(f"{place}: {error}. Correct or remove it.") from error
-    has_preamble = bool(replies) and replies[0].lower() in ("ok", "ok.") and instruction_on(pages[0]) is None
+def _dialogue(record: Record) -> Dialogue:
+    pages, replies = spoken_texts(record.messages)
+    has_preamble = bool(replies) and is_acknowledgement(replies[0]) and instruction_on(pages[0]) is None
     start = max(find_episode(pages, replies) or 0, has_preamble)
     turns = [Turn(observation=page, reply=reply) for page, reply in zip(pages[start:], replies[start:], strict=False)]
 
@@ -106,13 +93,10 @@ def _dialogue(record: Record, place: str) -> Dialogue:
         for turn, check in zip(reversed(turns), reversed(checks), strict=False):
             turn.grounding = check
     elif checks:
-        raise UserError(f"{place} has {len(checks)} grounding_checks for {len(turns)} actions. Correct or remove them.")
+        raise ValueError(f"it has {len(checks)} grounding_checks for {len(turns)} actions")
     # The manual paid an unfinished episode what it might have earned. Ours pays for a purchase alone.
     outcome = 0.0 if record.success is False and record.agent_final_reward else record.agent_final_reward
-    number = re.search(r"\d+$", str(record.id))
-    episode = Episode(
-        task=number and int(number[0]), rollout=record.iteration, turns=turns, outcome=outcome, temperature=1
-    )
+    episode = Episode(task=record.task, rollout=record.iteration, turns=turns, outcome=outcome, temperature=1)
     # A record whose turns were edited is read from its text.
     if (sampled := record.sampled) and len(sampled.ids) == len(sampled.logprobs) == len(turns):
         episode.temperature, episode.ending = sampled.temperature, sampled.ending
@@ -132,10 +116,6 @@ def messages_of(preamble: Sequence[Message], episode: Episode, closing_page: boo
     if closing_page and episode.last_observation is not None:
         messages.append(Message(role="user", content=episode.last_observation))
     return messages
-
-
-def turn_list(messages: Sequence[Message]) -> list[dict[str, str]]:
-    return [{"from": "human" if message.role == "user" else "gpt", "value": message.content} for message in messages]
 
 
 def extras(episode: Episode) -> dict[str, Any]:
@@ -177,6 +157,36 @@ def evaluated_record(preamble: Sequence[Message], episode: Episode) -> dict[str,
     }
 
 
+class _Meta(_Finite):
+    reward: float | None
+    success: bool
+    terminate_reason: str | None = None
+    grounding_checks: list[Grounding] = []
+    total_time: float = 0.0
+
+
+def read_evaluation(folder: Path) -> list[Episode]:
+    """The files of an evaluation by the manual's own code, scored as we score."""
+
+    def episode_of(value: dict[str, Any]) -> Episode:
+        meta, episode = _Meta.model_validate(value.get("meta")), _dialogue(Record.model_validate(value)).episode
+        # It has no check for a reply without an action.
+        checks = iter(meta.grounding_checks)
+        for turn in episode.turns:
+            checked = "Action: " in turn.reply or len(meta.grounding_checks) == len(episode.turns)
+            turn.grounding = (next(checks, None) if checked else None) or unparseable(None)
+        episode.ending, episode.seconds = "finished" if meta.success else "max_turns", meta.total_time
+        episode.outcome = meta.reward if meta.success else 0.0
+        return episode
+
+    return [
+        episode.model_copy(update={"task": int(path.stem)})
+        for path in folder.glob("*.json")
+        if path.stem.isdecimal()
+        for episode in read_records(path, episode_of)
+    ]
+
+
 class _TrainingFile(_Finite):
     """Step 12's parallel arrays, indexed by episode and then turn."""
 
@@ -202,21 +212,30 @@ def training_file(dialogues: Sequence[Dialogue], template: Template) -> dict[str
     return columns
 
 
+def is_training_file(value: dict[str, Any]) -> bool:
+    return all(isinstance(value.get(key), list) for key in ("prompt", "response", "reward"))
+
+
 def read_training_file(path: Path) -> list[Episode]:
-    data = validate(_TrainingFile, read_json(path), str(path))
+    """It is one record, however many episodes it holds."""
+    return [episode for episodes in read_records(path, training_episodes, longest=math.inf) for episode in episodes]
+
+
+def training_episodes(value: dict[str, Any]) -> list[Episode]:
+    data = _TrainingFile.model_validate(value)
     nothing = [None] * len(data.prompt)
     columns = (data.prompt, data.response, data.reward, data.id or nothing, data.sampled or nothing)
     if len(set(map(len, columns))) > 1:
-        raise UserError(f"The arrays of {path} differ in length. Run step 12 again.")
+        raise ValueError("its arrays differ in length")
     episodes = []
     for number, (prompts, responses, rewards, task, sampled) in enumerate(zip(*columns, strict=True), 1):
-        place = f"{path}, episode {number}"
+        place = f"episode {number}"
         if not len(prompts) == len(responses) == len(rewards):
-            raise UserError(f"{place} needs one response and one reward for each prompt. Run step 12 again.")
-        messages = _without_markup(prompts, responses, place)
-        dialogue = _dialogue(Record(id=task, agent_conversations=messages, sampled=sampled), place)
+            raise ValueError(f"{place} needs one response and one reward for each prompt")
+        messages = [message.model_dump() for message in _without_markup(prompts, responses, place)]
+        dialogue = _dialogue(Record.model_validate({"id": task, "messages": messages, "sampled": sampled}))
         if not dialogue.episode.turns:
-            raise UserError(f"{place} has no action. Remove it.")
+            raise ValueError(f"{place} has no action")
         for turn, reward in zip(dialogue.episode.turns, rewards[dialogue.n_earlier :], strict=True):
             turn.reward = reward
         episodes.append(dialogue.episode)
@@ -234,7 +253,7 @@ def _without_markup(prompts: list[str], responses: list[str], place: str) -> lis
                 for pair in pairs
                 for role, text in zip(_SPEAKERS, pair, strict=True)
             ]
-    raise UserError(f"{place} has a turn that is not in the qwen3 or llama3 template. Run step 12 again.")
+    raise ValueError(f"{place} has a turn that is not in the qwen3 or llama3 template")
 
 
 def _between(before: str, text: str, after: str) -> str | None:

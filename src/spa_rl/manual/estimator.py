@@ -7,10 +7,12 @@ from spa_rl.console import say, warn
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
 from spa_rl.files import write_json
-from spa_rl.formats.manual import Dialogue, extras, messages_of, read_dialogues, turn_list
+from spa_rl.formats.dialogues import turn_list
+from spa_rl.formats.manual import Dialogue, extras, messages_of, read_dialogues
 from spa_rl.manual import workspace
 from spa_rl.prm.validation import regression_errors, split_by_task
 from spa_rl.run import Run, Summary
+from spa_rl.trackers import tracking
 
 _KEYS = {"epochs": "prm.epochs", "warmup_steps": "prm.warmup_steps", "learning_rate": "prm.learning_rate"}
 
@@ -42,7 +44,10 @@ def train_estimator() -> None:
     training, validation, counts = ranks.on_main(lambda: _read_split(run, flags.train_path, flags.val_path))
     marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
     made_from = workspace.command_on(run, model, flags.train_path, flags.val_path)
-    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out:
+    with (
+        ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out,
+        tracking(run.recipe, run.folder, "prm", out),
+    ):
         workspace.report(counts | fit_estimator(run, out, training, validation, run.rng("prm")), out)
     ranks.leave()
 
@@ -65,7 +70,7 @@ def _read_tokenised(run: Run, path: Path) -> list[Episode]:
     from spa_rl.training.experts import load_renderer, tokenise_fitting
 
     renderer = load_renderer(run, run.path("sft_merged"))
-    episodes = [dialogue.episode for dialogue in _with_reward(list(read_dialogues(path)), path)]
+    episodes = [dialogue.episode for dialogue in _with_reward(read_dialogues(path, run.recipe.skip_bad_records), path)]
     return tokenise_fitting(episodes, renderer, run.recipe.model.max_context)
 
 
@@ -99,7 +104,7 @@ def score_exploration() -> None:
     if (flags.model_path / "our_model_state.pt").exists():
         raise UserError(f"{flags.model_path} keeps its head in a pickle, which could run any code. Run step 10 again.")
     model = require_model(flags.model_path)
-    renderer, dialogues = load_renderer(run, model), list(read_dialogues(flags.data_path))
+    renderer, dialogues = load_renderer(run, model), read_dialogues(flags.data_path, run.recipe.skip_bad_records)
     usable = _with_reward(dialogues, flags.data_path)
     for dialogue in usable:
         dialogue.episode = renderer.tokenise(dialogue.episode)

@@ -17,6 +17,7 @@ def merge() -> None:
     from spa_rl.training import merging
     from spa_rl.training.experts import load_renderer
     from spa_rl.training.hubs import fetch_model
+    from spa_rl.training.model_card import write_model_card
     from spa_rl.training.models import compute_dtype
 
     run = workspace.enter()
@@ -26,4 +27,5 @@ def merge() -> None:
     renderer = load_renderer(run, base, flags.adapter_path)
     with workspace.replacing(flags.output_dir, "config.json") as out:
         merging.merge(base, flags.adapter_path, out, compute_dtype(run.recipe.model), renderer)
+        write_model_card(out, run.recipe, flags.adapter_path.name)
     say(f"Wrote {flags.output_dir}")

@@ -15,6 +15,7 @@ from spa_rl.formats.manual import read_training_file
 from spa_rl.manual import workspace
 from spa_rl.manual.ppo_folders import new_run_folder
 from spa_rl.run import Run, Summary
+from spa_rl.trackers import tracking
 
 _KEYS = {"epochs": "ppo.stored_epochs", "max_context_len": "model.max_context", "seed": "seed"}
 _CONFIG_KEYS = {
@@ -28,6 +29,7 @@ _CONFIG_KEYS = {
     "ppo_kwargs.cliprange": "ppo.clip",
     "ppo_kwargs.ppo_epochs": "ppo.passes",
     "ppo_kwargs.max_grad_norm": "ppo.max_grad_norm",
+    "ppo_kwargs.log_with": "trackers",
 }
 _BATCH_KEYS = ("ppo_kwargs.batch_size", "ppo_kwargs.mini_batch_size", "ppo_kwargs.gradient_accumulation_steps")
 _ROUNDS_BETWEEN_CHECKPOINTS = 100
@@ -48,7 +50,8 @@ def train_ppo() -> None:
     parser.add_argument("--data_file", type=Path, required=True)
     parser.add_argument("--model_path", type=Path, default=workspace.PLACES["sft_merged"])
     parser.add_argument("--model_type", default="qwen3-8b", help="names the run's folder")
-    unused = ("tokenizer_path", "max_length", "max_response_len", "use_my_ppo_trainer", "no_wandb")
+    parser.add_argument("--no_wandb", nargs="?", const="True", help="leave wandb out of the trackers")
+    unused = ("tokenizer_path", "max_length", "max_response_len", "use_my_ppo_trainer")
     for flag in unused:
         parser.add_argument(f"--{flag}", nargs="?", const="True", help="no effect")
     flags = parser.parse_args()
@@ -64,6 +67,8 @@ def train_ppo() -> None:
     if flags.config_path:
         _apply_config(run, flags.config_path)
     workspace.apply_flags(run, flags, _KEYS)
+    if (flags.no_wandb or "false").lower() != "false":
+        run.recipe = run.recipe.changed({"trackers": [name for name in run.recipe.trackers if name != "wandb"]})
     workspace.note_unused([f"--{flag}" for flag in unused if getattr(flags, flag)], "docs/manual.md says why.")
     ranks.join()
     check_trainer(run.recipe, "ppo", world.SIZE)
@@ -79,7 +84,10 @@ def train_ppo() -> None:
     stored, counts = ranks.on_main(lambda: _read_stored(run, flags.data_file))
     folder = ranks.on_main(lambda: new_run_folder(flags.model_type))
     made_from = workspace.command_on(run, flags.model_path, flags.data_file)
-    with ranks.main_folder(lambda: whole_folder(folder, made_from)) as out:
+    with (
+        ranks.main_folder(lambda: whole_folder(folder, made_from)) as out,
+        tracking(run.recipe, run.folder, "ppo", out),
+    ):
         workspace.report(counts | fit_policy(run, out, stored, has_shop, _ROUNDS_BETWEEN_CHECKPOINTS), out)
     ranks.leave()
     say(f"Wrote {folder}")

@@ -11,7 +11,8 @@ from spa_rl.episode import Grounding
 from spa_rl.errors import UserError
 from spa_rl.eval.metrics import mean_of_known
 from spa_rl.files import write_json
-from spa_rl.formats.manual import Dialogue, Template, extras, messages_of, read_dialogues, training_file, turn_list
+from spa_rl.formats.dialogues import turn_list
+from spa_rl.formats.manual import Dialogue, Template, extras, messages_of, read_dialogues, training_file
 from spa_rl.manual import workspace
 from spa_rl.prm.rewards import add_rewards, sample_for_ppo
 from spa_rl.prm.validation import split_by_task
@@ -28,7 +29,7 @@ def join_exploration() -> None:
     workspace.new_parser("Join step 8's files, and set some tasks aside to validate the estimator.").parse_args()
     run = workspace.enter()
     paths = sorted(workspace.TRAJECTORIES.glob("*.json"), key=lambda path: (len(path.name), path.name))
-    dialogues = [dialogue for path in paths for dialogue in read_dialogues(path)]
+    dialogues = [dialogue for path in paths for dialogue in read_dialogues(path, run.recipe.skip_bad_records)]
     if not dialogues:
         raise UserError(f"{workspace.TRAJECTORIES} holds no episodes. Run step 8 first.")
     usable = [dialogue.episode for dialogue in dialogues if dialogue.episode.trainable]
@@ -59,7 +60,7 @@ def make_training_file() -> None:
     workspace.apply_flags(run, flags, _KEYS)
     settings = run.recipe.rewards
 
-    dialogues, kept, left_out = list(read_dialogues(flags.inference_results)), [], Counter[str]()
+    dialogues, kept, left_out = read_dialogues(flags.inference_results, run.recipe.skip_bad_records), [], Counter[str]()
     for dialogue in dialogues:
         episode, values = dialogue.episode, dialogue.record.turn_values
         if not dialogue.record.grounding_checks:

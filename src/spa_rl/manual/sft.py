@@ -8,7 +8,9 @@ from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.episode import Episode
 from spa_rl.formats.experts import read_experts
 from spa_rl.manual import workspace
+from spa_rl.records import skipping
 from spa_rl.run import Run, Summary
+from spa_rl.trackers import tracking
 
 _KEYS = {
     "model_name_or_path": "model.name",
@@ -67,7 +69,10 @@ def train_sft() -> None:
     check_model(run.base_model, run.recipe)
     experts, counts = ranks.on_main(lambda: _read_experts(run))
     marks, made_from = ("adapter_config.json", "checkpoint-*"), workspace.command_on(run, run.expert_file)
-    with ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out:
+    with (
+        ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out,
+        tracking(run.recipe, run.folder, "sft", out),
+    ):
         workspace.report(counts | fit_sft(run, out, experts, **options), out)
     ranks.leave()
 
@@ -76,8 +81,10 @@ def _read_experts(run: Run) -> tuple[list[Episode], Summary]:
     shop = run.recipe.shop
     # Only a shop can bring pages to another observation mode.
     has_shop = workspace.find_shop(run, required=shop.observation != "text" or shop.list_actions)
-    episodes = read_experts(run.expert_file, run.tasks.read_dialogue if has_shop else read_dialogue)
-    return workspace.training_episodes(run, list(episodes), run.expert_file)
+    with skipping(run.recipe.skip_bad_records) as skipped:
+        episodes = list(read_experts(run.expert_file, run.tasks.read_dialogue if has_shop else read_dialogue, skipped))
+    kept, counts = workspace.training_episodes(run, episodes, run.expert_file)
+    return kept, counts | {"skipped_bad_records": len(skipped or ())}
 
 
 def _trainer_options(words: list[str]) -> dict[str, Any]:

@@ -85,6 +85,9 @@ def check_packages(run: Run, stages: Stages) -> str:
 
 
 def check_data(run: Run, stages: Stages) -> str:
+    if not run.recipe.uses_shop:
+        splits = run.splits
+        return f"{len(splits.train)} training, {len(splits.dev)} dev and {len(splits.test)} test tasks"
     shop = run.recipe.shop
     if shop.lucene_index:
         check_lucene_index(shop.lucene_index)

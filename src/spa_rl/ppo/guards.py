@@ -72,7 +72,7 @@ class Guards:
             yield "mismatch", f"{finding} Lower ppo.staleness, or check the server's model and precision."
         self.history.idle_rounds = 0 if figures["gradient_share"] else self.history.idle_rounds + 1
         if self.history.idle_rounds >= _ROUNDS_WITHOUT_GRADIENT:
-            finding = f"No group has given a gradient for {self.history.idle_rounds} rounds: a task's episodes all score alike."
+            finding = f"For {_ROUNDS_WITHOUT_GRADIENT} rounds no group gave a gradient: a task's episodes scored alike."
             yield "no_gradient", f"{finding} Raise ppo.temperature or ppo.group_size, or set ppo.task_pool=pass_rate."
 
 

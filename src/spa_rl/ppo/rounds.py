@@ -1,8 +1,8 @@
 """Where a round's episodes come from: the stored ones, and then the policy itself."""
 
 import random
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -10,7 +10,7 @@ from typing import Any
 
 from spa_rl.config import PpoSettings
 from spa_rl.console import warn
-from spa_rl.episode import Episode
+from spa_rl.episode import Episode, by_task
 from spa_rl.errors import UserError
 from spa_rl.exploration.rollouts import count_mishaps
 from spa_rl.exploration.sampler import Pending, Sampler
@@ -28,13 +28,6 @@ class Round:
     # Those to train on.
     kept: Sequence[Episode]
     live: bool
-
-
-def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
-    groups = defaultdict(list)
-    for episode in episodes:
-        groups[episode.task_key].append(episode)
-    return groups
 
 
 def stored_rounds(stored: list[Episode], settings: PpoSettings, rng: random.Random) -> list[Round]:

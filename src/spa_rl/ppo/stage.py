@@ -12,14 +12,14 @@ from transformers import set_seed
 
 from spa_rl import world
 from spa_rl.console import progress, warn
-from spa_rl.episode import Episode, append_episodes, read_episodes
+from spa_rl.episode import Episode, append_episodes, by_task, read_episodes
 from spa_rl.exploration.rollouts import count_mishaps
 from spa_rl.exploration.sampler import Sampler, policy_sampler
 from spa_rl.folders import RESUME
 from spa_rl.ppo.dev_checks import DevChecks
 from spa_rl.ppo.guards import Guards
 from spa_rl.ppo.policy import Policy
-from spa_rl.ppo.rounds import LiveRounds, Round, by_task, stored_rounds, task_pool
+from spa_rl.ppo.rounds import LiveRounds, Round, stored_rounds, task_pool
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.prm.live import LiveRewards
 from spa_rl.prm.rewards import idling_pays
@@ -115,6 +115,7 @@ class _Training:
 
     def _draw(self) -> tuple[Round, Summary]:
         """The round with its step rewards, and what is known of it before training."""
+        figures: Summary
         if self.number < len(self._stored):
             batch = self._stored[self.number]
             usable, figures = batch.sampled, {"source": "stored"}

@@ -7,8 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from spa_rl.console import warn
-from spa_rl.envs.webshop.shop import Shop
-from spa_rl.envs.webshop.truth import true_progress
+from spa_rl.episode import read_episodes
 from spa_rl.exploration.stage import explored_episodes
 from spa_rl.files import read_json, write_json
 from spa_rl.ppo.advantages import against_peers
@@ -42,13 +41,27 @@ def audit_estimator(run: Run, out: Path) -> Summary:
     bins, summary["calibration_error"] = calibration(predicted, outcomes)
 
     placements = {}
-    if isinstance(run.shop, Shop):
+    if run.recipe.uses_shop and not run.shop.remote:
+        from spa_rl.envs.webshop.truth import true_progress
+
         truth = [true_progress(run.shop, episode) for episode in episodes]
         placements = {kind: placement(given, truth) for kind, given in credits.items()}
     else:
-        warn("A served shop does not tell what each turn was worth, so the audit leaves that part out.")
-    write_json(out / AUDIT_FILE, summary | {"calibration": bins, "placement": placements})
+        warn("Only a local shop tells what each turn was worth, so the audit leaves that part out.")
+    write_json(out / AUDIT_FILE, {"version": 1} | summary | {"calibration": bins, "placement": placements})
     return summary | placements.get("progress", {})
+
+
+def credit_test_episodes(run: Run, out: Path) -> Summary:
+    """Each turn's progress in both evaluations, for the report. Nothing is trained on it."""
+    estimator, progress = load_estimator(run.path("prm"), compute_dtype(run.recipe.model)), {}
+    for stage in ("eval_baseline", "eval"):
+        episodes = read_episodes(run.path(stage))
+        played = [episode for episode in episodes if episode.turns]
+        add_progress(estimator, played, run.recipe.prm.micro_batch_tokens, "scoring")
+        progress[stage] = [[turn.progress for turn in episode.turns] for episode in episodes]
+    write_json(out / "progress.json", {"version": 1, **progress}, indent=None)
+    return {}
 
 
 def calibration(predicted: Sequence[float], actual: Sequence[float]) -> tuple[list[Summary], float]:

@@ -43,7 +43,7 @@ class PackedTrainer(SFTTrainer):
             self.args.output_dir, self.args.save_only_model = usual
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        n_tokens = sum(episode.n_reply_tokens for episode in inputs["episodes"])
+        n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
         dealt, losses = ranks.deal(micro_batches(inputs["episodes"], self._pass_tokens)), []
         for number, (part, counts) in enumerate(dealt, 1):
             last = number == len(dealt)

@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from spa_rl.eval.compare import compare
+from spa_rl.eval.tables import markdown
 from spa_rl.exploration.stage import explored_episodes
-from spa_rl.files import read_json, write_json
+from spa_rl.files import read_json, write_json, write_text
 from spa_rl.pipeline import stage_summary
 from spa_rl.run import Run
 from spa_rl.study.design import Study
@@ -28,7 +29,7 @@ def write_results(study: Study, runs: Mapping[str, Sequence[Run]], notes: Mappin
     variants = {name: notes[name] | {"runs": results[name]} for name in runs}
     write_json(study.folder / "study.json", {"version": 1, "baseline": baseline, "variants": variants})
     table = _table(results, baseline, study.design.targets)
-    (study.folder / "study.md").write_text(table + "\n", encoding="utf-8")
+    write_text(study.folder / "study.md", table + "\n")
     _plot(results, baseline["avg_reward"], study.folder / "study.png")
     return table
 
@@ -77,8 +78,15 @@ def _curve(run: Run) -> Curve:
 def _table(results: Mapping[str, Sequence[dict[str, Any]]], baseline: dict[str, Any], targets: Sequence[float]) -> str:
     headings = ["Variant", "Episodes", "Dev score", "Test score", "Each seed", "Success %", "Least paired gain"]
     headings += [f"Episodes to {100 * target:g}" for target in targets]
-    sft = ["SFT", "0", "", f"{100 * baseline['avg_reward']:.1f}", "", f"{100 * baseline['task_completion_rate']:.1f}"]
-    rows = [headings, ["---"] * len(headings), sft + [""] * (len(headings) - len(sft))]
+    sft = [
+        "Baseline",
+        "0",
+        "",
+        f"{100 * baseline['avg_reward']:.1f}",
+        "",
+        f"{100 * baseline['task_completion_rate']:.1f}",
+    ]
+    rows = [headings, sft + [""] * (len(headings) - len(sft))]
     for name, runs in results.items():
         dev, score, success = ([run[key] for run in runs] for key in ("dev_score", "score", "success"))
         needed = [median_high(episodes_to_reach(run["curve"], target) for run in runs) for target in targets]
@@ -94,7 +102,7 @@ def _table(results: Mapping[str, Sequence[dict[str, Any]]], baseline: dict[str, 
                 *("not reached" if math.isinf(episodes) else f"{episodes:,}" for episodes in needed),
             ]
         )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(rows)
 
 
 def _with_margin(values: Sequence[float]) -> str:
@@ -117,6 +125,6 @@ def _plot(results: Mapping[str, Sequence[dict[str, Any]]], baseline: float, path
     curves.legend(frameon=False, fontsize="small")
     finals.axvline(100 * baseline, color="grey", linestyle=":")
     finals.set_yticks(range(len(results)), list(results))
-    finals.set(title="Test score: seeds and 95% interval", xlabel="The dotted line is the SFT model")
+    finals.set(title="Test score: seeds and 95% interval", xlabel="The dotted line is the baseline")
     finals.invert_yaxis()
     figure.savefig(path, dpi=100)

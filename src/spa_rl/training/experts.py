@@ -9,11 +9,15 @@ from spa_rl.console import say, track, warn
 from spa_rl.episode import Episode, Message, write_episodes
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
+from spa_rl.records import skipping
 from spa_rl.run import Run, Summary
 
 
 def select_experts(run: Run, out: Path) -> Summary:
-    kept, counts = leave_out_held_out(run, read_experts(run.expert_file, run.tasks.read_dialogue), run.expert_file)
+    with skipping(run.recipe.skip_bad_records) as skipped:
+        experts = read_experts(run.expert_file, run.tasks.read_dialogue, skipped)
+        kept, counts = leave_out_held_out(run, experts, run.expert_file)
+    counts["skipped_bad_records"] = len(skipped or ())
     write_episodes(out, kept)
     splits = run.splits
     sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
@@ -30,16 +34,16 @@ def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> t
         by_wording = run.tasks.tasks_matching(episode.turns[0].observation)
         if episode.task in held_out:
             counts["left_out_test" if episode.task in splits.test else "left_out_dev"] += 1
-        elif held_out.intersection(by_wording):
+        elif held_out.intersection(by_wording or ()):
             # A twin of a held-out task, or a record whose id is absent or from another list of goals.
             counts["left_out_same_wording"] += 1
         else:
-            counts["not_in_shop"] += not by_wording
+            counts["not_in_shop"] += by_wording is not None and not by_wording
             kept.append(episode)
     if not kept:
         raise UserError(f"None of the {counts['records']} records in {source} is on a training task.")
     if counts["not_in_shop"]:
-        warn(f"{counts['not_in_shop']} records of {source} match no instruction of this shop. They are kept.")
+        warn(f"{counts['not_in_shop']} records of {source} match none of the tasks. They are kept.")
     return kept, {**counts, "kept": len(kept)}
 
 
@@ -54,7 +58,7 @@ def build_prompt(run: Run) -> Prompt:
 def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     """The model's tokenizer, with the prompt saved in the first of these folders that has one."""
     prompt = next(filter(None, map(Prompt.saved_in, (*other_homes, model))), None)
-    if prompt is None:
+    if prompt is None and run.recipe.uses_sft:
         say(f"  {model} has no saved prompt, so the recipe's is used.")
     return Renderer.load(model, prompt or build_prompt(run))
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def shared_lengths(sorted_rows: Sequence[Sequence[int]]) -> list[int]:
     """How many tokens each row has in common with the one before. Sorted, no earlier row has more."""
-    lengths = [0]
+    lengths = [0] if sorted_rows else []
     for before, row in pairwise(map(np.asarray, sorted_rows)):
         shorter = min(len(before), len(row))
         differing = np.flatnonzero(before[:shorter] != row[:shorter])
@@ -37,7 +37,9 @@ class Pack:
         order = sorted(range(len(rows)), key=rows.__getitem__)
         # Where each token of each episode lies in the row.
         paths: dict[int, np.ndarray] = {}
-        path, tokens, positions, branches, ends = np.arange(0), [], [], [], [0]
+        tokens: list[int] = []
+        positions: list[int] = []
+        path, branches, ends = np.arange(0), [], [0]
         for number, shared in zip(order, shared_lengths([rows[number] for number in order]), strict=True):
             own = rows[number][shared:]
             paths[number] = path = np.concatenate([path[:shared], len(tokens) + np.arange(len(own))])
@@ -60,7 +62,7 @@ class Pack:
     @classmethod
     def predicting_replies(cls, episodes: Sequence[Episode]) -> tuple[Pack, Tensor]:
         """It wants the position before each reply token. Those tokens come with it."""
-        wanted = [[position - 1 for span in episode.reply_spans for position in span] for episode in episodes]
+        wanted = [[position - 1 for span in episode.trained_spans for position in span] for episode in episodes]
         rows = [episode.token_ids for episode in episodes]
         targets = [row[position + 1] for row, positions in zip(rows, wanted, strict=True) for position in positions]
         return cls(rows, wanted), torch.tensor(targets, device=DEVICE)

@@ -26,6 +26,11 @@ def split_action(action: str) -> tuple[str, str]:
 def well_formed(action: str | None) -> tuple[str, str] | None:
     """The verb and argument of a search or a click that names something."""
     verb, argument = split_action(action or "")
+    if verb.startswith("search["):
+        # The search itself reads a bracket as a space.
+        verb, argument = split_action(search_for((action or "")[len("search") :]))
+    elif verb.startswith("click["):
+        verb, argument = "click", f"{verb[len('click[') :].lower()}[{argument}"
     fits = verb in ("search", "click") and argument.strip() and len(action or "") <= LONGEST_ACTION
     return (verb, argument) if fits else None
 

@@ -3,8 +3,9 @@
 import re
 
 from spa_rl.envs.webshop.actions import split_action
-from spa_rl.envs.webshop.pages import ACTIONS_HEADING, Mode
+from spa_rl.envs.webshop.pages import ACTIONS_HEADING, UNCHANGED, Mode
 from spa_rl.episode import Message, Turn
+from spa_rl.formats.dialogues import spoken_texts
 
 _RULES = """\
 You are shopping in a web shop. Buy the product that best fits the instruction, with the options that it asks for.
@@ -13,17 +14,24 @@ search[keywords] looks for products. click[label] presses a button, a product id
 Write two lines:
 Thought: your reasoning
 Action: your action"""
-_LAYOUTS = {"text": "[SEP] between its parts", "text_rich": "[button] and [button_] around what can be clicked"}
+_LAYOUTS = {
+    "text": "[SEP] between its parts",
+    "compact": "[SEP] between its parts",
+    "text_rich": "[button] and [button_] around what can be clicked",
+}
 OBSERVATION_PREFIX = "Observation:\n"
 NO_ACTION_NOTICE = "Observation: Invalid format. The input must contains 'Action: '"
 
-_ACTION_LINE = re.compile(r"Action:\s*(.*)")
+# With any of Markdown's marks around it, and either colon.
+_MARKED = r"[*_`]{0,3}[ \t]?[:\uff1a][*_]{0,3}"
+_LINE_LABEL = re.compile(rf"^[ \t#>*_`-]*+(thought|action){_MARKED}", re.MULTILINE | re.IGNORECASE)
+_INLINE_LABEL = re.compile(rf"\bAction{_MARKED}")
+_BEFORE_ACTION = re.compile(r"(?:\s|```\w*+[ \t]*+\n|[`*])*+")
 _START_PAGES = (
-    re.compile(r"WebShop \[SEP\] Instruction: \[SEP\] (.*) \[SEP\] Search$", re.DOTALL),
-    re.compile(r"WebShop\nInstruction:\n(.*)\n\[button\] Search \[button_\]$", re.DOTALL),
+    ("WebShop [SEP] Instruction: [SEP] ", " [SEP] Search"),
+    ("WebShop\nInstruction:\n", "\n[button] Search [button_]"),
 )
 _RECORDED_PREFIX = re.compile(r"^Observation:\s*")
-_LABEL = re.compile(r"\s*^(Thought|Action):\s*", re.MULTILINE)
 
 
 def rules(mode: Mode) -> str:
@@ -31,25 +39,39 @@ def rules(mode: Mode) -> str:
 
 
 def find_action(reply: str) -> str | None:
-    """The first line of text after the first `Action:` outside a think block."""
+    """The one parser of replies. `docs/method.md` has its rules."""
     answer = reply.rpartition("</think>")[2].partition("<think>")[0]
-    match = _ACTION_LINE.search(answer)
-    return match[1].strip() if match else None
+    labels = (match for match in _LINE_LABEL.finditer(answer) if match[1].lower() == "action")
+    if not (label := next(labels, None) or _INLINE_LABEL.search(answer)):
+        return None
+    line = _BEFORE_ACTION.sub("", answer[label.end() :], count=1).partition("\n")[0].strip()
+    depth, lowest, end = 0, 1, len(line)
+    for bracket in re.finditer(r"[\[\]]", line):
+        depth += 1 if bracket[0] == "[" else -1
+        if bracket[0] == "]" and (depth < lowest or lowest == 1):
+            lowest, end = min(depth, 1), bracket.end()
+    return line[:end]
+
+
+def _with_plain_labels(reply: str) -> str:
+    before, *parts = _LINE_LABEL.split(reply)
+    lines = [f"{label.capitalize()}: {text.strip()}" for label, text in zip(parts[::2], parts[1::2], strict=True)]
+    return "\n".join([before.strip(), *lines]).strip()
 
 
 def instruction_on(page: str) -> str | None:
     """The instruction, if this is a start page."""
     page = page.partition(ACTIONS_HEADING)[0]
-    return next((match[1] for pattern in _START_PAGES if (match := pattern.search(page))), None)
+    for opening, closing in _START_PAGES:
+        if (rest := page.partition(opening)[2]).endswith(closing):
+            return rest.removesuffix(closing)
+    return None
 
 
 def read_dialogue(messages: list[Message]) -> list[Turn]:
     """The turns of a recorded episode, less its preamble and examples, in the live form."""
-    pages, replies = spoken_texts(
-        [message.model_copy(update={"content": message.content.replace("\r\n", "\n")}) for message in messages]
-    )
-    pages = [bare_page(page) for page in pages]
-    replies = [_LABEL.sub(r"\n\1: ", reply).strip() for reply in replies]
+    pages, replies = spoken_texts(messages)
+    pages, replies = [bare_page(page) for page in pages], [_with_plain_labels(reply) for reply in replies]
 
     start = find_episode(pages, replies)
     if start is None:
@@ -66,15 +88,6 @@ def read_dialogue(messages: list[Message]) -> list[Turn]:
     ]
 
 
-def spoken_texts(messages: list[Message]) -> tuple[list[str], list[str]]:
-    """The user's texts and the assistant's, trimmed."""
-    spoken = [message for message in messages if message.role != "system"]
-    if any(message.role != ("user", "assistant")[position % 2] for position, message in enumerate(spoken)):
-        raise ValueError("its messages must alternate, the user's first")
-    texts = [message.content.strip() for message in spoken]
-    return texts[::2], texts[1::2]
-
-
 def bare_page(observation: str) -> str:
     return _RECORDED_PREFIX.sub("", observation)
 
@@ -87,7 +100,7 @@ def find_episode(pages: list[str], replies: list[str]) -> int | None:
     after_purchase = [
         position
         for position in starts[1:]
-        if pages[position - 1].endswith("Buy Now")
+        if pages[position - 1].endswith(("Buy Now", UNCHANGED))
         and split_action(find_action(replies[position - 1]) or "") == ("click", "buy now")
     ]
     return after_purchase[-1] if after_purchase else starts[0]

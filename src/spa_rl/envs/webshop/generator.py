@@ -12,8 +12,8 @@ from spa_rl.envs.webshop import catalogue
 from spa_rl.envs.webshop.demonstrations import demonstrate
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.envs.webshop.transcript import DEMONSTRATIONS_FILE
 from spa_rl.files import write_json
+from spa_rl.formats.experts import DEMONSTRATIONS_FILE
 
 
 @dataclass(frozen=True)

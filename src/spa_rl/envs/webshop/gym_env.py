@@ -51,12 +51,13 @@ class WebShopGymEnv(gymnasium.Env[str, str]):
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         if (visit := self._visit) is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        complaint = {}
+        complaint, before = {}, visit.page
         try:
             visit.act(action)
         except ActionTooLongError as error:
             complaint["error"] = str(error)  # A policy that rambles must not stop its training.
-        return self._style.show(visit.page), visit.reward, visit.page.done, False, self._info(visit) | complaint
+        page = self._style.show(visit.page, before)
+        return page, visit.reward, visit.page.done, False, self._info(visit) | complaint
 
     def close(self) -> None:
         if self._visit:

@@ -1,5 +1,7 @@
 """A page as the agent sees it, in each observation mode."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -7,11 +9,13 @@ from spa_rl.errors import UserError
 
 SEPARATOR = " [SEP] "
 ACTIONS_HEADING = "\nAvailable actions: "
+UNCHANGED = "The same page."
+_INSTRUCTION = re.compile(r"^(WebShop \[SEP\] )?Instruction: \[SEP\] .*? \[SEP\] ", re.DOTALL)
 
 PageKind = Literal["start", "results", "item", "description", "features", "reviews", "done"]
 Role = Literal["text", "button", "product", "opened product", "option", "chosen option"]
 Piece = tuple[Role, str]
-Mode = Literal["text", "text_rich"]
+Mode = Literal["text", "text_rich", "compact"]
 
 _RICH: dict[Role, str] = {
     "text": "{}",
@@ -42,7 +46,8 @@ class Page:
         return self.kind == "done"
 
     def offers(self, label: str) -> bool:
-        return label in self.clickables and not self.has_search_bar
+        """As in the original, an action cannot name a label that holds an opening bracket."""
+        return label in self.clickables and not self.has_search_bar and "[" not in label[:-1]
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,30 @@ class Style:
             raise UserError(f"There is no observation mode {self.mode}. Give one of: {', '.join(get_args(Mode))}.")
 
     @classmethod
-    def of(cls, start_page: str) -> "Style":
-        return cls("text" if SEPARATOR in start_page else "text_rich", ACTIONS_HEADING in start_page)
+    def of(cls, pages: Sequence[str]) -> "Style":
+        """The style that an episode's pages were recorded in."""
+        compact = any(page.startswith((UNCHANGED, "Back to Search")) for page in pages)
+        mode: Mode = "compact" if compact else "text" if SEPARATOR in pages[0] else "text_rich"
+        return cls(mode, ACTIONS_HEADING in pages[0])
 
     @property
     def name(self) -> str:
         return self.mode + "+actions" * self.list_actions
 
-    def show(self, page: Page) -> str:
-        text = SEPARATOR.join([text for _, text in page.pieces]) if self.mode == "text" else _rich(page)
+    def show(self, page: Page, before: Page | None = None) -> str:
+        """`before` is the page that the action was taken on."""
+        if before and self.mode == "compact":
+            return compacted(self.show(page), self.show(before))
+        text = _rich(page) if self.mode == "text_rich" else SEPARATOR.join([text for _, text in page.pieces])
         if not self.list_actions or page.done:
             return text
         actions = ["search[keywords]"] if page.has_search_bar else [f"click[{label}]" for label in page.clickables]
         return text + ACTIONS_HEADING + ", ".join(actions)
+
+
+def compacted(page: str, before: str) -> str:
+    """It works on text, so that recorded pages need no shop."""
+    return UNCHANGED if page == before else _INSTRUCTION.sub(r"\1", page)
 
 
 def _rich(page: Page) -> str:

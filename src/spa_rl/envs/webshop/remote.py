@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from spa_rl.envs.webshop.actions import require_short
 from spa_rl.envs.webshop.pages import Page
+from spa_rl.envs.webshop.reward import Score
 from spa_rl.envs.webshop.storefront import About
 from spa_rl.errors import UserError
 
@@ -23,6 +24,7 @@ class _Answer(BaseModel):
     session: str
     page: Page
     reward: float
+    score: Score | None
     changed: bool = False
 
 
@@ -87,4 +89,5 @@ class RemoteVisit:
         answer = _Answer.model_validate(body)
         self._session, self.reward = answer.session, answer.reward
         self.page: Page = answer.page
+        self.score: Score | None = answer.score
         return answer.changed

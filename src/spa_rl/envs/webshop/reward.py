@@ -34,6 +34,16 @@ class Score:
     within_price: bool
 
     @property
+    def shortfalls(self) -> list[str]:
+        found = {
+            "wrong product type": self.type_factor < 1,
+            "missing attribute": self.attributes_matched < self.attributes_wanted,
+            "missing option": self.options_matched < self.options_wanted,
+            "over the price": not self.within_price,
+        }
+        return [name for name, applies in found.items() if applies]
+
+    @property
     def parts(self) -> dict[str, str]:
         """For a person to read."""
         return {

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from spa_rl.envs.webshop.goals import GoalKind
 from spa_rl.envs.webshop.pages import Page
+from spa_rl.envs.webshop.reward import Score
 from spa_rl.errors import UserError
 
 
@@ -26,6 +27,9 @@ class Visit(Protocol):
 
     @property
     def reward(self) -> float: ...
+
+    @property
+    def score(self) -> Score | None: ...
 
     def act(self, action: str) -> bool:
         """Follow an action, and say whether the state changed. One that the page does not offer changes nothing."""

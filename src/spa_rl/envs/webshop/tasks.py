@@ -8,7 +8,7 @@ from spa_rl.envs.protocol import Step
 from spa_rl.envs.webshop import dialogue
 from spa_rl.envs.webshop.actions import well_formed
 from spa_rl.envs.webshop.goals import without_price
-from spa_rl.envs.webshop.pages import SEPARATOR, Style
+from spa_rl.envs.webshop.pages import SEPARATOR, Style, compacted
 from spa_rl.envs.webshop.storefront import Storefront, Visit
 from spa_rl.episode import Message, Turn
 
@@ -31,6 +31,8 @@ _STOCK_PHRASES = (
 
 
 class WebShopEnv:
+    source, preamble = None, ()
+
     def __init__(self, visit: Visit, style: Style = _PLAIN) -> None:
         self.visit, self._style = visit, style
 
@@ -44,16 +46,17 @@ class WebShopEnv:
         return self._style.show(self.visit.page)
 
     def step(self, reply: str) -> Step:
-        action, visit = dialogue.find_action(reply), self.visit
+        action, visit, before = dialogue.find_action(reply), self.visit, self.visit.page
         if action is None:
             return Step(dialogue.NO_ACTION_NOTICE, grounding.unparseable(None))
         if parts := well_formed(action):
             verb, argument = parts
             exists = visit.page.has_search_bar if verb == "search" else visit.page.offers(argument)
-            check = grounding.ground(verb, argument, exists, state_changed=visit.act(action))
+            check = grounding.ground(verb, argument, exists, state_changed=visit.act(f"{verb}[{argument}]"))
         else:
             check = grounding.unparseable(action)
-        return Step(dialogue.OBSERVATION_PREFIX + self._style.show(visit.page), check, visit.reward, visit.page.done)
+        page = dialogue.OBSERVATION_PREFIX + self._style.show(visit.page, before)
+        return Step(page, check, visit.reward, visit.page.done, visit.score.shortfalls if visit.score else ())
 
     def close(self) -> None:
         self.visit.close()
@@ -64,6 +67,7 @@ class WebShopTasks:
 
     def __init__(self, shop: Storefront, style: Style = _PLAIN) -> None:
         self._shop, self._style, self.waits = shop, style, shop.remote
+        self.rules = dialogue.rules(style.mode)
         self.identity = shop.about.model_dump(include={"shop", "tagger", "search"}) | {"observation": style.name}
 
     def __len__(self) -> int:
@@ -77,28 +81,49 @@ class WebShopTasks:
 
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
         turns = dialogue.read_dialogue(messages)
-        return turns if Style.of(turns[0].observation) == self._style else self._restyled(turns)
+        recorded = _style_of(turns)
+        if recorded == self._style:
+            return turns
+        if self._style.mode == "compact" and recorded == Style("text", self._style.list_actions):
+            return _compact(turns)
+        try:
+            return self.replayed(turns)  # Text does not say which of its pieces are buttons.
+        except ValueError as error:
+            raise ValueError(f"it cannot be shown as {self._style.name}, because {error}") from error
 
-    def _restyled(self, turns: list[Turn]) -> list[Turn]:
-        """Text does not say which of its pieces are buttons, so the episode is played again."""
+    def replayed(self, turns: list[Turn]) -> list[Turn]:
+        """The turns as this shop shows them in this style. `ValueError` if it shows other pages than were recorded."""
         start = turns[0].observation
-        refusal = f"it cannot be shown as {self._style.name}, because"
         if not (tasks := self.tasks_matching(start)):
-            raise ValueError(f"{refusal} its instruction is not one of this shop's")
-        recorded_style, instruction = Style.of(start), dialogue.instruction_on(start) or ""
-        restyled: list[Turn] = []
+            raise ValueError("its instruction is not one of this shop's")
+        styles, instruction = (_style_of(turns), self._style), dialogue.instruction_on(start) or ""
+        replayed: list[Turn] = []
         with closing(WebShopEnv(self._shop.visit(tasks[0]))) as env:
+            before = None
             for number, turn in enumerate(turns, 1):
                 page, shown = env.visit.page, turn.observation
                 if shown != dialogue.NO_ACTION_NOTICE:
                     # The record's price limit may come from another draw.
-                    before, after = (
-                        style.show(page).replace(page.instruction.strip(), instruction)
-                        for style in (recorded_style, self._style)
+                    theirs, ours = (
+                        style.show(page, before).replace(page.instruction.strip(), instruction) for style in styles
                     )
-                    if page.done or before.strip() != dialogue.bare_page(shown):
-                        raise ValueError(f"{refusal} its page {number} is not the one that this shop shows")
-                    shown = dialogue.OBSERVATION_PREFIX + after if restyled else after
-                restyled.append(Turn(observation=shown, reply=turn.reply))
+                    if page.done or theirs.strip() != dialogue.bare_page(shown):
+                        raise ValueError(f"its page {number} is not the one that this shop shows")
+                    shown = dialogue.OBSERVATION_PREFIX + ours if replayed else ours
+                replayed.append(Turn(observation=shown, reply=turn.reply))
+                before = page
                 env.step(turn.reply)
-        return restyled
+        return replayed
+
+
+def _style_of(turns: list[Turn]) -> Style:
+    return Style.of([dialogue.bare_page(turn.observation) for turn in turns])
+
+
+def _compact(turns: list[Turn]) -> list[Turn]:
+    before = turns[0].observation
+    for turn in turns[1:]:
+        if turn.observation != dialogue.NO_ACTION_NOTICE:
+            page = dialogue.bare_page(turn.observation)
+            turn.observation, before = dialogue.OBSERVATION_PREFIX + compacted(page, before), page
+    return turns

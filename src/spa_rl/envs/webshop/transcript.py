@@ -10,8 +10,6 @@ from spa_rl.envs.webshop.tasks import WebShopEnv
 from spa_rl.episode import Turn
 from spa_rl.errors import UserError
 
-DEMONSTRATIONS_FILE = "webshop_sft.json"
-
 
 class Transcript:
     """Always in the `text` mode. A run brings expert data to its own mode."""

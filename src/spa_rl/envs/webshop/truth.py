@@ -3,13 +3,14 @@
 from itertools import pairwise
 
 from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.storefront import Storefront
 from spa_rl.envs.webshop.tasks import WebShopEnv
 from spa_rl.episode import Episode
 
 
-def true_progress(shop: Shop, episode: Episode) -> list[float]:
+def true_progress(shop: Storefront, episode: Episode) -> list[float]:
     """How each turn changed the reward of buying the open product as it stands. With none open, that is 0."""
-    assert episode.task is not None
+    assert episode.task is not None and isinstance(shop, Shop)
     session, worths = shop.visit(episode.task), [0.0]
     env = WebShopEnv(session)
     for turn in episode.turns:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from werkzeug.exceptions import BadRequest
 
 from spa_rl.envs.webshop.goals import without_price
-from spa_rl.envs.webshop.pages import Mode, Style
+from spa_rl.envs.webshop.pages import Mode, Page, Style
 from spa_rl.envs.webshop.session import Session
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.site.visits import Visits
@@ -65,10 +65,11 @@ def api_routes(shop: Shop, idle_seconds: float) -> Blueprint:
     def step() -> dict[str, Any]:
         body = _read(_Step)
         with visits.using(body.session) as (session, style):
+            before = session.page
             changed = session.act(body.action)
             if session.page.done:
                 visits.remove(body.session)
-            return _answer(body.session, session, style) | {"changed": changed}
+            return _answer(body.session, session, style, before) | {"changed": changed}
 
     @routes.post("/close")
     def close() -> dict[str, Any]:
@@ -90,11 +91,11 @@ def _read(model: type[Body]) -> Body:
         raise BadRequest(f"{describe_invalid(error)}.") from error
 
 
-def _answer(key: str, session: Session, style: Style) -> dict[str, Any]:
+def _answer(key: str, session: Session, style: Style, before: Page | None = None) -> dict[str, Any]:
     page = session.page
     return {
         "session": key,
-        "observation": style.show(page),
+        "observation": style.show(page, before),
         "clickables": page.clickables,
         "has_search_bar": page.has_search_bar,
         "reward": session.reward,

@@ -1,0 +1,132 @@
+"""Commands for a user's own episodes, tasks, rewards and environments."""
+
+import json as json_module
+from pathlib import Path
+
+from cyclopts import App
+
+from spa_rl.cli.runs import Flag
+from spa_rl.config import Recipe, with_overrides
+from spa_rl.console import format_figures, say, track
+from spa_rl.errors import UserError
+from spa_rl.records import read_records, skipping
+
+app = App(name="data", help="Check, convert or export episodes and tasks.")
+
+
+@app.command
+def check(file: Path, /, *, shop: str | None = None, skip_bad: Flag = False, json: Flag = False) -> None:
+    """Read episodes or tasks as a run would, and count what is there.
+
+    Parameters
+    ----------
+    file
+        JSON, JSON Lines, Parquet, Arrow, gzip of any, or a folder of them.
+    shop
+        Also replay each episode on this shop, and name those whose pages differ.
+    skip_bad
+        Count bad records and go on. Otherwise the first one is an error.
+    json
+        Print JSON.
+    """
+    from spa_rl.envs.webshop.storefront import open_storefront
+    from spa_rl.formats.checking import check_file
+
+    figures = check_file(file, skip_bad, open_storefront(shop) if shop else None)
+    if json:
+        print(json_module.dumps(figures, indent=2))
+        return
+    named = figures.pop("bad_records") + figures.pop("mismatches", [])
+    print(format_figures({name: value for name, value in figures.items() if value != {}}), *named, sep="\n")
+
+
+@app.command
+def convert(*files: Path, out: Path, skip_bad: Flag = False) -> None:
+    """Bring task files to verl's schema, as one file.
+
+    Parameters
+    ----------
+    files
+        In verl's schema, EasyR1's or GSM8K's own.
+    out
+        A new .parquet, .jsonl or .json file.
+    skip_bad
+        Count bad records and go on.
+    """
+    from spa_rl.formats.export import convert_tasks
+
+    with skipping(skip_bad) as skipped:
+        say(f"Wrote {convert_tasks(files, out, skipped)} tasks to {out}")
+
+
+@app.command
+def export(episodes: Path, /, *, out: Path, skip_bad: Flag = False) -> None:
+    """Write episodes in ShareGPT's layout.
+
+    Parameters
+    ----------
+    episodes
+        A stage's folder, or any file of episodes.
+    out
+        A new .json, .jsonl or .parquet file.
+    skip_bad
+        Count bad records and go on.
+    """
+    from spa_rl.formats.export import export_episodes
+
+    with skipping(skip_bad) as skipped:
+        say(f"Wrote {export_episodes(episodes, out, skipped)} episodes to {out}")
+
+
+def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
+    """Print the reward of each reply, one a line.
+
+    Parameters
+    ----------
+    tasks
+        A task file.
+    replies
+        JSON Lines of {"reply": ...}, one for each task, in order.
+    overrides
+        Recipe settings as key=value, such as tasks.rewards=*=mine.py:score.
+    """
+    from spa_rl.envs.verifiable.grading import Grader
+    from spa_rl.envs.verifiable.task_files import read_tasks
+
+    questions, answers = read_tasks([tasks]), list(read_records(replies, _reply))
+    if len(questions) != len(answers):
+        raise UserError(f"{tasks} has {len(questions)} tasks, and {replies} has {len(answers)} replies. Give one each.")
+    grader = Grader(questions, with_overrides(Recipe(), overrides).tasks)
+    for number, reply in enumerate(track(answers, "grading")):
+        try:
+            print(grader.grade(number, reply).reward)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                return
+            raise UserError(f"Reply {number + 1} could not be graded, through no fault of its own: {error}") from error
+
+
+def check_env(environment: str, /, *, max_turns: int = 10) -> None:
+    """Test an environment of your own against the protocol.
+
+    Parameters
+    ----------
+    environment
+        Its class, as file.py:Name.
+    max_turns
+        Replies in each trial episode.
+    """
+    from spa_rl.config import TaskSettings
+    from spa_rl.envs.custom import CustomTasks
+
+    tasks = CustomTasks(TaskSettings(environment=environment))
+    try:
+        print(f"{environment} has {len(tasks)} tasks, and kept to the protocol in {tasks.check(max_turns)} steps.")
+    except OSError as error:
+        raise UserError(f"{environment} raised {error!r}, which a run would count as a harness error.") from error
+
+
+def _reply(record: dict[str, object]) -> str:
+    if not isinstance(reply := record.get("reply"), str):
+        raise ValueError('it needs a "reply" that is text')
+    return reply

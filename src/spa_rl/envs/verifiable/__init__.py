@@ -1,0 +1,1 @@
+"""One-turn tasks whose answers a program can check: maths, code, or a function of the user's."""

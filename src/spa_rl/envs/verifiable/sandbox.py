@@ -1,0 +1,170 @@
+"""Untrusted Python under bubblewrap: no network, none of the user's files, and limits on all that it could exhaust."""
+
+import json
+import os
+import secrets
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from spa_rl.config import TaskSettings
+from spa_rl.errors import UserError
+
+MOST_PROCESSES, MOST_BYTES = 16, 16 << 20
+_SECONDS_TO_START = 60
+_INSIDE = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
+_PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
+
+
+class Failed(Exception):
+    """The code's own fault. A fault of the sandbox is an `OSError`."""
+
+
+def require_sandbox(settings: TaskSettings) -> None:
+    try:
+        with sandboxed({"code": ""}, settings) as program:
+            program.output()
+    except (OSError, Failed) as error:
+        raise UserError(
+            f"Code tasks need a working sandbox: {error}. Install bubblewrap (`apt install bubblewrap`), and "
+            "allow user namespaces. tasks.sandbox=none runs the model's code with all your rights instead."
+        ) from error
+
+
+@contextmanager
+def sandboxed(job: dict[str, Any], settings: TaskSettings, stdin: str = "") -> Iterator["Program"]:
+    with ExitStack() as stack:
+        given = stack.enter_context(tempfile.TemporaryFile())
+        given.write(stdin.encode())
+        given.seek(0)
+        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+        for end in (our_out, our_in):
+            stack.callback(os.close, end)
+        walled = settings.sandbox == "bubblewrap"
+        command = [*(_walls() if walled else []), str(_PYTHON), "-I", "-S", "-X", "utf8", "-c", _INSIDE]
+        try:
+            process = subprocess.Popen(
+                [*command, json.dumps(_limits(settings)), str(their_in), str(their_out)],
+                stdin=given,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=(their_in, their_out),
+                env={},
+                cwd="/" if walled else stack.enter_context(tempfile.TemporaryDirectory()),
+                start_new_session=True,
+            )
+        finally:
+            os.close(their_in)
+            os.close(their_out)
+        stack.enter_context(process)
+        stack.callback(_kill, process.pid)
+        program = Program(process, our_out, our_in, stack.enter_context(selectors.DefaultSelector()))
+        program.start(job, settings.code_seconds)
+        yield program
+
+
+class Program:
+    """Its answers come by a pipe of their own, apart from what it prints."""
+
+    def __init__(self, process: subprocess.Popen[bytes], to: int, back: int, selector: selectors.BaseSelector) -> None:
+        assert process.stdout and process.stderr
+        self._process, self._to, self._selector = process, to, selector
+        self._printed, self._complaints, self._answers, self._unsent = (bytearray() for _ in range(4))
+        for source, held in (
+            (process.stdout, self._printed),
+            (process.stderr, self._complaints),
+            (back, self._answers),
+        ):
+            selector.register(source, selectors.EVENT_READ, held)
+        os.set_blocking(to, False)
+
+    def start(self, job: dict[str, Any], seconds: float) -> None:
+        self._deadline = time.monotonic() + _SECONDS_TO_START
+        try:
+            self.ask(json.dumps(job))
+        except Failed as error:
+            raise OSError(f"it did not start ({self._complaints.decode(errors='replace').strip() or error})") from error
+        self._deadline = time.monotonic() + seconds
+
+    def ask(self, line: str) -> str:
+        self._unsent += line.encode() + b"\n"
+        self._selector.register(self._to, selectors.EVENT_WRITE)
+        return self.answer()
+
+    def answer(self) -> str:
+        self._pump(lambda: b"\n" in self._answers and not self._unsent)
+        line, ended, self._answers[:] = self._answers.partition(b"\n")
+        if not ended:
+            raise Failed("error")
+        return line.decode(errors="replace")
+
+    def output(self) -> str:
+        """All that it printed, once it has ended well."""
+        self._pump(lambda: False)
+        try:
+            if self._process.wait(max(self._deadline - time.monotonic(), 0)):
+                raise Failed("error")
+        except subprocess.TimeoutExpired as error:
+            raise Failed("time limit") from error
+        return self._printed.decode(errors="replace")
+
+    def _pump(self, enough: Callable[[], bool]) -> None:
+        while self._selector.get_map() and not enough():
+            if (left := self._deadline - time.monotonic()) <= 0:
+                raise Failed("time limit")
+            for key, _ in self._selector.select(left):
+                if key.fd == self._to:
+                    try:
+                        del self._unsent[: os.write(self._to, self._unsent)]
+                    except BrokenPipeError:
+                        self._unsent.clear()
+                    more = bool(self._unsent)
+                else:
+                    key.data.extend(block := os.read(key.fd, 1 << 16))
+                    more = bool(block)
+                if not more:
+                    self._selector.unregister(key.fd)
+            if len(self._printed) + len(self._complaints) + len(self._answers) > MOST_BYTES:
+                raise Failed("output limit")
+
+
+def _walls() -> list[str]:
+    if not (program := shutil.which("bwrap")):
+        raise OSError("bwrap is not on PATH")
+    words = [program, "--die-with-parent", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+    # Root is exempt from a limit on processes, so it keeps just enough rights to become somebody else.
+    words += "--cap-drop ALL --cap-add CAP_SETUID --cap-add CAP_SETGID".split() if _is_root() else ["--unshare-user"]
+    words += ["--perms", "1777", "--size", str(MOST_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    # Only Python's own parts: its prefix may be a folder such as ~/.local.
+    for path in (*map(Path, _SYSTEM), _PYTHON, Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")):
+        if path.exists() and (str(path) in _SYSTEM or not path.is_relative_to("/usr")):
+            words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
+    for device in ("/dev/null", "/dev/urandom"):
+        words += ["--dir", "/dev", "--dev-bind", device, device]
+    return [*words, "--remount-ro", "/"]
+
+
+def _limits(settings: TaskSettings) -> dict[str, int]:
+    limits = {"user": 0, "RLIMIT_AS": settings.code_memory_mb << 20, "RLIMIT_FSIZE": MOST_BYTES, "RLIMIT_CORE": 0}
+    if settings.sandbox == "none":
+        return limits
+    # Processes are counted by user, so each sandbox has its own.
+    return limits | {"RLIMIT_NPROC": MOST_PROCESSES, "user": 61_184 + secrets.randbelow(4000) if _is_root() else 0}
+
+
+def _is_root() -> bool:
+    return os.geteuid() == 0
+
+
+def _kill(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)

@@ -1,0 +1,78 @@
+"""Task files as a task set. The test tasks are numbered first."""
+
+import hashlib
+import random
+from collections import defaultdict
+
+from spa_rl.config import TaskSettings
+from spa_rl.console import warn
+from spa_rl.envs import grounding
+from spa_rl.envs.protocol import Step
+from spa_rl.envs.splits import Splits
+from spa_rl.envs.verifiable.grading import Grader
+from spa_rl.envs.verifiable.task_files import Task, read_tasks
+from spa_rl.formats.experts import plain_dialogue
+
+
+class VerifiableTasks:
+    rules, stock_phrases = "", ()
+    read_dialogue = staticmethod(plain_dialogue)
+
+    def __init__(self, settings: TaskSettings, skip_bad: bool) -> None:
+        test = read_tasks(settings.test, skip_bad)
+        self._tasks, self._n_test, self._n_dev = (
+            test + read_tasks(settings.train, skip_bad),
+            len(test),
+            settings.dev_tasks,
+        )
+        self._grader = Grader(self._tasks, settings)
+        self.waits = self._grader.runs_code
+        self._by_wording = defaultdict(list)
+        for number, task in enumerate(self._tasks):
+            self._by_wording[_wording(task.prompt[-1].content)].append(number)
+        asked = [(task.data_source, task.prompt, task.reward_model.ground_truth) for task in test]
+        self.identity = {
+            "test_set": hashlib.sha256(repr(asked).encode()).hexdigest()[:16],
+            "reward": ", ".join([*self._grader.fingerprints, f"format error {settings.format_reward:g}"]),
+        }
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def open(self, task: int) -> "_Question":
+        return _Question(self._grader, task, self._tasks[task])
+
+    def tasks_matching(self, first_observation: str) -> list[int]:
+        return self._by_wording.get(_wording(first_observation), [])
+
+    def splits(self) -> Splits:
+        """Dev is a fixed sample of the training files, so that it has every source."""
+        others = range(self._n_test, len(self))
+        dev = set(random.Random(0).sample(others, min(self._n_dev, len(others))))
+        splits = Splits.cut(self, range(self._n_test), self._n_dev, [task for task in others if task not in dev])
+        if splits.n_left_out:
+            warn(f"{splits.n_left_out} training tasks ask the same as a test or dev task, and are left out.")
+        return splits
+
+
+class _Question:
+    state = "asked"
+
+    def __init__(self, grader: Grader, number: int, task: Task) -> None:
+        self._grader, self._number, self.source = grader, number, task.data_source
+        *self.preamble, self._question = task.prompt
+
+    def reset(self) -> str:
+        return self._question.content
+
+    def step(self, reply: str) -> Step:
+        grade = self._grader.grade(self._number, reply)
+        check = grounding.unparseable(None) if grade.answer is None else grounding.well_formed(grade.answer)
+        return Step("", check, grade.reward, True, [grade.shortfall] if grade.shortfall else [])
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+
+def _wording(question: str) -> str:
+    return " ".join(question.split())

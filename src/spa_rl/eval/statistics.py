@@ -1,0 +1,57 @@
+"""Paired statistics. The unit is the task, however many rollouts it has."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+SMALLEST_GAIN = 0.04
+_RESAMPLES, _DRAWS_AT_ONCE = 10_000, 1 << 20
+# For a two-sided test at 5% that finds the gain 80% of the time.
+_STANDARD_ERRORS_TO_DETECT = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
+
+
+def paired_intervals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """95% percentile bootstrap intervals of changes in ratios. `[task, figure, sum or count]` in, `[figure, 2]` out."""
+    n_tasks, rng, changes = len(before), np.random.default_rng(0), []
+    both, at_once = np.stack([before, after], axis=1), max(_DRAWS_AT_ONCE // n_tasks, 1)
+    for done in range(0, _RESAMPLES, at_once):
+        draws = rng.integers(n_tasks, size=(min(at_once, _RESAMPLES - done), n_tasks))
+        draws += n_tasks * np.arange(len(draws))[:, None]
+        times_drawn = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
+        totals = np.tensordot(times_drawn.astype(float), both, 1)
+        ratios = totals[..., 0] / np.maximum(totals[..., 1], 1)
+        changes.append(ratios[:, 1] - ratios[:, 0])
+    return np.quantile(np.concatenate(changes), [0.025, 0.975], axis=0).T
+
+
+def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
+    """The mean of `after - before`, its interval, and whether it may be called a gain."""
+    differences = np.subtract(after, before)
+    [[low, high]] = paired_intervals(*(np.array([[[x, 1]] for x in side]) for side in (before, after))).tolist()
+    delta, n_tasks = float(differences.mean()), len(differences)
+    # One task has no spread to resample, so its interval means nothing.
+    error = float(differences.std(ddof=1)) / math.sqrt(n_tasks) if n_tasks > 1 else None
+    return {
+        "n_tasks": n_tasks,
+        "delta": delta,
+        "ci_low": low,
+        "ci_high": high,
+        "uplift": round(delta, 9) >= SMALLEST_GAIN and low > 0 and n_tasks > 1,
+        "detectable_gain": error and _STANDARD_ERRORS_TO_DETECT * error,
+    }
+
+
+def sign_test(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
+    """Exact and two-sided. With one rollout a task, it is McNemar's."""
+    signs = np.sign(np.subtract(after, before))
+    better, worse = int((signs > 0).sum()), int((signs < 0).sum())
+    tail = sum(math.comb(better + worse, count) for count in range(min(better, worse) + 1))
+    return {"better": better, "worse": worse, "p": min(2 * tail / 2 ** (better + worse), 1.0)}
+
+
+def pass_at(k: int, n_rollouts: int, n_passed: int) -> float:
+    """The chance that k of these rollouts hold a success (Chen et al., 2021)."""
+    return 1 - math.comb(n_rollouts - n_passed, k) / math.comb(n_rollouts, k)

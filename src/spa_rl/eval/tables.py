@@ -1,0 +1,76 @@
+"""A comparison in words and as a table, for the terminal, for Markdown and for the report."""
+
+from typing import Any
+
+from spa_rl.eval.statistics import SMALLEST_GAIN
+
+_ROWS = {
+    "avg_reward": ("Score", 100),
+    "task_completion_rate": ("Success %", 100),
+    "purchase_rate": ("Purchases %", 100),
+    "action_anchoring_accuracy": ("Valid actions %", 100),
+    "user_intervention_rate": ("Needed intervention %", 100),
+    "cut_off_rate": ("Replies cut off %", 100),
+    "avg_steps": ("Turns", 1),
+    "avg_task_duration_sec": ("Seconds a task", 1),
+}
+_ONE_TURN_ROWS = {
+    "avg_reward": ("Score", 100),
+    "task_completion_rate": ("pass@1 %", 100),
+    "action_anchoring_accuracy": ("Readable answers %", 100),
+    "cut_off_rate": ("Replies cut off %", 100),
+    "avg_task_duration_sec": ("Seconds a task", 1),
+}
+
+
+def comparison_rows(
+    comparison: dict[str, Any], name_a: str, name_b: str, beside: dict[str, dict[str, Any]] | None = None
+) -> list[list[str]]:
+    """The headings come first. `beside` has the metrics of other agents, by name."""
+    sides, others = (comparison["a"], comparison["b"]), beside or {}
+    labels = _ONE_TURN_ROWS if "test_set" in sides[0] else _ROWS
+    rows = [["", name_a, name_b, "Change", "95% interval", *others]]
+
+    def add(label: str, path: tuple[str, ...], scale: int = 100) -> None:
+        a, b, *rest = (_find(metrics, path) for metrics in (*sides, *others.values()))
+        change = comparison["changes"].get(path[0])
+        delta = change["delta"] if change else None if a is None or b is None else b - a
+        interval = f"{scale * change['ci_low']:+.1f} to {scale * change['ci_high']:+.1f}" if change else ""
+        cells = ["-" if value is None else f"{scale * value:.1f}" for value in (a, b, *rest)]
+        rows.append([label, *cells[:2], "-" if delta is None else f"{scale * delta:+.1f}", interval, *cells[2:]])
+
+    for key, (label, scale) in labels.items():
+        add("Finished %" if key == "purchase_rate" and "environment" in sides[0] else label, (key,), scale)
+    for k in dict.fromkeys(k for side in sides for k in side.get("pass_at", {}) if k != "1"):
+        add(f"pass@{k} %", ("pass_at", k))
+    for source in sources if len(sources := sides[0].get("by_source", {})) > 1 else ():
+        add(f"{source}: pass@1 %", ("by_source", source, "task_completion_rate"))
+    return rows
+
+
+def verdict(comparison: dict[str, Any]) -> str:
+    delta, low, high = (100 * comparison[key] for key in ("delta", "ci_low", "ci_high"))
+    text = f"Score {delta:+.1f} points, paired 95% interval {low:+.1f} to {high:+.1f}. "
+    if comparison["n_unpaired"]:
+        text += f"{comparison['n_unpaired']} tasks with a harness error are left out. "
+    if comparison["uplift"]:
+        return text + "This is a gain."
+    return text + f"No gain can be claimed: that needs {100 * SMALLEST_GAIN:.0f} points and an interval above 0."
+
+
+def small_print(comparison: dict[str, Any]) -> str:
+    test, smallest = comparison["success_test"], comparison["detectable_gain"]
+    p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
+    text = f"Success rose on {test['better']} of {comparison['n_tasks']} tasks and fell on {test['worse']} (exact {p})."
+    return text + (f" This many tasks could detect a gain of {100 * smallest:.1f} points." if smallest else "")
+
+
+def markdown(rows: list[list[str]]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def _find(metrics: Any, path: tuple[str, ...]) -> float | None:
+    for key in path:
+        metrics = (metrics or {}).get(key)
+    return metrics

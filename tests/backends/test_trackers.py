@@ -1,0 +1,55 @@
+"""Each tracker for real, in its offline mode, and with no network where the machine allows that."""
+
+import struct
+import sys
+
+import pytest
+from launching import isolated, run
+
+from spa_rl import trackers
+from spa_rl.config import Recipe
+
+PROGRAM = """
+import sys
+from pathlib import Path
+from spa_rl.config import Recipe
+from spa_rl.trackers import tracking
+from spa_rl.training.log import log_figures
+
+with tracking(Recipe(trackers=sys.argv[2:]), Path(sys.argv[1]), "ppo", Path(sys.argv[1])):
+    for number in range(3):
+        log_figures(Path(sys.argv[1]), round=number, dev_score=0.25 * number + 0.125, source="live")
+"""
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_MODE": "offline"}
+
+
+def test_each_tracker_gets_the_figures(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.util.tensor_util import make_ndarray
+
+    command = isolated(sys.executable, "-c", PROGRAM, tmp_path, "tensorboard", "wandb", "swanlab")
+    assert "Warning" not in run(command, HOME=tmp_path, **OFFLINE)
+    events = EventAccumulator(str(next(tmp_path.glob("trackers/tensorboard/*-ppo")))).Reload().Tensors("dev_score")
+    assert [(event.step, make_ndarray(event.tensor_proto)) for event in events] == [(0, 0.125), (1, 0.375), (2, 0.625)]
+    for pattern in ("wandb/wandb/offline-run-*/*.wandb", "swanlab/run-*/*.swanlab"):
+        stored = next((tmp_path / "trackers").glob(pattern)).read_bytes()
+        assert stored.count(b"dev_score") >= 3 and (b"0.625" in stored or struct.pack("<d", 0.625) in stored)
+
+
+def test_a_tracker_that_fails_is_a_warning(tmp_path):
+    command = isolated(sys.executable, "-c", PROGRAM, tmp_path, "wandb")
+    assert "The tracker wandb failed" in run(command, HOME=tmp_path, **OFFLINE | {"WANDB_MODE": "no such mode"})
+    assert len((tmp_path / "log.jsonl").read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize("problem", ["is not installed", "did not finish"])
+def test_a_tracker_that_is_missing_or_hangs_does_not_hold_the_run(problem, tmp_path, monkeypatch, capsys):
+    if problem == "is not installed":
+        monkeypatch.setitem(sys.modules, "wandb", None)
+    (tmp_path / "wandb.py").write_text("import time; time.sleep(3600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 1)
+    with trackers.tracking(Recipe(trackers=["wandb"]), tmp_path, "sft", tmp_path):
+        pass
+    trackers.finish()
+    assert problem in capsys.readouterr().err

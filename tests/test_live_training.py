@@ -1,0 +1,137 @@
+"""Live rounds, on a model that really buys."""
+
+import json
+import shutil
+
+import pytest
+from helpers import load, ppo_log, summary
+
+from spa_rl.cli import main
+from spa_rl.config import GuardSettings, load_recipe
+from spa_rl.envs.webshop.truth import true_progress
+from spa_rl.episode import Episode, Turn, by_task, read_episodes
+from spa_rl.ppo.guards import Guards
+from spa_rl.ppo.rounds import task_pool
+from spa_rl.prm.audit import calibration, placement
+from spa_rl.run import Run
+from spa_rl.study.results import episodes_to_reach, margin
+
+MANUALS_REWARD = """rewards.grounding_weight=0.5 rewards.grounding_baseline=0 rewards.invalid_action_penalty=-0.2
+rewards.match_outcome=false""".split()
+LONG = "ppo.live_rounds=30 ppo.episodes_per_round=32 ppo.batch_size=16 ppo.kl_weight=0 guards.window=64".split()
+
+
+def rounds(folder):
+    return [line for line in ppo_log(folder) if "source" in line]
+
+
+def test_the_manuals_reward_sets_off_the_guard_and_the_run_stops_at_its_best(shopper, capsys):
+    folder = shopper.train(*MANUALS_REWARD, *LONG, "ppo.advantage=grpo", "guards.stop=true", "ppo.dev_every=2")
+    figures, printed = summary(folder, "ppo"), capsys.readouterr().err
+    assert set(figures["guards"]) & {"reward_gamed", "turn_limit"} and figures["live_rounds"] < 30
+    assert "rewards.grounding_baseline=1" in printed and "training ends at round" in printed
+    assert figures["dev_score"] == max(line.get("dev_score", 0) for line in ppo_log(folder))
+
+
+def test_the_default_reward_learns_and_sets_off_no_guard(shopper):
+    figures = summary(shopper.train(*LONG, "ppo.advantage=grpo", "ppo.live_rounds=10", "ppo.dev_every=5"), "ppo")
+    assert figures["guards"] == [] and figures["dev_score"] > figures["dev_score_before"]
+
+
+def test_dynamic_sampling_trains_on_mixed_groups_alone_and_keeps_to_the_budget(shopper):
+    settings = "ppo.advantage=grpo ppo.group_size=2 rewards.credit=outcome rewards.grounding_weight=0".split()
+    folder = shopper.train(*settings, "ppo.dynamic_sampling=true", "ppo.temperature=0.7", "ppo.dev_every=1")
+    lines = rounds(folder)
+    assert sum(line["sampled"] for line in lines) == 48 and lines[0]["sampled"] > lines[0]["trained_on"] == 16
+    assert 0 < lines[0]["gradient_share"] < 1
+    for group in by_task(one for one in read_episodes(folder / "ppo") if one.policy_version == 0).values():
+        assert (group[0].turns[0].advantage is None) == (len({episode.outcome for episode in group}) == 1)
+
+
+def test_the_task_pool_holds_the_tasks_that_are_sometimes_passed(shopper):
+    pool = task_pool(Run(load_recipe(shopper.recipe, ["ppo.task_pool=pass_rate"]), shopper.folder))
+    groups = by_task(read_episodes(shopper.folder / "explore"))
+    assert set(pool) == {task for task, group in groups.items() if len({one.outcome == 1 for one in group}) == 2}
+    assert {episode.task for episode in read_episodes(shopper.train("ppo.task_pool=pass_rate") / "ppo")} <= set(pool)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_no_round_is_staler_than_the_limit(shopper, staleness):
+    lines = rounds(shopper.train(f"ppo.staleness={staleness}", "ppo.live_rounds=4"))
+    assert [line["staleness"] for line in lines] == [min(number, staleness) for number in range(4)]
+    assert all((line["mismatch"] > 1e-3) == bool(line["staleness"]) for line in lines)
+
+
+def test_an_estimator_that_goes_on_learning_follows_the_policy_better(shopper):
+    """The policy barely moves, so both estimators are judged on like episodes."""
+    settings = "ppo.learning_rate=1e-9", "ppo.live_rounds=10", "ppo.episodes_per_round=32"
+    frozen, learning = (rounds(shopper.train(*settings, f"ppo.estimator_learning_rate={rate}")) for rate in (0, 3e-3))
+    assert frozen[0]["estimator_r2"] == pytest.approx(learning[0]["estimator_r2"], abs=1e-4)
+    assert sum(line["estimator_r2"] for line in learning[5:]) > sum(line["estimator_r2"] for line in frozen[5:]) + 0.1
+
+
+def played(outcome, reward, n_turns=5, ending="finished"):
+    turns = [Turn(observation="", reply="", reward=reward / n_turns)] * n_turns
+    return [Episode(task=0, turns=turns, outcome=outcome, ending=ending)] * 4
+
+
+@pytest.mark.parametrize(
+    ("later", "figures", "guard"),
+    [
+        (played(0.3, 2.0), {}, ["reward_gamed"]),
+        (played(0.0, 0.0, 8, "max_turns"), {}, ["turn_limit"]),
+        (played(0.5, 0.5, 3), {}, ["shortest"]),
+        (played(0.9, 0.9, 3), {}, []),
+        (played(0.7, 0.7), {"kl": 1.5}, ["kl"]),
+        (played(0.7, 0.7), {"mismatch": 0.2}, ["mismatch"]),
+        (played(0.7, 0.7), {"gradient_share": 0}, ["no_gradient"]),
+    ],
+)
+def test_each_guard_goes_off_once_for_its_own_sign(later, figures, guard):
+    guards = Guards(GuardSettings(window=4))
+    assert not guards.check({"gradient_share": 1}, played(0.7, 0.7))
+    assert [name for _ in range(4) for name in guards.check({"gradient_share": 1} | figures, later)] == guard
+
+
+def test_the_truth_of_a_purchase_adds_up_to_its_reward(shopper):
+    shop = Run(load_recipe(shopper.recipe), shopper.folder).shop
+    bought = [episode for episode in read_episodes(shopper.folder / "explore") if episode.ending == "finished"]
+    assert len(bought) > 20
+    for episode in bought:
+        truth = true_progress(shop, episode)
+        assert sum(truth) == pytest.approx(episode.outcome) and truth[0] == truth[-1] == 0
+    assert load(shopper.folder / "audit" / "audit.json")["placement"]["outcome"]["top_turn_mattered"] == 0
+
+
+def test_the_audits_figures_equal_worked_examples():
+    truth = [[0, 0.5, 0], [0, 0.75, 0], [0, 0.25, 0]]
+    assert list(placement(truth, truth).values()) == pytest.approx([1, 1, 1])
+    assert placement([[1, 1, 1]] * 3, truth)["top_turn_mattered"] == pytest.approx(1 / 3)
+    assert calibration([0.2, 0.9], [0.0, 1.0])[1] == pytest.approx(0.15)
+    assert margin([1, 2, 3]) == pytest.approx(4.303 / 3**0.5, abs=1e-3)
+    assert episodes_to_reach([(0, 0.5), (64, 0.91), (128, 0.8)], 0.9) == 64
+
+
+def test_a_study_tunes_on_dev_tests_its_seeds_and_resumes(shopper, tmp_path, capsys, refused):
+    design = f"""recipe = {json.dumps(shopper.recipe)}
+seeds = [0, 1]
+variants.grpo.settings = {{ rewards.credit = "outcome", ppo.advantage = "grpo" }}
+variants.grpo.candidates = [{{ ppo.learning_rate = 1e-9 }}, {{ ppo.learning_rate = 3e-3 }}]
+variants.spa.settings = {{ explore.used_episodes = 16, ppo.live_rounds = 2 }}
+"""
+    (tmp_path / "study.toml").write_text(design)
+    shutil.copytree(shopper.folder, tmp_path / "shared")
+    command = ["study", str(tmp_path / "study.toml"), "--out", str(tmp_path)]
+    main(command)
+    variants = load(tmp_path / "study.json")["variants"]
+    scores = variants["grpo"]["tuning_dev_scores"]
+    assert variants["grpo"]["chosen"] == scores.index(max(scores))
+    assert [run["episodes"] for variant in variants.values() for run in variant["runs"]] == [48] * 4
+    assert not list(tmp_path.glob("variants/*/*-seed-100/eval"))
+    assert "| spa | 48 |" in capsys.readouterr().out and (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
+
+    before = {path: path.read_bytes() for path in tmp_path.rglob("stage.json")}
+    main(command)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("stage.json")}
+    (tmp_path / "study.toml").write_text(design + "variants.odd.settings.sft.epochs = 2")
+    assert "sft.epochs shapes what the variants share" in refused(*command)

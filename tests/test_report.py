@@ -1,0 +1,112 @@
+"""The report's content, and evaluation on an endpoint. `backends/test_browser.py` opens the report."""
+
+import base64
+import gzip
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from helpers import load
+
+from spa_rl.cli import main
+from spa_rl.envs.webshop.dialogue import instruction_on
+from spa_rl.episode import read_episodes
+from spa_rl.eval import endpoint
+from spa_rl.eval.compare import compare
+from spa_rl.eval.tables import verdict
+
+
+def viewer_data(page):
+    return json.loads(gzip.decompress(base64.b64decode(re.search(r'data-episodes="(.*?)"', page)[1])))
+
+
+def test_the_report_has_the_verdict_the_curves_the_causes_and_every_episode(shopper):
+    page = (shopper.folder / "report.html").read_text(encoding="utf-8")
+    assert verdict(load(shopper.folder / "comparison.json")) in page
+    for expected in (
+        "Oracle",
+        "Rule baseline",
+        'alt="PPO"',
+        "calibration",
+        load(shopper.folder / "eval/metrics.json")["shop"],
+    ):
+        assert expected in page
+    baseline = read_episodes(shopper.folder / "eval_baseline")
+    n_missing = sum("missing option" in episode.shortfalls for episode in baseline)
+    assert n_missing and re.search(rf"missing option</td>\s*<td[^>]*>{n_missing} of 8", page)
+    assert all(bool(one.shortfalls) == (one.outcome < 1) for one in baseline if one.ending == "finished")
+    data = viewer_data(page)
+    for entry, episode in zip(data["test"], baseline, strict=True):
+        assert [data["texts"][turn[1]] for turn in entry["sides"][0]["turns"]] == [turn.reply for turn in episode.turns]
+        assert all(turn[3] is not None for side in entry["sides"] for turn in side["turns"])
+    assert all(None not in turn for entry in data["training"] for turn in entry["sides"][0]["turns"])
+
+
+def test_a_run_in_progress_has_a_report_and_several_runs_share_one(shopper, tmp_path, refused):
+    run = shutil.copytree(shopper.folder, tmp_path / "run", ignore=shutil.ignore_patterns("eval", "merged", "credit"))
+    (run / "ppo").rename(run / "ppo.partial")
+    (run / "ppo.partial" / "stage.json").unlink()
+    with (run / "ppo.partial" / "log.jsonl").open("a") as log:
+        log.write('{"round": 9, "outc')
+    main(["report", str(run), str(shopper.folder), "--out", str(tmp_path / "both.html")])
+    page = (tmp_path / "both.html").read_text(encoding="utf-8")
+    assert "No verdict yet" in page and "interrupted: ppo" in page and page.count('alt="PPO"') == 2
+    assert "is not a run's folder" in refused("report", tmp_path)
+
+
+KEY = "a-secret-for-this-test"
+
+
+@pytest.fixture
+def chat_server(monkeypatch):
+    """It plays the rule baseline, and fails as it is told to."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.asked.append(body)
+            status = server.failures.pop(0) if server.failures else 200
+            if self.headers["Authorization"] != f"Bearer {KEY}" or self.path != "/v1/chat/completions":
+                status = 401
+            page = body["messages"][-1]["content"]
+            listed = re.search(r"Next > \[SEP\] (\w+)", page)
+            action = (
+                f"search[{words}]"
+                if (words := instruction_on(page))
+                else f"click[{listed[1] if listed else 'Buy Now'}]"
+            )
+            answer = {"choices": [{"message": {"content": f"**Action:** {action}"}, "finish_reason": "stop"}]}
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer if status == 200 else {"error": self.headers["Authorization"]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(endpoint, "_PAUSES", (0.01, 0.01))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.failures = [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_endpoints_model_is_evaluated_like_ours_and_the_key_is_never_written(
+    shopper, chat_server, tmp_path, refused
+):
+    run = shutil.copytree(shopper.folder, tmp_path / "run")
+    command = ["eval", shopper.recipe, "--out", str(run), "prompt.rules=", "rollout.batch_size=1", "--model", "a/b"]
+    command += ["--endpoint", f"http://127.0.0.1:{chat_server.server_port}/v1"]
+    chat_server.failures = [429, 503, *[200] * 6, 400]
+    message = refused(*command)
+    assert "status 400" in message and KEY not in message
+    main(command)
+    assert len(chat_server.asked) == 8 * 3 + 3  # The two episodes that had ended were kept.
+    assert [said["role"] for said in chat_server.asked[-1]["messages"]] == ["user", "assistant"] * 3 + ["user"]
+    result = compare(run / "reference" / "rule", run / "eval_a-b")
+    assert result["delta"] == 0 and result["b"]["avg_reward"] > 0 and result["b"]["model"] == "a/b"
+    assert not any(KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())

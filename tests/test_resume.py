@@ -1,0 +1,102 @@
+"""A run that is stopped anywhere ends as an unbroken one does."""
+
+import json
+import shutil
+import signal
+import tarfile
+from pathlib import Path
+
+import pytest
+from helpers import load
+from killing import CHECKPOINTS, assert_same_run, run_until
+
+from spa_rl.cli import main
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.episode import read_episodes
+from spa_rl.folders import locked
+
+# Everything that has state is switched on.
+SETTINGS = """pretrain.steps=12 pretrain.copy_steps=3 sft.epochs=2 sft.batch_size=4 explore.tasks=6 rollout.max_turns=3
+rollout.batch_size=4 rewards.match_outcome=false rewards.grounding_weight=1 ppo.stored_epochs=1 ppo.live_rounds=5
+ppo.episodes_per_round=8 ppo.batch_size=4 ppo.dev_every=2 ppo.staleness=1 ppo.kl_target=0.001 ppo.estimator_learning_rate=1e-3
+rollout.max_reply_tokens=6""".split()
+COMMAND = ["run", str(Path(__file__).with_name("shopper.toml")), *SETTINGS]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    status, changes = run_until([*COMMAND, *CHECKPOINTS], folder)
+    assert status == 0
+    return folder, changes
+
+
+def test_a_run_that_is_killed_in_each_trainer_ends_with_the_same_weights_and_logs(unbroken, tmp_path, capfd):
+    folder, changes = unbroken
+    for stage in ("base", "sft", "prm", "ppo"):
+        assert run_until([*COMMAND, *CHECKPOINTS], tmp_path, stage, changes[stage] * 6 // 10)[0] == -signal.SIGKILL
+        assert len(list(tmp_path.glob(f"{stage}.partial/resume/step-*"))) in (1, 2) and not (tmp_path / stage).exists()
+    assert run_until(COMMAND, tmp_path)[0] == 0
+    assert_same_run(tmp_path, folder)
+
+
+def test_a_killed_exploration_keeps_every_finished_episode(unbroken, tmp_path):
+    run_until(COMMAND, tmp_path, "explore", 25)
+    journal = tmp_path / "explore.partial" / "resume" / "episodes-0.jsonl"
+    finished = journal.read_text().split("\n")[1:]
+    journal.write_text("\n".join([*finished, finished[0][:40]]))
+    assert 3 < len(finished) < 24 and run_until(COMMAND, tmp_path)[0] == 0
+    assert set(finished) < set((tmp_path / "explore" / "episodes.jsonl").read_text().splitlines())
+    assert_same_run(tmp_path, unbroken[0], tolerance=1e-2)
+
+
+@pytest.mark.parametrize(("stage", "number"), [("sft", signal.SIGTERM), ("ppo", signal.SIGINT)])
+def test_a_signal_saves_and_stops(unbroken, tmp_path, stage, number):
+    assert run_until(COMMAND, tmp_path, stage, {"sft": 9, "ppo": 40}[stage], number)[0] == 130
+    [saved] = tmp_path.glob(f"{stage}.partial/resume/step-*")
+    assert load(saved / "checkpoint.json")["step"] > 0
+    assert run_until([*COMMAND, "ppo.checkpoint_minutes=3"], tmp_path)[0] == 0
+    assert_same_run(tmp_path, unbroken[0])
+
+
+def test_an_unfinished_stage_starts_again_after_a_change_to_its_settings(tmp_path, capsys):
+    run_until([*COMMAND, *CHECKPOINTS], tmp_path, "sft", 40)
+    main(["sft", *COMMAND[1:], "--out", str(tmp_path), "sft.learning_rate=0.01"])
+    printed = capsys.readouterr().err
+    assert "was begun before a change to sft.learning_rate" in printed and "Continuing" not in printed
+
+
+def test_a_second_process_on_the_same_folder_is_refused(tmp_path, refused):
+    with locked(tmp_path):
+        assert "Another process is working in" in refused(*COMMAND, "--out", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ppo/stage.json", "eval/metrics.json", "eval/episodes.jsonl", "merged/prompt.json"])
+def test_a_newer_format_is_refused_by_name(unbroken, tmp_path, refused, name):
+    run = shutil.copytree(unbroken[0], tmp_path / "run")
+    text = (run / name).read_text()
+    (run / name).write_text(json.dumps(json.JSONDecoder().raw_decode(text)[0] | {"version": 7}))
+    if name.startswith("merged"):
+        shutil.rmtree(run / "eval")
+    message = refused(*COMMAND, "--out", run)
+    assert name in message and "format version 7, and this spa-rl reads 1" in message
+
+
+def test_the_stored_run_and_shop_of_each_format_still_open(tmp_path):
+    """Never remake an archive. A new format adds one, by `tests/stored/make.py`."""
+    archives = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
+    assert archives
+    for archive in archives:
+        with tarfile.open(archive) as stored:
+            stored.extractall(tmp_path / archive.name, filter="data")
+        run = tmp_path / archive.name
+        tasks, before = WebShopTasks(Shop(run / "shop")), (run / "prm" / "stage.json").read_bytes()
+        for expert in read_episodes(run / "experts"):
+            env = tasks.open(expert.task)
+            pages = [env.reset(), *(env.step(turn.reply).observation for turn in expert.turns)]
+            assert pages[:-1] == [turn.observation for turn in expert.turns]
+        first_lines = (run / "ppo.partial" / "log.jsonl").read_text().splitlines()[:2]
+        main(["run", str(run / "recipe.toml"), "--out", str(run)])
+        assert (run / "prm" / "stage.json").read_bytes() == before and (run / "report.html").is_file()
+        assert (run / "ppo" / "log.jsonl").read_text().splitlines()[:2] == first_lines
