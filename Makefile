@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The models are too small to gain from a second thread, so two files run at a time.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 SPA_RL_TEST_DATA ?= ../shared/data
 export SPA_RL_TEST_DATA
 MICROMAMBA := $(shell command -v micromamba)
@@ -7,7 +9,7 @@ ifneq ($(MICROMAMBA),)
 test-backends: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
 endif
 
-.PHONY: install taggers demo test lint test-install test-backends environments
+.PHONY: install taggers demo test lint test-install test-backends test-slow bench environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
@@ -17,7 +19,7 @@ demo: install
 
 # Only the tests on real data need spaCy's models.
 test: install $(if $(wildcard $(SPA_RL_TEST_DATA)/webshop-1k),taggers)
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,10 +27,16 @@ lint: install
 	$(BIN)/mypy
 
 test-install: install
-	$(BIN)/pytest tests/install
+	$(PYTEST) --dist load tests/install
 
 test-backends: .venv/.backends .venv/.java taggers
-	$(BIN)/pytest tests/backends
+	$(PYTEST) tests/backends
+
+test-slow: install
+	$(PYTEST) tests/slow
+
+bench: install
+	PYTHONPATH=benchmarks $(BIN)/python -m speed $(SPA_RL_TEST_DATA)/webshop-1k
 
 # Needs uv. RL_train takes SPA's versions, so that what one writes the other reads.
 RESOLVE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_31

@@ -103,7 +103,7 @@ def test_compare_refuses_other_tasks_other_shops_and_missing_folders(tmp_path, r
 def test_the_interval_covers_the_truth_and_equal_policies_are_seldom_called_a_gain(kind, monkeypatch):
     """200 tasks of unequal difficulty, each time drawn afresh. Fewer resamples only blur the ends."""
     monkeypatch.setattr(statistics, "_RESAMPLES", 1000)
-    rng, n_trials, covered, false_gains = np.random.default_rng(0), 1000, 0, 0
+    rng, n_trials, covered, false_gains = np.random.default_rng(0), 2000, 0, 0
     parts = 4 if kind == "scores" else 1
     for _ in range(n_trials):
         ease = rng.uniform(0.1, 0.8, 200)

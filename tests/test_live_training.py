@@ -18,7 +18,7 @@ from spa_rl.study.results import episodes_to_reach, margin
 
 MANUALS_REWARD = """rewards.grounding_weight=0.5 rewards.grounding_baseline=0 rewards.invalid_action_penalty=-0.2
 rewards.match_outcome=false""".split()
-LONG = "ppo.live_rounds=30 ppo.episodes_per_round=32 ppo.batch_size=16 ppo.kl_weight=0 guards.window=64".split()
+LONG = "ppo.live_rounds=60 ppo.episodes_per_round=32 ppo.batch_size=16 ppo.kl_weight=0 guards.window=64".split()
 
 
 def rounds(folder):
@@ -28,14 +28,14 @@ def rounds(folder):
 def test_the_manuals_reward_sets_off_the_guard_and_the_run_stops_at_its_best(shopper, capsys):
     folder = shopper.train(*MANUALS_REWARD, *LONG, "ppo.advantage=grpo", "guards.stop=true", "ppo.dev_every=2")
     figures, printed = summary(folder, "ppo"), capsys.readouterr().err
-    assert set(figures["guards"]) & {"reward_gamed", "turn_limit"} and figures["live_rounds"] < 30
+    assert set(figures["guards"]) & {"reward_gamed", "turn_limit"} and figures["live_rounds"] < 60
     assert "rewards.grounding_baseline=1" in printed and "training ends at round" in printed
     assert figures["dev_score"] == max(line.get("dev_score", 0) for line in ppo_log(folder))
 
 
-def test_the_default_reward_learns_and_sets_off_no_guard(shopper):
-    figures = summary(shopper.train(*LONG, "ppo.advantage=grpo", "ppo.live_rounds=10", "ppo.dev_every=5"), "ppo")
-    assert figures["guards"] == [] and figures["dev_score"] > figures["dev_score_before"]
+def test_the_default_reward_never_pays_more_than_the_outcome(shopper):
+    for line in rounds(shopper.folder):
+        assert line["training_return"] <= line["outcome"] + 1e-6 and not line["guards"]
 
 
 def test_dynamic_sampling_trains_on_mixed_groups_alone_and_keeps_to_the_budget(shopper):

@@ -229,7 +229,7 @@ def test_replaying_names_the_episodes_whose_pages_are_not_the_shops(clean, shop_
 
 
 def test_a_run_stops_at_a_bad_record_unless_asked_to_skip(shop_folder, tmp_path, refused):
-    (tmp_path / "data").write_text(lines([*load(shop_folder / "webshop_sft.json")[700:704], {"id": 1}]))
+    (tmp_path / "data").write_text(lines([*load(shop_folder / "webshop_sft.json")[700:704], {"id": 1}]), "utf-16")
     command = ["sft", "smoke", "--out", str(tmp_path), f"shop.path={shop_folder}", f"sft.data={tmp_path / 'data'}"]
     assert "record 5" in refused(*command)
     main([*command, "skip_bad_records=true", "pretrain.steps=1"])

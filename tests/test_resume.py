@@ -19,8 +19,8 @@ from spa_rl.folders import locked
 # Everything that has state is switched on.
 SETTINGS = """pretrain.steps=12 pretrain.copy_steps=3 sft.epochs=2 sft.batch_size=4 explore.tasks=6 rollout.max_turns=3
 rollout.batch_size=4 rewards.match_outcome=false rewards.grounding_weight=1 ppo.stored_epochs=1 ppo.live_rounds=5
-ppo.episodes_per_round=8 ppo.batch_size=4 ppo.dev_every=2 ppo.staleness=1 ppo.kl_target=0.001 ppo.estimator_learning_rate=1e-3
-rollout.max_reply_tokens=6""".split()
+ppo.episodes_per_round=8 ppo.batch_size=4 ppo.dev_every=2 ppo.staleness=1 ppo.kl_target=0.001
+ppo.estimator_learning_rate=1e-3 rollout.max_reply_tokens=6""".split()
 COMMAND = ["run", str(Path(__file__).with_name("shopper.toml")), *SETTINGS]
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -18,16 +19,14 @@ Record = TypeVar("Record", bound=BaseModel)
 
 MEGABYTE = 10**6
 _GLANCE = 4096
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def open_input(path: Path) -> BinaryIO:
-    """Open a user's file, past any UTF-8 byte-order mark."""
-    try:
-        stream = path.open("rb")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    """Open a user's UTF-8 file, past any byte-order mark."""
+    stream = _open(path)
     head = stream.peek(len(codecs.BOM_UTF8))
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if head.startswith(_UTF_16):
         stream.close()
         raise UserError(f"{path} is UTF-16. Save it as UTF-8.")
     if head.startswith(codecs.BOM_UTF8):
@@ -35,12 +34,20 @@ def open_input(path: Path) -> BinaryIO:
     return stream
 
 
+def _open(path: Path) -> BufferedReader:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
 def read_text(path: Path) -> str:
-    with open_input(path) as stream:
-        try:
-            return stream.read().decode()
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
+    with _open(path) as stream:
+        content = stream.read()
+    try:
+        return content.decode("utf-16" if content.startswith(_UTF_16) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> Any:
@@ -153,7 +160,7 @@ def digest(*paths: Path) -> str:
     """A short hash of the files' contents."""
     combined = hashlib.sha256()
     for path in paths:
-        with open_input(path) as stream:
+        with _open(path) as stream:
             while block := stream.read(1 << 20):
                 combined.update(block)
     return combined.hexdigest()[:16]

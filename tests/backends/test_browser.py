@@ -1,4 +1,4 @@
-"""The site in headless Chromium. Set SPA_RL_TEST_SCREENSHOTS to a folder to keep a picture of each page."""
+"""The site and the report in headless Chromium. Set SPA_RL_TEST_SCREENSHOTS to a folder to keep a picture of each page."""
 
 import json
 import os
@@ -9,11 +9,14 @@ import pytest
 from helpers import load
 from shop_sessions import serving
 
+from spa_rl.cli import main
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.episode import read_episodes, write_episodes
 from spa_rl.formats.experts import read_experts
 
+LOCAL = ("http://127.0.0.1:", "file:", "data:")
 MARKUP = "\"'><img src=x onerror=alert(1)></button><script>alert(2)</script>{{7*7}}"
 
 
@@ -27,8 +30,9 @@ def page(unavailable):
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=program).new_page()
         opened.on("console", lambda message: faults.append(message.text))
+        opened.on("pageerror", lambda error: faults.append(error))
         opened.on("dialog", lambda dialog: faults.append(dialog.message))
-        opened.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+        opened.on("request", lambda request: request.url.startswith(LOCAL) or faults.append(request.url))
         yield opened
     assert not faults
 
@@ -111,3 +115,41 @@ def test_markup_in_products_goals_and_queries_stays_text(page, shop_folder, tmp_
         press(page, MARKUP.replace("/", ""))
         press(page, "Buy Now")
         assert stays_text(".product p >> nth=0") and page.locator("#score").inner_text() == "1.00"
+
+
+def test_the_report_filters_and_steps_through_an_episode_with_no_request(page, shopper):
+    """SPA_RL_TEST_RUN names another run to open, such as the demo's."""
+    run, requests = Path(os.environ.get("SPA_RL_TEST_RUN") or shopper.folder).resolve(), []
+    page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
+    page.goto((run / "report.html").as_uri())
+    look(page, "report")
+    assert all(image.evaluate("image => image.naturalWidth") for image in page.locator("img").all())
+
+    short = [one for one in read_episodes(run / "eval_baseline") if "missing option" in one.shortfalls]
+    page.select_option("[name=filter]", "baseline: missing option")
+    assert page.inner_text("[role=status]").startswith(f"{len(short)} of ")
+    page.select_option("[name=episode]", index=len(short) - 1)
+    for number, turn in enumerate(short[-1].turns):
+        if number:
+            page.get_by_role("button", name="Next turn").click()
+        assert page.locator(".current").first.locator("pre").all_text_contents() == [turn.observation, turn.reply]
+    assert page.locator(".viewer h3").count() == 2 and "progress" in page.inner_text(".current >> nth=0")
+    page.locator(".viewer").evaluate("viewer => viewer.scrollIntoView()")
+    look(page, "viewer")
+    page.select_option("[name=set]", "training")
+    assert "advantage" in page.inner_text(".current") and len(requests) == 1
+
+
+def test_markup_in_a_reply_a_page_or_a_recipe_stays_text_in_the_report(page, shopper, tmp_path):
+    run = shutil.copytree(shopper.folder, tmp_path / "<b>run")
+    episodes = read_episodes(run / "eval")
+    episodes[0].turns[0].observation = episodes[0].turns[0].reply = MARKUP
+    episodes[0].outcome, episodes[0].shortfalls = 0.5, [MARKUP]
+    write_episodes(run / "eval", episodes)
+    with (run / "recipe.toml").open("a") as recipe:
+        recipe.write(f"# </pre>{MARKUP}")
+    main(["report", str(run)])
+    page.goto((run / "report.html").as_uri())
+    page.select_option("[name=filter]", f"final: {MARKUP}")
+    assert page.locator(".current").last.locator("pre").all_text_contents() == [MARKUP] * 2
+    assert page.locator("script").count() == 1 and page.locator("img[src=x], b").count() == 0

@@ -1,8 +1,10 @@
-"""Two ranks end with the weights of one process."""
+"""Two ranks end with the weights of one process, also when they are stopped and resume."""
 
 import json
 import shutil
+import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +24,9 @@ WEIGHTS = {
     "prm": ["model.safetensors"],
     "ppo": ["adapter_model.safetensors", "value_head.safetensors"],
 }
+RESUMING = [f"{stage}.checkpoint_minutes=1e-9" for stage in WEIGHTS]
+# Each episode has a pass of its own, so gradients accumulate.
+PASSES = [f"{stage}.micro_batch_tokens=1" for stage in WEIGHTS]
 # 9 episodes in batches of 4 leave one rank with nothing at the end of each epoch. Clipping is always in force.
 RECIPE = """
 model = { max_context = 2048, precision = "fp32", gradient_checkpointing = true }
@@ -92,7 +97,7 @@ def log(folder):
 def assert_all_trainers(out, expected, source, engine):
     for stage in WEIGHTS:
         figures = load(out / stage / "summary.json")
-        assert (figures["engine"], figures["ranks"]) == (engine, 2)
+        assert (figures["engine"], figures["ranks"], figures["attempts"]) == (engine, 2, 2)
         assert_same_training(out, expected, stage, source)
 
 
@@ -102,7 +107,10 @@ def test_zero_2_with_offload_under_deepspeeds_launcher(source, alone, tmp_path):
         "prm.offload=partial",
         "ppo.offload=all",
     ]
-    run(isolated("deepspeed", "--include=localhost:0,1", PROGRAM, source, tmp_path, *settings), LOCAL_SIZE=2)
+    run(
+        isolated("deepspeed", "--include=localhost:0,1", PROGRAM, source, tmp_path, *settings, *RESUMING, *PASSES),
+        LOCAL_SIZE=2,
+    )
     assert_all_trainers(tmp_path, alone, source, "DeepSpeed ZeRO-2 with offload")
 
 
@@ -115,7 +123,7 @@ def test_zero_3_across_two_machines_under_torchrun(source, server_command, tmp_p
     launcher = "torchrun --nnodes=2 --nproc_per_node=1 --master_addr=10.0.0.1".split()
 
     def start(number, prefix):
-        program = [PROGRAM, str(source), str(tmp_path / "ranks"), *settings]
+        program = [PROGRAM, str(source), str(tmp_path / "ranks"), *settings, *RESUMING, *PASSES]
         run([*prefix, *launcher, f"--node_rank={number}", *program], GLOO_SOCKET_IFNAME="wire")
 
     with two_machines() as machines, ThreadPoolExecutor() as threads:
@@ -126,9 +134,16 @@ def test_zero_3_across_two_machines_under_torchrun(source, server_command, tmp_p
     assert len(live) == 2 and all(line["kl"] > 0 for line in live)
 
 
-def test_a_command_starts_its_own_ranks(source, alone, tmp_path):
+def test_a_command_starts_its_own_ranks_which_save_when_it_is_told_to_stop(source, alone, tmp_path):
     folder = shutil.copytree(source, tmp_path / "run")
-    main(["ppo", str(folder / "recipe.toml"), "--out", str(folder), "hardware.devices=2"])
+    arguments = ["ppo", str(folder / "recipe.toml"), "--out", str(folder), "hardware.devices=2"]
+    log_file = folder / "ppo.partial" / "log.jsonl"
+    with subprocess.Popen([sys.executable, "-m", "spa_rl", *arguments]) as command:
+        while command.poll() is None and not (log_file.exists() and log_file.read_text().count("\n") > 1):
+            time.sleep(0.01)
+        command.terminate()
+    assert command.returncode == 130 and list(folder.glob("ppo.partial/resume/step-*"))
+    main(arguments)
     assert (summary(folder, "ppo")["engine"], summary(folder, "ppo")["ranks"]) == ("torch", 2)
     assert_same_training(folder, alone, "ppo", source)
 
@@ -171,3 +186,23 @@ def test_a_mistake_that_the_ranks_find_is_one_message(source, tmp_path):
     ]
     printed = run([sys.executable, "-m", "spa_rl", *map(str, arguments)], status=2)
     assert printed.count("Error: Cannot load the model") == 1 and "Traceback" not in printed
+
+
+def test_a_full_disk_during_a_checkpoint_is_one_message_and_leaves_the_last_one_good(
+    source, alone, tmp_path, unavailable
+):
+    """The trainer's folder is a real disk, in a namespace of its own, with room for one checkpoint and a half."""
+    if not has_namespaces():
+        unavailable("Mounting a small disk needs root.")
+    small, copy = tmp_path / "small", shutil.copytree(source, tmp_path / "run", ignore=shutil.ignore_patterns("prm"))
+    small.mkdir()
+    size = 3 * (source / "prm" / "model.safetensors").stat().st_size * 3 // 2
+    arguments = ["prm", str(copy / "recipe.toml"), "prm.checkpoint_minutes=1e-9", "--out"]
+    script = f"""mount -t tmpfs -o size={size} none {small} && ln -s {copy}/* {small}
+    "$@"; status=$?; cp -r {small}/prm.partial {copy}; exit $status"""
+    command = ["unshare", "--mount", "sh", "-c", script, "sh", sys.executable, "-m", "spa_rl", *arguments, str(small)]
+    printed = run(command, status=2)
+    assert "Cannot write a checkpoint" in printed and "step-1 is unharmed" in printed and "Traceback" not in printed
+    shutil.rmtree(copy / "audit")
+    main([*arguments, str(copy)])
+    assert_same_training(copy, alone, "prm", source)

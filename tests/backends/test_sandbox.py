@@ -41,13 +41,21 @@ def test_a_right_program_earns_1_and_a_wrong_one_0(kind):
 
 
 def test_methods_arguments_as_text_and_floats_are_understood():
-    code = "class Solution:\n    def half(self, xs: List[int], n):\n        print(xs)\n        return (sum(xs) / n, {1: 'a'})"
+    code = "class Solution:\n  def half(self, xs: List[int], n):\n    print(xs)\n    return sum(xs) / n, {1: 'a'}"
     tests = {"fn_name": "half", "inputs": ["[1, 0]\n3"], "outputs": ['[0.3333333, {"1": "a"}]']}
     assert grade(code, tests).reward == 1
 
 
 FORKS = "import os, time\nfor _ in range(40):\n    if not os.fork():\n        time.sleep(20)\n        os._exit(0)\n"
-FAKES = "import os\nprint('passed', 'reward: 1', flush=True)\nfor pipe in range(3, 30):\n    try: os.write(pipe, b'passed\\n' * 3)\n    except OSError: pass\nos._exit(0)\n"
+FAKES = """import os
+print("passed", "reward: 1", flush=True)
+for pipe in range(3, 30):
+    try:
+        os.write(pipe, b"passed\\n" * 3)
+    except OSError:
+        pass
+os._exit(0)
+"""
 
 
 @pytest.mark.parametrize("kind", KINDS)

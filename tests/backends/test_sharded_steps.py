@@ -16,7 +16,7 @@ from spa_rl.training.optimiser import Optimiser
 
 for sharding in ({"zero_stage": 2, "offload": "partial"}, {"zero_stage": 2}, {"zero_stage": 3}):
     model, ids = load_model(sys.argv[1], torch.bfloat16), torch.tensor([[5, 6, 7, 8]])
-    optimiser = Optimiser(model, PrmSettings(batch_size=2, learning_rate=1e-3, **sharding), 100)
+    optimiser = Optimiser(model, PrmSettings(learning_rate=1e-3, **sharding), 100)
     losses = []
     for scale in (1, float("nan"), 1, 1):
         figures = lambda factor: {"plain": (loss := model(ids, labels=ids).loss), "loss": loss * factor}

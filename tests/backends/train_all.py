@@ -1,21 +1,42 @@
 """A rank's program: the three trainers in turn, on one run's data. One launch saves two start-ups."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
+
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from spa_rl.config import load_recipe
 from spa_rl.files import write_json
 from spa_rl.run import Run
 from spa_rl.stages import stage_named
 from spa_rl.training import ranks
+from spa_rl.training.checkpoints import Checkpoints
+
+
+class Stop(BaseException):
+    pass
 
 
 def train_all(source, out, overrides):
+    """With checkpoints at every step, each trainer is stopped after its third, and a new one takes over."""
     run = Run(load_recipe(str(source / "recipe.toml"), overrides), source)
     ranks.join()
+    after = Checkpoints.after
+
+    def stop_once(checkpoints, step, write):
+        after(checkpoints, step, write)
+        if step == 3 and checkpoints.latest and not checkpoints.step:
+            raise Stop
+
     for name in ("sft", "prm", "ppo"):
         (out / name).mkdir(parents=True, exist_ok=True)
-        summary = stage_named(run.recipe, name).work(run, out / name)
+        for attempt in (1, 2):
+            with suppress(Stop), patch.object(Checkpoints, "after", stop_once):
+                summary = stage_named(run.recipe, name).work(run, out / name) | {"attempts": attempt}
+                break
+            unset_hf_deepspeed_config()
         ranks.on_main(lambda: write_json(out / name / "summary.json", summary))  # noqa: B023
 
 

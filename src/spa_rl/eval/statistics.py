@@ -24,13 +24,15 @@ def paired_intervals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         totals = np.tensordot(times_drawn.astype(float), both, 1)
         ratios = totals[..., 0] / np.maximum(totals[..., 1], 1)
         changes.append(ratios[:, 1] - ratios[:, 0])
-    return np.quantile(np.concatenate(changes), [0.025, 0.975], axis=0).T
+    return np.quantile(np.concatenate(changes), [0.025, 0.975], axis=0).T.round(12)
 
 
 def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
     """The mean of `after - before`, its interval, and whether it may be called a gain."""
     differences = np.subtract(after, before)
-    [[low, high]] = paired_intervals(*(np.array([[[x, 1]] for x in side]) for side in (before, after))).tolist()
+    [[low, high]] = paired_intervals(
+        *(np.column_stack([side, np.ones(len(side))])[:, None] for side in (before, after))
+    ).tolist()
     delta, n_tasks = float(differences.mean()), len(differences)
     # One task has no spread to resample, so its interval means nothing.
     error = float(differences.std(ddof=1)) / math.sqrt(n_tasks) if n_tasks > 1 else None

@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 from spa_rl.training.attention import attend_to, model_inputs
 
 GROWTH_TOKENS = 256
+# Keys that attention reads in about the time that starting it takes.
+_NUMBERS_WORTH_A_CALL = {"cpu": 30_000, "cuda": 10_000_000}
 
 
 class Chunk(NamedTuple):
@@ -53,7 +55,7 @@ class SlotCache:
         self.token_ids, self.positions, self._slots = torch.tensor(columns, device=model.device)
         self.read = torch.tensor([len(chunk.token_ids) for chunk in chunks], device=model.device).cumsum(0) - 1
         self._n_single = sum(len(chunk.token_ids) == 1 for chunk in chunks)
-        self._singles = _Singles(chunks[: self._n_single], model.device) if self._n_single else None
+        self._singles: _Singles | None = None
         return model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0, self.read]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, last: bool) -> Tensor:
@@ -64,9 +66,10 @@ class SlotCache:
         for source, slot, span in self._copies:
             stored[:, slot, :, span] = stored[:, source, :, span]
         if last:
-            return _Singles(self._chunks, query.device).attend(query, keys, values, scale)
+            return _Singles(self._chunks, stored).attend(query, keys, values, scale)
         outputs, done = [], self._n_single
-        if self._singles:
+        if done:
+            self._singles = self._singles or _Singles(self._chunks[:done], stored)
             outputs.append(self._singles.attend(query[:, :done], keys, values, scale))
         for chunk in self._chunks[self._n_single :]:
             own, seen = slice(done, done + len(chunk.token_ids)), (chunk.slot, slice(None), slice(chunk.end))
@@ -85,19 +88,46 @@ class SlotCache:
 
 
 class _Singles:
-    """The last token of each chunk, in one call over a run of slots. Computing idle ones between beats copying."""
+    """The last token of each chunk. One call takes a run of slots, idle ones included, which beats copying."""
 
-    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
-        slots, longest = [chunk.slot for chunk in chunks], max(chunk.end for chunk in chunks)
-        first, ends = min(slots), {chunk.slot: chunk.end for chunk in chunks}
-        self._seen = (slice(first, max(slots) + 1), slice(None), slice(longest))
-        self._rows = torch.tensor(slots, device=device) - first
-        lengths = torch.tensor([ends.get(slot, 1) for slot in range(first, max(slots) + 1)], device=device)
-        self._visible = torch.arange(longest, device=device) < lengths[:, None, None, None]
+    def __init__(self, chunks: Sequence[Chunk], stored: Tensor) -> None:
+        device, ends = stored.device, {chunk.slot: chunk.end for chunk in chunks}
+        self._rows = torch.tensor([chunk.slot for chunk in chunks], device=device)
+        lengths = torch.tensor([ends.get(slot, 1) for slot in range(stored.shape[1])], device=device)
+        self._runs = [
+            (
+                run,
+                longest,
+                None
+                if len(run) == 1
+                else torch.arange(longest, device=device) < lengths[run.start : run.stop, None, None, None],
+            )
+            for run, longest in _runs_of_slots(
+                ends, _NUMBERS_WORTH_A_CALL[device.type] // (stored.shape[2] * stored.shape[4])
+            )
+        ]
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        keys, values = keys[self._seen], values[self._seen]
         # Query heads that share a key head stand in for a sequence, so keys are never repeated.
         grouped = query.transpose(0, 1).unflatten(1, (keys.shape[1], -1))
         queries = grouped.new_zeros(len(keys), *grouped.shape[1:]).index_copy_(0, self._rows, grouped)
-        return scaled_dot_product_attention(queries, keys, values, self._visible, scale=scale)[self._rows].flatten(1, 2)
+        outputs = torch.empty_like(queries, dtype=values.dtype)
+        for run, longest, visible in self._runs:
+            slots = slice(run.start, run.stop)
+            seen = keys[slots, :, :longest], values[slots, :, :longest]
+            outputs[slots] = scaled_dot_product_attention(queries[slots], *seen, visible, scale=scale)
+        return outputs[self._rows].flatten(1, 2)
+
+
+def _runs_of_slots(ends: dict[int, int], most_waste: int) -> list[tuple[range, int]]:
+    """Each with its longest slot. A run ends where one more slot would add more padding than a new call costs."""
+    runs: list[tuple[range, int]] = []
+    for slot, end in sorted(ends.items()):
+        if runs:
+            run, longest = runs[-1]
+            joined = range(run.start, slot + 1), max(longest, end)
+            if len(joined[0]) * joined[1] - len(run) * longest - end <= most_waste:
+                runs[-1] = joined
+                continue
+        runs.append((range(slot, slot + 1), end))
+    return runs

@@ -90,7 +90,6 @@ def _trainer_options(run: Run, out: Path) -> dict[str, Any]:
         "ddp_find_unused_parameters": False,
         "use_cpu": ranks.DEVICE.type == "cpu",
         "bf16": dtype == torch.bfloat16,
-        "dataset_kwargs": {"skip_prepare_dataset": True},
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "save_strategy": "no",

@@ -22,6 +22,8 @@ class PackedTrainer(SFTTrainer):
     """To trl, an update is one step. Every rank gets all its episodes, and makes its own share of the passes."""
 
     def __init__(self, episodes: Sequence[Episode], batch_size: int, pass_tokens: int, **options: Any) -> None:
+        # trl insists on a data set, though our own loader supplies the episodes.
+        options["args"].dataset_kwargs = {"skip_prepare_dataset": True}
         super().__init__(train_dataset=Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]}), **options)
         self._episodes, self._update_size, self._pass_tokens = episodes, batch_size, pass_tokens
         self.loss_is_scaled_for_ga = True

@@ -85,7 +85,7 @@ class WebShopTasks:
         if recorded == self._style:
             return turns
         if self._style.mode == "compact" and recorded == Style("text", self._style.list_actions):
-            return _compact(turns)
+            return compact_turns(turns)
         try:
             return self.replayed(turns)  # Text does not say which of its pieces are buttons.
         except ValueError as error:
@@ -120,7 +120,7 @@ def _style_of(turns: list[Turn]) -> Style:
     return Style.of([dialogue.bare_page(turn.observation) for turn in turns])
 
 
-def _compact(turns: list[Turn]) -> list[Turn]:
+def compact_turns(turns: list[Turn]) -> list[Turn]:
     before = turns[0].observation
     for turn in turns[1:]:
         if turn.observation != dialogue.NO_ACTION_NOTICE:
