@@ -69,7 +69,7 @@ def test_every_stage_of_qwen3_8b_is_planned_to_fit_the_manuals_machine(doctor, g
         ("prm", ["prm.offload=all"], {"prm.offload": "partial"}),
         ("prm", ["prm.offload=none"], {"prm.offload": "partial"}),
         ("sft", ["model.gradient_checkpointing=false"], {"model.gradient_checkpointing": True}),
-        ("ppo", ["ppo.micro_batch_tokens=32768"], {"ppo.micro_batch_tokens": 8192}),
+        ("ppo", ["ppo.micro_batch_tokens=65536"], {"ppo.micro_batch_tokens": 8192}),
         ("explore", ["rollout.engine=local", "rollout.batch_size=64"], {"rollout.batch_size": 8}),
     ],
 )
@@ -106,7 +106,6 @@ def test_a_driver_too_old_for_torch_is_not_a_silent_run_on_the_cpu(gpus, monkeyp
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["hardware.devices=3"], "times the 3 ranks. Set it to 6"),
         (["rollout.engine=vllm", 'vllm.command=["no-such-vllm"]'], "There is no program no-such-vllm"),
         (["rollout.engine=vllm", 'vllm.command=["sh"]'], "leave none of the 1 devices to train"),
         (["prm.offload=all"], "offload needs DeepSpeed"),

@@ -67,6 +67,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 def locked(folder: Path, lock: Path | None = None) -> Iterator[None]:
     """One process at a time. The system frees the lock when its holder dies, however that happens."""
     lock = lock or folder / "run.lock"
+    is_new = not lock.parent.exists()
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         holder = lock.open("a")
@@ -88,6 +89,8 @@ def locked(folder: Path, lock: Path | None = None) -> Iterator[None]:
             yield
         finally:
             lock.unlink(missing_ok=True)
+            if is_new and not any(lock.parent.iterdir()):
+                lock.parent.rmdir()
 
 
 def flush(folder: Path) -> None:

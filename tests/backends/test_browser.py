@@ -1,4 +1,4 @@
-"""The site and the report in headless Chromium. Set SPA_RL_TEST_SCREENSHOTS to a folder to keep a picture of each page."""
+"""The site and the report in headless Chromium. SPA_RL_TEST_SCREENSHOTS names a folder for pictures of them."""
 
 import json
 import os

@@ -12,7 +12,7 @@ from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.episode import Turn
 from spa_rl.errors import UserError
 from spa_rl.formats.dialogues import Recorded
-from spa_rl.formats.experts import plain_dialogue
+from spa_rl.formats.experts import plain_dialogue, recorded_turns
 from spa_rl.formats.manual import is_training_file, training_episodes
 from spa_rl.records import read_records
 
@@ -54,13 +54,13 @@ def _entries(value: dict[str, Any]) -> list[str | tuple[list[Turn], float | None
     if is_task(value):
         return [read_task(value).data_source]
     record = Recorded.model_validate(value)
-    return [(turns_of(record), record.agent_final_reward)]
+    return [(_turns_of(record), record.agent_final_reward)]
 
 
-def turns_of(record: Recorded) -> list[Turn]:
+def _turns_of(record: Recorded) -> list[Turn]:
     """In the shop's live form, if the dialogue is with the shop."""
     in_shop = any(dialogue.instruction_on(said.text.strip()) is not None for said in record.said)
-    return (dialogue.read_dialogue if in_shop else plain_dialogue)(record.messages)
+    return recorded_turns(record, dialogue.read_dialogue if in_shop else plain_dialogue)
 
 
 def _difference(shop: Storefront, turns: list[Turn]) -> str | None:

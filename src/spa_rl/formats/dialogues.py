@@ -50,7 +50,7 @@ class Utterance(BaseModel):
 
     @property
     def message(self) -> Message:
-        return Message(role=self.role, content=self.text.replace("\r\n", "\n"))
+        return Message(role=self.role, content=self.text)
 
 
 class Recorded(BaseModel):

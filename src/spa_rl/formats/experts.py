@@ -14,18 +14,21 @@ ReadDialogue = Callable[[list[Message]], list[Turn]]
 
 
 def read_experts(path: Path, read_dialogue: ReadDialogue, skipped: list[str] | None = None) -> Iterator[Episode]:
-    return read_records(path, lambda value: expert_episode(value, read_dialogue), skipped)
+    def episode(value: Any) -> Episode:
+        record = Recorded.model_validate(value)
+        return Episode(task=record.task, turns=recorded_turns(record, read_dialogue))
+
+    return read_records(path, episode, skipped)
 
 
-def expert_episode(value: Any, read_dialogue: ReadDialogue) -> Episode:
-    record = Recorded.model_validate(value)
-    turns = read_dialogue(record.messages)
+def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:
+    turns = read_dialogue([Message(role=said.role, content=said.text.replace("\r\n", "\n")) for said in record.said])
     replies = [said for said in record.said if said.role == "assistant"]
     for turn, said in zip(reversed(turns), reversed(replies), strict=False):
         turn.trained = said.trained
     if not any(turn.trained for turn in turns):
         raise ValueError("every reply is marked as not to be trained on")
-    return Episode(task=record.task, turns=turns)
+    return turns
 
 
 def plain_dialogue(messages: list[Message]) -> list[Turn]:

@@ -50,7 +50,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     progress = folder / "credit" / "progress.json"
     recipe = read_text(folder / "recipe.toml")
     return {
-        "name": str(folder) if folder.name else folder.resolve().name,
+        "name": folder.resolve().name if folder.is_absolute() or not folder.name else str(folder),
         "in_progress": [path.stem for path in folder.glob("*.partial") if path.is_dir()],
         "verdict": _verdict(folder, *sides.values()) if len(sides) == 2 else None,
         "sides": {name: side.metrics for name, side in sides.items()},
