@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from spa_rl.config import known_keys, load_recipe, recipe_names
+from spa_rl.study.design import Study
 
 
 @pytest.mark.parametrize("name", recipe_names())
@@ -49,3 +50,16 @@ def test_the_docs_name_every_key():
     page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
     documented = set(re.findall(r"`([\w.]+)`", page))
     assert [key for key in known_keys() if not {key, key.partition(".")[2]} & documented] == []
+
+
+def test_live_training_defaults_to_the_studys_winner_unless_a_method_is_named():
+    study = Study.load("credit", [], Path())
+    winner = study.run_of("gigpo-dynamic", {"ppo": {"divide_by_std": True}}, 0).recipe
+    default = load_recipe("webshop-1k")
+    keys = "advantage loss divide_by_std dynamic_sampling clip clip_high kl_weight stored_epochs".split()
+    assert default.rewards == winner.rewards
+    assert [getattr(default.ppo, key) for key in keys] == [getattr(winner.ppo, key) for key in keys]
+    assert load_recipe("webshop-1k", ["ppo.kl_weight=0.1"]).ppo.kl_weight == 0.1
+    for other in ("ppo.advantage=gae", "ppo.loss=gspo", "ppo.live_rounds=0"):
+        recipe = load_recipe("webshop-1k", [other])
+        assert (recipe.rewards.credit, recipe.ppo.dynamic_sampling, recipe.ppo.clip_high) == ("progress", False, None)

@@ -143,7 +143,7 @@ pretrain = {{ copy_steps = 0, steps = 300, hidden_size = 48, heads = 2, batch_si
 sft = {{ data = "{write(tmp_path / "shown", shown)}", epochs = 1, max_episodes = 16 }}
 rollout = {{ max_reply_tokens = 8, batch_size = 64 }}
 rewards = {{ credit = "outcome", grounding_weight = 0 }}
-ppo = {{ stored_epochs = 0, live_rounds = 10, learning_rate = 2e-3, dev_every = 5 }}
+ppo = {{ advantage = "gae", stored_epochs = 0, live_rounds = 10, learning_rate = 2e-3, dev_every = 5 }}
 """)
     (tmp_path / "study.toml").write_text(f"""
 recipe = "{tmp_path / "recipe.toml"}"

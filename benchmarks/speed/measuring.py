@@ -30,7 +30,7 @@ CONTESTS = {
         "generate, batched": _playing(rollouts.batched_generate),
         "continuous batching": _playing(rollouts.continuous_batching),
     },
-    "SFT": {"ours": training.our_sft, "trl": training.trl_sft, "trl, unpadded": training.trl_sft_unpadded},
+    "SFT": {"ours": training.our_sft, "trl": training.trl_sft},
     "GRPO round": {"ours": training.our_grpo, "trl": training.trl_grpo},
 }
 

@@ -41,8 +41,8 @@ def our_sft(work: Workload, tokens: int = SftSettings().micro_batch_tokens) -> J
     return _training(PackedTrainer, work, SFTConfig, settings, work.episodes, SFT_BATCH, tokens)
 
 
-def trl_sft(work: Workload, **settings) -> Job:
-    """With no `settings`, it has trl's defaults, but that it cuts no episode."""
+def trl_sft(work: Workload) -> Job:
+    """At its quickest on a CPU: one episode a pass, so no padding, and no activation checkpointing."""
     rows = [
         {
             "input_ids": episode.token_ids,
@@ -50,14 +50,13 @@ def trl_sft(work: Workload, **settings) -> Job:
         }
         for episode in work.episodes
     ]
+    settings = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": SFT_BATCH,
+        "activation_checkpointing": False,
+    }
     settings |= {"num_train_epochs": 1, "max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
     return _training(SFTTrainer, work, SFTConfig, settings, train_dataset=Dataset.from_list(rows))
-
-
-def trl_sft_unpadded(work: Workload) -> Job:
-    """Its quickest setting on a CPU: one episode a pass, so no padding, and no activation checkpointing."""
-    one_by_one = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": SFT_BATCH}
-    return trl_sft(work, activation_checkpointing=False, **one_by_one)
 
 
 def our_grpo(work: Workload) -> Job:
@@ -77,7 +76,7 @@ def our_grpo(work: Workload) -> Job:
 
 
 def trl_grpo(work: Workload) -> Job:
-    """One update with no KL term, as ours. Its passes are set as in `trl_sft_unpadded`."""
+    """One update with no KL term, as ours. Its passes are set as in `trl_sft`."""
 
     def rollout(prompts: list[str], trainer: GRPOTrainer) -> dict[str, list]:
         episodes = rollouts.batched_generate(replace(work, episodes=[work.episodes[GROUP * int(n)] for n in prompts]))

@@ -18,6 +18,12 @@ from spa_rl.files import read_text
 
 _RECIPES = Path(__file__).parent / "recipes"
 _USUAL_GROUP = 8
+# The winner of docs/study.md.
+_LIVE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "rewards": {"credit": "outcome"},
+    "ppo": {"advantage": "gigpo", "divide_by_std": True, "dynamic_sampling": True, "clip_high": 0.28}
+    | {"kl_weight": 0.0, "stored_epochs": 0},
+}
 _HARMLESS = (".micro_batch_tokens", ".checkpoint_minutes", "rollout.batch_size", "trackers")
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -320,6 +326,16 @@ class Recipe(Section):
     ppo: PpoSettings = PpoSettings()
     guards: GuardSettings = GuardSettings()
     eval: EvalSettings = EvalSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_live_defaults(cls, given: Any) -> Any:
+        """They belong together, so a recipe that chooses its own advantage or loss gets none of them."""
+        ppo = given.get("ppo") if isinstance(given, dict) else None
+        if not isinstance(ppo, dict) or str(ppo.get("live_rounds", 0)) == "0" or ppo.keys() & {"advantage", "loss"}:
+            return given
+        tables = {name: given.get(name, {}) for name in _LIVE_DEFAULTS}
+        return given | {name: _LIVE_DEFAULTS[name] | own for name, own in tables.items() if isinstance(own, dict)}
 
     @model_validator(mode="after")
     def _stale_episodes_can_be_corrected(self) -> Self:

@@ -38,6 +38,7 @@ prm = { epochs = 2, batch_size = 4, learning_rate = 1e-4, validation_share = 0.2
 rewards = { max_episodes = 11, match_outcome = false }
 eval = { tasks = 3 }
 [ppo]
+advantage = "gae"
 episodes_per_round = 8
 batch_size = 4
 live_rounds = 2

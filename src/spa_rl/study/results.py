@@ -72,7 +72,8 @@ def _curve(run: Run) -> Curve:
         if "dev_score" in line:
             episodes = max(spent, min(stored, explored)) + line["live_episodes"]
             curve.append((episodes if line["round"] else 0, line["dev_score"]))
-    return curve
+    # Where no episode was spent between checks, the best is the one that is kept.
+    return list(dict(sorted(curve)).items())
 
 
 def _table(results: Mapping[str, Sequence[dict[str, Any]]], baseline: dict[str, Any], targets: Sequence[float]) -> str:
