@@ -3,7 +3,6 @@ import json
 import pytest
 from helpers import load
 
-from spa_rl.config import load_recipe
 from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
@@ -11,6 +10,7 @@ from spa_rl.episode import read_episodes
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
 from spa_rl.prm.estimator import new_estimator, progress
+from spa_rl.recipes import load_recipe
 from spa_rl.run import Run
 from spa_rl.training.experts import select_experts
 

@@ -117,6 +117,13 @@ def test_no_pass_is_made_for_a_figure_that_is_on_record_or_unused(policy, sample
     assert len(seen) == passes
 
 
+def test_the_samplers_figures_give_the_update_that_a_pass_of_the_trainer_would(policy, sample):
+    episodes, twin = sample(tasks=[0] * 4), copy.deepcopy(policy)
+    for model, stale in ((policy, False), (twin, True)):
+        train(model, episodes, live=True, stale=stale, advantage="grpo", passes=2)
+    torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("method", [{}, {"advantage": "gigpo", "loss": "gspo"}], ids=str)
 def test_micro_batches_and_checkpointing_change_no_update(policy, sample, method):
     episodes = sample(tasks=[0] * 4)

@@ -128,9 +128,9 @@ def test_a_reply_without_loss_is_context_and_is_not_trained_on(clean, tasks, ren
     assert trained == [token for turn in episode.turns[1:] for token in turn.reply_ids]
 
 
-def count_replies(records, key, n_acknowledgements=1):
+def count_replies(records, key, n_earlier):
     return sum(
-        sum(said.get("from", said.get("role")) in ("gpt", "assistant") for said in record[key]) - n_acknowledgements
+        sum(said.get("from", said.get("role")) in ("gpt", "assistant") for said in record[key]) - n_earlier
         for record in records
     )
 
@@ -150,7 +150,8 @@ def test_every_real_file_has_the_counts_that_a_plain_reading_gives(data, checked
         (steps / "webshop_traj_0.json", "agent_conversations"),
     ]:
         records = parquet.read_table(path).to_pylist() if path.suffix == ".parquet" else load(path)
-        expected[path] = len(records), count_replies(records, key)
+        # Each has an OK, and step 8's file an example of four actions too.
+        expected[path] = len(records), count_replies(records, key, 5 if key == "agent_conversations" else 1)
     responses = load(steps / "sampled_data_rl_training_webshop.json")["response"]
     expected[steps / "sampled_data_rl_training_webshop.json"] = len(responses), sum(len(one) - 1 for one in responses)
     for path, counts in expected.items():

@@ -7,14 +7,16 @@ from helpers import make_player, plain_logprobs, play, replies
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.eval.metrics import compute_metrics
+from spa_rl.exploration import kv_cache
 from spa_rl.exploration.engine import Request
 from spa_rl.exploration.local_engine import LocalEngine
 from spa_rl.exploration.rollouts import count_mishaps, in_task_order
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
-@pytest.mark.parametrize("temperature", [0, 0.6, 1])
-def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, temperature, family):
+@pytest.mark.parametrize(("temperature", "padding"), [(0, 10**9), (0.6, 300), (1, 0)])
+def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, temperature, padding, family, monkeypatch):
+    monkeypatch.setitem(kv_cache._NUMBERS_WORTH_A_CALL, "cpu", padding)
     if family == "llama":
         sizes = {"hidden_size": 36, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
         model = LlamaForCausalLM(

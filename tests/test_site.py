@@ -16,7 +16,6 @@ from shop_sessions import play_rounds, serving, wander
 
 import spa_rl.envs  # noqa: F401
 from spa_rl.cli import main
-from spa_rl.config import load_recipe
 from spa_rl.envs.webshop.pages import Style
 from spa_rl.envs.webshop.site import visits
 from spa_rl.envs.webshop.site.server import create_app
@@ -24,6 +23,7 @@ from spa_rl.envs.webshop.storefront import open_storefront
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
+from spa_rl.recipes import load_recipe
 from spa_rl.run import Run
 
 TOKEN = "a-secret-for-this-test"

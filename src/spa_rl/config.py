@@ -1,8 +1,6 @@
-"""Typed recipes: defaults, then a TOML file, then `key=value` overrides."""
+"""A recipe's keys, their defaults, and the rules between them."""
 
-import difflib
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,9 +12,7 @@ from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
 from spa_rl.errors import UserError, describe_invalid
-from spa_rl.files import read_text
 
-_RECIPES = Path(__file__).parent / "recipes"
 _USUAL_GROUP = 8
 # The winner of docs/study.md.
 _LIVE_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -370,53 +366,23 @@ class Recipe(Section):
         """A copy with other values under some dotted keys."""
         settings = self.model_dump(mode="json", exclude_none=True)
         for key, value in values.items():
-            table, name = _table_of(settings, key)
+            table, name = table_of(settings, key)
             table[name] = value
-        return _validated(settings, "The settings")
+        return validated(settings, "The settings")
 
     def as_toml(self) -> str:
         # TOML has no null, and every key that may be None is None by default.
         return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _RECIPES.glob("*.toml"))
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
-
-
-def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
-    path = _RECIPES / f"{name_or_path}.toml" if name_or_path in recipe_names() else Path(name_or_path)
-    if not path.is_file():
-        raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
-    settings = read_toml(path)
-    for key in flatten(settings):
-        require_known(key, str(path))
-    for override in overrides:
-        _apply(settings, override)
-    return _validated(settings, f"Recipe {name_or_path}")
-
-
-def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
-    settings = recipe.model_dump(mode="json", exclude_none=True)
-    for override in overrides:
-        _apply(settings, override)
-    return _validated(settings, "The settings")
-
-
-def _validated(settings: dict[str, Any], source: str) -> Recipe:
+def validated(settings: dict[str, Any], source: str) -> Recipe:
     try:
         return Recipe.model_validate(settings)
     except ValidationError as error:
         raise UserError(f"{source}: {describe_invalid(error)}.") from error
 
 
-def _table_of(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+def table_of(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     """The innermost table of a dotted key, and the key's name there."""
     *tables, name = key.split(".")
     for table in tables:
@@ -424,35 +390,6 @@ def _table_of(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
             raise UserError(f"Cannot set {key}: the recipe gives {table} a plain value. Make it a table.")
         settings = settings[table]
     return settings, name
-
-
-def _apply(settings: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as seed=1.")
-    require_known(key, "The command line")
-    settings, name = _table_of(settings, key)
-    if not text:
-        settings.pop(name, None)
-    elif text.startswith(("[", "{", '"')):
-        try:
-            settings[name] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError as error:
-            raise UserError(f'The value of {key} is not valid TOML: {text}. A list looks like ["a", "b"].') from error
-    else:
-        settings[name] = text  # The key's type decides whether this is a number.
-
-
-def known_keys() -> list[str]:
-    return list(Recipe(prm=PrmSettings(lora=LoraSettings())).flat())
-
-
-def require_known(key: str, source: str) -> None:
-    keys = known_keys()
-    if not any(f"{known}.".startswith(f"{key}.") for known in keys):
-        close = difflib.get_close_matches(key, keys, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else "`spa-rl run RECIPE --dry-run` prints the keys."
-        raise UserError(f"{source} has an unknown recipe key, {key}. {remedy}")
 
 
 def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

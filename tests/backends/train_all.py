@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from spa_rl.config import load_recipe
 from spa_rl.files import write_json
+from spa_rl.recipes import load_recipe
 from spa_rl.run import Run
 from spa_rl.stages import stage_named
 from spa_rl.training import ranks

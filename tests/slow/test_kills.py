@@ -7,7 +7,7 @@ import signal
 import pytest
 from killing import CHECKPOINTS, assert_same_run, run_until
 
-from spa_rl.config import load_recipe
+from spa_rl.recipes import load_recipe
 from spa_rl.stages import plan
 
 COMMAND = ["run", "smoke", *CHECKPOINTS]

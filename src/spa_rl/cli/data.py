@@ -6,9 +6,10 @@ from pathlib import Path
 from cyclopts import App
 
 from spa_rl.cli.runs import Flag
-from spa_rl.config import Recipe, with_overrides
+from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say, track
 from spa_rl.errors import UserError
+from spa_rl.recipes import with_overrides
 from spa_rl.records import read_records, skipping
 
 app = App(name="data", help="Check, convert or export episodes and tasks.")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from spa_rl.cli.runs import Flag, default_folder
-from spa_rl.config import load_recipe
+from spa_rl.recipes import load_recipe
 
 
 def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag = False) -> None:

@@ -10,9 +10,9 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.table import Table
 
-from spa_rl.config import load_recipe
 from spa_rl.console import format_figures, say
 from spa_rl.errors import UserError
+from spa_rl.recipes import load_recipe
 
 STAGE_COMMANDS = {
     "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",

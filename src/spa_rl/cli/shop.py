@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter, validators
 
 from spa_rl.cli.runs import Flag
-from spa_rl.config import Recipe, with_overrides
+from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say
 from spa_rl.folders import new_folder
+from spa_rl.recipes import with_overrides
 
 app = App(name="shop", help="Download, import, generate, serve or play a shop.")
 

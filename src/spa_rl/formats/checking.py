@@ -20,7 +20,7 @@ _MOST_NAMED = 20
 
 
 def check_file(path: Path, skip_bad: bool, shop: Storefront | None) -> dict[str, Any]:
-    counts = Counter(records=0, episodes=0, tasks=0, actions=0, malformed_actions=0, with_reward=0)
+    counts = Counter(records=0, episodes=0, tasks=0, actions=0, malformed_actions=0, empty_replies=0, with_reward=0)
     sources: Counter[str] = Counter()
     skipped: list[str] = []
     mismatches: list[str] = []
@@ -33,6 +33,7 @@ def check_file(path: Path, skip_bad: bool, shop: Storefront | None) -> dict[str,
                 continue
             turns, reward = entry
             counts.update(episodes=1, actions=len(turns), with_reward=reward is not None)
+            counts["empty_replies"] += sum(not turn.reply for turn in turns)
             if dialogue.instruction_on(turns[0].observation) is not None:
                 counts["malformed_actions"] += sum(not well_formed(dialogue.find_action(t.reply)) for t in turns)
             if shop and (difference := _difference(shop, turns)):

@@ -16,7 +16,10 @@ ReadDialogue = Callable[[list[Message]], list[Turn]]
 def read_experts(path: Path, read_dialogue: ReadDialogue, skipped: list[str] | None = None) -> Iterator[Episode]:
     def episode(value: Any) -> Episode:
         record = Recorded.model_validate(value)
-        return Episode(task=record.task, turns=recorded_turns(record, read_dialogue))
+        turns = recorded_turns(record, read_dialogue)
+        if not all(turn.reply for turn in turns if turn.trained):
+            raise ValueError("one of its replies is empty")
+        return Episode(task=record.task, turns=turns)
 
     return read_records(path, episode, skipped)
 
@@ -37,6 +40,6 @@ def plain_dialogue(messages: list[Message]) -> list[Turn]:
     turns = [Turn(observation=page, reply=reply) for page, reply in zip(pages, replies, strict=False)]
     if len(turns) > 1 and is_acknowledgement(turns[0].reply):
         del turns[0]
-    if not turns or not all(turn.reply for turn in turns):
-        raise ValueError("it has no reply, or an empty one")
+    if not turns:
+        raise ValueError("it has no reply")
     return turns

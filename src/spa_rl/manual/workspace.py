@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl import world
-from spa_rl.config import Recipe, load_recipe
+from spa_rl.config import Recipe
 from spa_rl.console import format_figures, say, warn
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.episode import Episode
 from spa_rl.errors import UserError
 from spa_rl.files import write_json
 from spa_rl.folders import new_folder, whole_folder
+from spa_rl.recipes import load_recipe
 from spa_rl.run import Run, Summary
 
 PLACES = {

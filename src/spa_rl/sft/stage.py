@@ -114,8 +114,7 @@ class _Report(TrainerCallback):
             self._after_step(state.global_step)
         next(self._steps, None)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        next(self._steps, None)
+    on_train_end = on_step_begin
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs:

@@ -49,7 +49,7 @@ class Task(BaseModel):
 def is_task(value: dict[str, Any]) -> bool:
     fields = without_nulls(value)
     return not any(key in fields for key in _DIALOGUES) and any(
-        key in fields for key in ("prompt", "problem", "question")
+        key in fields for key in ("prompt", "problem", "question", "answer")
     )
 
 

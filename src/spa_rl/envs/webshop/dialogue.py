@@ -80,8 +80,6 @@ def read_dialogue(messages: list[Message]) -> list[Turn]:
     pairs = list(zip(pages, replies, strict=False))[start:]
     if not pairs:
         raise ValueError("no reply follows the shop's start page")
-    if not all(reply for _, reply in pairs):
-        raise ValueError("one of its replies is empty")
     return [
         Turn(observation=_live_form(page) if position else page, reply=reply)
         for position, (page, reply) in enumerate(pairs)
