@@ -22,7 +22,7 @@ from speed.workload import MODELS, prepare
 # The episodes of each contest.
 SIZES = {
     "tiny": {"rollouts": 32, "SFT": 32, "GRPO round": 32},
-    "SmolLM2": {"rollouts": 8, "SFT": 8, "GRPO round": 4},
+    "SmolLM2": {"rollouts": 4, "SFT": 8, "GRPO round": 4},
 }
 
 

@@ -16,10 +16,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_seed
 
+from spa_rl import world
 from spa_rl.chat import Renderer
 from spa_rl.config import PretrainSettings
 from spa_rl.console import say, track
 from spa_rl.episode import Episode, read_episodes
+from spa_rl.errors import UserError
 from spa_rl.pretrain.tokenizer import train_tokenizer
 from spa_rl.run import Run, Summary
 from spa_rl.training.batches import micro_batches, shuffled_batches
@@ -36,6 +38,10 @@ _DRILL_ROWS, _DRILL_LENGTH = 32, 32
 
 
 def pretrain(run: Run, out: Path) -> Summary:
+    if world.SIZE > 1:
+        raise UserError(
+            "One process pre-trains the tiny model. Run `spa-rl sft` without a launcher, or set model.name."
+        )
     say("  No model.name is set, so a tiny Qwen3 is built and pre-trained on the training tasks' expert episodes.")
     settings, max_context = run.recipe.pretrain, run.recipe.model.max_context
     experts, prompt = read_episodes(run.path("experts")), build_prompt(run)

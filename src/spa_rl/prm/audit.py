@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from spa_rl import world
 from spa_rl.console import warn
 from spa_rl.episode import read_episodes
 from spa_rl.exploration.stage import explored_episodes
@@ -48,7 +49,8 @@ def audit_estimator(run: Run, out: Path) -> Summary:
         placements = {kind: placement(given, truth) for kind, given in credits.items()}
     else:
         warn("Only a local shop tells what each turn was worth, so the audit leaves that part out.")
-    write_json(out / AUDIT_FILE, {"version": 1} | summary | {"calibration": bins, "placement": placements})
+    if world.IS_MAIN:
+        write_json(out / AUDIT_FILE, {"version": 1} | summary | {"calibration": bins, "placement": placements})
     return summary | placements.get("progress", {})
 
 

@@ -27,6 +27,8 @@ def count_ranks(recipe: Recipe, stage: str) -> int:
     if stage in TRAINERS:
         count = world.SIZE if world.LAUNCHED else recipe.hardware.devices - count_servers(recipe, stage)
         return count if count > 1 or getattr(recipe, stage).zero_stage or recipe.hardware.devices > 1 else 0
+    if stage == "audit" and world.LAUNCHED:
+        return world.SIZE  # They have just trained the estimator, and its passes expect them all.
     local_sampling = stage in ("eval_baseline", "explore", "eval") and recipe.rollout.engine == "local"
     return recipe.hardware.devices if (local_sampling or stage == "rewards") and recipe.hardware.devices > 1 else 0
 
