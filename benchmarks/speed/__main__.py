@@ -72,7 +72,7 @@ def main() -> None:
             for contest in flags.contests:
                 size, run = SIZES[model][contest], partial(pool.apply, measuring.measure)
                 entries = [(name, name, size) for name in measuring.CONTESTS[contest]]
-                entries += [("ours, at ten times", "ours", 10 * size)] * (model == "tiny")
+                entries += [("ours, at ten times", "ours", 10 * size)] * (model == "tiny" and contest != "GRPO round")
                 runs = results["contests"][model][contest] = defaultdict(list)
                 for label, name, n_episodes in entries * flags.repeats:
                     runs[label].append(run((folder, contest, name, n_episodes)))
