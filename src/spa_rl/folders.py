@@ -52,6 +52,7 @@ def whole_folder(path: Path, made_from: dict[str, Any] | None = None) -> Iterato
 def tidy(finished: Path) -> None:
     for spent in (finished / RESUME, finished.with_name(f"{finished.name}.replaced")):
         shutil.rmtree(spent, ignore_errors=True)
+    finished.with_name(f"{finished.name}.lock").unlink(missing_ok=True)
 
 
 @contextmanager

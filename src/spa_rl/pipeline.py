@@ -76,7 +76,7 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
             continue
         stage.check(run)
         made_from = _settings_of(stage, run) | {f"the {name} stage": current[name] for name in stage.needs}
-        if record and record.made_from == made_from:
+        if record and not _changes(record, made_from):
             current[stage.name] = record.id
             if stage.name in own:
                 say(f"{stage.name}: already finished")
@@ -86,9 +86,7 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
             _require_free(folder, record, made_from, overwrite, redone)
             current[stage.name] = _execute(stage, run, made_from)
         else:
-            state = (
-                f"was made before a change to {changed_keys(record.made_from, made_from)}" if record else "is missing"
-            )
+            state = f"was made before a change to {_changes(record, made_from)}" if record else "is missing"
             obstacles[stage.name] = f"{folder} {state}. Run `spa-rl {stage.command}` first."
 
     if own and own[0] in obstacles:
@@ -120,6 +118,12 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
     return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
 
 
+def _changes(record: StageRecord, made_from: dict[str, Any]) -> str:
+    """A key that is newer than the record stood at its default."""
+    defaults = {key: value for key, value in Recipe().shaping().items() if key in made_from}
+    return changed_keys(defaults | record.made_from, made_from)
+
+
 def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
     names = [first.name]
     for stage in stages:
@@ -135,11 +139,11 @@ def _require_free(
         raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
     if record and not overwrite:
         raise UserError(
-            f"{stage_folder} is finished, but this has changed since: {changed_keys(record.made_from, made_from)}. "
+            f"{stage_folder} is finished, but this has changed since: {_changes(record, made_from)}. "
             f"Choose another --out, or pass --overwrite to redo {', '.join(redone)}."
         )
     if record:
-        say(f"{stage_folder.name} is redone, after a change to {changed_keys(record.made_from, made_from)}.")
+        say(f"{stage_folder.name} is redone, after a change to {_changes(record, made_from)}.")
 
 
 def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:

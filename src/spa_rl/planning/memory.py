@@ -131,8 +131,8 @@ class Training:
         shape, width = self.shape, self.shape.width
         layer = self.tokens * self._saved_for_a_token
         kept = shape.layers * (self.tokens * shape.hidden * width if self.checkpointing else layer)
-        # A chunk's logits and log-probabilities, in fp32; and the last norm's states.
-        logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 2 * FP32
+        # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
+        logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 3 * FP32
         in_head = logits + self.tokens * shape.hidden * (FP32 + width)
         in_layer = (layer if self.checkpointing else 0) + self.tokens * (2 * shape.mlp + 2 * shape.hidden) * width
         # An adapter works on an fp32 copy of its input, and dropout on another. Each has its gradient.
@@ -145,7 +145,8 @@ class Training:
         """What one layer keeps for its backward pass."""
         shape = self.shape
         normalised = 2 * shape.hidden + (shape.queries + shape.keys if shape.normalises_heads else 0)
-        numbers = 2 * shape.queries + 2 * shape.keys + 3 * shape.mlp
+        # Packed attention has its own copies of what it reads and writes.
+        numbers = 4 * shape.queries + 4 * shape.keys + 3 * shape.mlp
         adapter_inputs = sum(inputs for inputs, _ in shape.adapted(self.lora)) if self.lora else 0
         if self.lora and (shape.width < FP32 or self.lora_dropout):
             numbers += adapter_inputs  # Each adapter keeps its own copy.
