@@ -118,7 +118,7 @@ def test_an_episode_grows_by_appending_and_keeps_its_text(renderer, pairs):
 
 @seeded
 @given(
-    st.lists(st.dictionaries(st.text(max_size=3), values, max_size=3), min_size=1, max_size=4),
+    st.lists(st.dictionaries(st.text(max_size=3), values, min_size=1, max_size=3), min_size=1, max_size=4),
     st.sampled_from([name for name in CONTAINERS if "parquet" not in name and "arrow" not in name]),
     st.integers(1, 40),
 )

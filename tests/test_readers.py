@@ -198,6 +198,12 @@ def test_an_endless_record_is_refused_at_the_limit(opening, tmp_path, refused):
     assert "than the limit of 64" in refused("data", "check", tmp_path / "data")
 
 
+def test_the_first_line_decides_between_json_lines_and_indented_objects(tmp_path):
+    (tmp_path / "data").write_text('{}\n{\n  "a": 1\n}')
+    with pytest.raises(UserError, match="record 2: it is not valid JSON"):
+        list(reader.read_records(tmp_path / "data", dict))
+
+
 def test_pickles_newer_formats_and_empty_files_are_refused(clean, tmp_path, refused):
     for content, message in [
         (pickle.dumps(clean), "is a pickle"),
