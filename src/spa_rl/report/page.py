@@ -15,6 +15,7 @@ from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.metrics import METRICS_FILE
 from spa_rl.eval.tables import comparison_rows, small_print, verdict
 from spa_rl.files import read_json, read_text, write_text
+from spa_rl.records import EPISODES_FILE
 from spa_rl.report import charts
 from spa_rl.report.viewer import causes_of, viewer_data
 from spa_rl.stage_records import read_record
@@ -60,7 +61,7 @@ def _describe(folder: Path) -> dict[str, Any]:
             cause: [(causes[name][cause], len(side.episodes)) for name, side in sides.items()]
             for cause, _ in sum(causes.values(), Counter()).most_common()
         },
-        "viewer": viewer_data(sides, _optional(progress), _lines(folder, "ppo", "episodes.jsonl"), unfinished),
+        "viewer": viewer_data(sides, _optional(progress), _lines(folder, "ppo", EPISODES_FILE), unfinished),
         "facts": {"seed": tomllib.loads(recipe).get("seed")}
         | {key: metrics[key] for key in _IDENTITY if key in metrics}
         | {name: ", ".join(sorted({one.libraries[name] for one in records.values()})) for name in _libraries(records)},

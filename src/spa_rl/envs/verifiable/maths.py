@@ -9,6 +9,8 @@ import threading
 import weakref
 from typing import Any
 
+from spa_rl.envs.replies import without_thinking
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _NUMBER = r"-?\\?\$?-?(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+|\d+)(?:\.\d+)?"
 # A number and then words, as in "18 dollars.". One letter may be a variable, so a word has at least two.
@@ -17,7 +19,7 @@ _WITH_UNIT = re.compile(rf"({_NUMBER})(?: +(?!pi\b)[A-Za-z]{{2,}})*\.?")
 
 def find_answer(reply: str) -> str | None:
     """The last `\\boxed{...}`, or what follows the last `####`, whichever comes later."""
-    text = reply.rpartition("</think>")[2].partition("<think>")[0]
+    text = without_thinking(reply)
     boxes, hashes = list(_BOX.finditer(text)), text.rfind("####")
     if boxes and boxes[-1].start() > hashes:
         depth, start = 1, boxes[-1].end()

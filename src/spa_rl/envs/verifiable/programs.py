@@ -12,6 +12,7 @@ from typing import Any, Self
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from spa_rl.config import TaskSettings
+from spa_rl.envs.replies import without_thinking
 from spa_rl.envs.verifiable.sandbox import Failed, sandboxed
 from spa_rl.formats.dialogues import without_nulls
 
@@ -54,7 +55,7 @@ class Tests(BaseModel):
 
 def find_code(reply: str) -> str | None:
     """The last closed block that is Python, or names no language."""
-    parts = _FENCE.split(reply.rpartition("</think>")[2].partition("<think>")[0])
+    parts = _FENCE.split(without_thinking(reply))
     blocks = [
         parts[at + 1] for at in range(1, len(parts) - 2, 4) if parts[at].lower() in ("", "python", "py", "python3")
     ]

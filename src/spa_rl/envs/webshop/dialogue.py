@@ -2,6 +2,7 @@
 
 import re
 
+from spa_rl.envs.replies import without_thinking
 from spa_rl.envs.webshop.actions import split_action
 from spa_rl.envs.webshop.pages import ACTIONS_HEADING, UNCHANGED, Mode
 from spa_rl.episode import Message, Turn
@@ -40,7 +41,7 @@ def rules(mode: Mode) -> str:
 
 def find_action(reply: str) -> str | None:
     """The one parser of replies. `docs/method.md` has its rules."""
-    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
+    answer = without_thinking(reply)
     labels = (match for match in _LINE_LABEL.finditer(answer) if match[1].lower() == "action")
     if not (label := next(labels, None) or _INLINE_LABEL.search(answer)):
         return None
