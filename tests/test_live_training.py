@@ -66,7 +66,7 @@ def test_no_round_is_staler_than_the_limit(shopper, staleness):
 def test_an_estimator_that_goes_on_learning_follows_the_policy_better(shopper):
     """The policy barely moves, so both estimators are judged on like episodes."""
     settings = "ppo.learning_rate=1e-9", "ppo.live_rounds=10", "ppo.episodes_per_round=32"
-    frozen, learning = (rounds(shopper.train(*settings, f"ppo.estimator_learning_rate={rate}")) for rate in (0, 3e-3))
+    frozen, learning = (rounds(shopper.train(*settings, f"ppo.estimator_learning_rate={rate}")) for rate in (0, 3e-4))
     assert frozen[0]["estimator_r2"] == pytest.approx(learning[0]["estimator_r2"], abs=1e-4)
     assert sum(line["estimator_r2"] for line in learning[5:]) > sum(line["estimator_r2"] for line in frozen[5:]) + 0.1
 
