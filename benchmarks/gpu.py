@@ -37,7 +37,7 @@ from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.prm.estimator import squared_error
 from spa_rl.training import ranks, sharding
-from spa_rl.training.models import lora_config, prepare_for_training
+from spa_rl.training.models import compute_dtype, lora_config, prepare_for_training
 from spa_rl.training.optimiser import Optimiser, trainable
 from spa_rl.training.packing import Pack
 
@@ -47,6 +47,9 @@ RECIPE = tomllib.loads((SOURCE / "spa_rl" / "recipes" / "qwen3-8b.toml").read_te
 MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TURNS, REPLY_SHARE, SAMPLED_TOKENS = 8, 1 / 8, 32
 ON_GPU = ranks.DEVICE.type == "cuda"
+# A CPU takes fp32, as in a run. Its bf16 kernels differ widely in memory, and some are a hundred times slower.
+MODEL = Plain(**RECIPE["model"] | {"precision": "auto"})
+DTYPE = compute_dtype(MODEL)
 
 # A job is ready to run. It has a step that returns the tokens it handled, and the planned bytes.
 Job = tuple[Callable[[], int], int]
@@ -88,15 +91,15 @@ def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
 
 def random_model(config: Qwen3Config, kind: Any = AutoModelForCausalLM) -> Any:
     with ranks.DEVICE:
-        model = kind.from_config(config, dtype=torch.bfloat16)
-    prepare_for_training(model, Plain(**RECIPE["model"]))
+        model = kind.from_config(config, dtype=DTYPE)
+    prepare_for_training(model, MODEL)
     return model
 
 
 def plan(config: Qwen3Config, tokens: int, settings: Plain, with_logits: bool) -> Training:
     sharded = settings.zero_stage, settings.offload, world.SIZE
     dropout = hasattr(settings, "lora_dropout")
-    return Training(Shape.of(config, 2), tokens, with_logits, settings.lora, True, *sharded, dropout)
+    return Training(Shape.of(config, DTYPE.itemsize), tokens, with_logits, settings.lora, True, *sharded, dropout)
 
 
 def planned_bytes(training: Training) -> int:
@@ -130,7 +133,7 @@ def estimator(config: Qwen3Config, tokens: int) -> Job:
         # dropped where ZeRO-2 would send it away.
         for parameter in trainable(model):
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
-        training = Training(Shape.of(config, 2), tokens, False, None, True, zero_stage=2)
+        training = Training(Shape.of(config, DTYPE.itemsize), tokens, False, None, True, zero_stage=2)
         planned = training.weights + training.passes
 
     def step() -> int:
@@ -175,7 +178,7 @@ def sample(config: Qwen3Config, tokens: int) -> Job:
             engine.release(key)
         return n_episodes * TURNS * reply
 
-    shape = Shape.of(config, 2)
+    shape = Shape.of(config, DTYPE.itemsize)
     return step, shape.weights() + sampling(shape, n_episodes, tokens, turn)
 
 
