@@ -17,6 +17,9 @@ from spa_rl.exploration.rollouts import count_mishaps, in_task_order
 @pytest.mark.parametrize(("temperature", "padding"), [(0, 10**9), (0.6, 300), (1, 0)])
 def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, temperature, padding, family, monkeypatch):
     monkeypatch.setitem(kv_cache._NUMBERS_WORTH_A_CALL, "cpu", padding)
+    # The cache grows many times.
+    monkeypatch.setitem(kv_cache._RESERVED, "cpu", 1)
+    monkeypatch.setattr(kv_cache, "GROWTH_TOKENS", 5)
     if family == "llama":
         sizes = {"hidden_size": 36, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
         model = LlamaForCausalLM(
@@ -25,7 +28,10 @@ def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, tem
     # A third of all tokens stop a reply, so that replies and episodes end at different times.
     renderer = copy.copy(renderer)
     renderer.stop_ids = frozenset(range(0, len(renderer.tokenizer), 3)) | {renderer.end_id}
-    for episode in play(make_player(model, renderer, tasks, max_turns=8), [0, 0, 1, 2, 2, 2, 3], temperature):
+    player = make_player(copy.deepcopy(model), renderer, tasks, max_turns=8)
+    # Memory that was never written may hold anything.
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *size, **kind: like.new_full(size, torch.nan, **kind))
+    for episode in play(player, [0, 0, 1, 2, 2, 2, 3], temperature):
         expected = plain_logprobs(model, episode)
         tokens = torch.tensor([token for turn in episode.turns for token in turn.reply_ids])
         assert episode.logprobs == pytest.approx(expected.gather(1, tokens[:, None])[:, 0].tolist(), abs=1e-4)

@@ -4,8 +4,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import platform
-import re
 import tempfile
 import time
 from collections import defaultdict
@@ -16,6 +14,7 @@ from statistics import median
 import torch
 
 from spa_rl.eval.tables import markdown
+from spa_rl.training.products import product
 from speed import measuring
 from speed.workload import MODELS, prepare
 
@@ -27,11 +26,11 @@ SIZES = {
 
 
 def matrix_rate() -> float:
-    """The limit, in FLOP/s: the best of 20 large products."""
+    """The limit, in FLOP/s: the best of 20 large products by torch's default kernel, and 20 by our choice."""
     a, b, times = torch.randn(2048, 2048), torch.randn(2048, 2048), []
-    for _ in range(20):
+    for multiply in [torch.matmul, product] * 20:
         started = time.perf_counter()
-        a @ b
+        multiply(a, b)
         times.append(time.perf_counter() - started)
     return 2 * 2048**3 / min(times)
 
@@ -61,8 +60,8 @@ def main() -> None:
     flags = parser.parse_args()
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["speed.measuring"])
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    results = {"cpu": cpu[1] if cpu else platform.machine(), "cores": os.cpu_count(), "flops": matrix_rate()}
+    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')} with {torch.backends.cpu.get_cpu_capability()}"
+    results = {"cpu": cpu, "cores": os.cpu_count(), "flops": matrix_rate()}
     results |= {"contests": defaultdict(dict), "compact": {}}
 
     with tempfile.TemporaryDirectory() as scratch, forks.Pool(1, maxtasksperchild=1) as pool:

@@ -79,7 +79,7 @@ class Renderer:
         """The tokens to append after the earlier turns, up to where the next reply starts."""
         before, after = self._around_next if earlier else self._around_first(*preamble)
         unclosed = earlier and earlier[-1].reply_ids[-1] != self.end_id
-        page = self._plain.encode(observation, add_special_tokens=False).ids
+        page = self._plain.encode_batch_fast([observation], add_special_tokens=False)[0].ids
         return ([self.end_id] if unclosed else []) + before + page + after
 
     def reply_text(self, reply_ids: list[int]) -> str:

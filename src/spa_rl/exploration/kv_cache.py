@@ -4,11 +4,13 @@ transformers' own cache pads a batch to one length and copies itself at every to
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from spa_rl.training.attention import attend_to, model_inputs
@@ -16,6 +18,8 @@ from spa_rl.training.attention import attend_to, model_inputs
 GROWTH_TOKENS = 256
 # Keys that attention reads in about the time that starting it takes.
 _NUMBERS_WORTH_A_CALL = {"cpu": 30_000, "cuda": 10_000_000}
+# Room for this many times the tokens. RAM is free until it is written to, and growing means copying.
+_RESERVED = {"cpu": 6, "cuda": 1}
 
 
 class Chunk(NamedTuple):
@@ -40,20 +44,20 @@ class Copy(NamedTuple):
 
 class SlotCache:
     def __init__(self, n_slots: int) -> None:
-        self._n_slots = n_slots
+        self._n_slots, self._longest = n_slots, 0
         self._layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, feature]
 
     def append(self, model: PreTrainedModel, chunks: Sequence[Chunk], copies: Sequence[Copy] = ()) -> Tensor:
         """Returns each chunk's last hidden state. Chunks of one token come first. Copies may be of new tokens."""
         self._chunks, self._copies = chunks, copies
-        self._longest = max(chunk.end for chunk in chunks)
-        columns = [
-            [token for chunk in chunks for token in chunk.token_ids],
-            [at for chunk in chunks for at in range(chunk.start, chunk.end)],
-            [chunk.slot for chunk in chunks for _ in chunk.token_ids],
-        ]
-        self.token_ids, self.positions, self._slots = torch.tensor(columns, device=model.device)
-        self.read = torch.tensor([len(chunk.token_ids) for chunk in chunks], device=model.device).cumsum(0) - 1
+        self._n_set, self._longest = self._longest, max(self._longest, *(chunk.end for chunk in chunks))
+        slots, starts, token_ids = zip(*chunks, strict=True)
+        lengths = np.array([len(own) for own in token_ids])
+        ends = lengths.cumsum()
+        positions = np.arange(ends[-1]) + np.repeat(starts - (ends - lengths), lengths)
+        columns = np.stack([np.fromiter(chain(*token_ids), int), positions, np.repeat(slots, lengths)])
+        self.token_ids, self.positions, self._slots = torch.as_tensor(columns, device=model.device)
+        self.read = torch.as_tensor(ends - 1, device=model.device)
         self._n_single = sum(len(chunk.token_ids) == 1 for chunk in chunks)
         self._singles: _Singles | None = None
         return model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0, self.read]
@@ -79,44 +83,50 @@ class SlotCache:
         return torch.cat(outputs)
 
     def _storage(self, layer: int, key: Tensor) -> Tensor:
-        if layer not in self._layers:
-            self._layers[layer] = key.new_zeros(2, self._n_slots, key.shape[0], 0, key.shape[2])
-        missing = self._longest - self._layers[layer].shape[3]
-        if missing > 0:
-            self._layers[layer] = pad(self._layers[layer], (0, 0, 0, missing + GROWTH_TOKENS))
-        return self._layers[layer]
+        """Zeroed up to the longest slot, since attention reads a little beyond a slot's end."""
+        heads, _, features = key.shape
+        stored = self._layers.get(layer)
+        if stored is None or stored.shape[3] < self._longest:
+            room = (self._longest + GROWTH_TOKENS) * _RESERVED[key.device.type]
+            before, stored = stored, key.new_empty(2, self._n_slots, heads, room, features)
+            if before is not None:
+                stored[:, :, :, : self._n_set] = before[:, :, :, : self._n_set]
+            self._layers[layer] = stored
+        if self._n_set < self._longest:
+            stored[:, :, :, self._n_set : self._longest] = 0
+        return stored
 
 
 class _Singles:
     """The last token of each chunk. One call takes a run of slots, idle ones included, which beats copying."""
 
     def __init__(self, chunks: Sequence[Chunk], stored: Tensor) -> None:
-        device, ends = stored.device, {chunk.slot: chunk.end for chunk in chunks}
-        self._rows = torch.tensor([chunk.slot for chunk in chunks], device=device)
-        lengths = torch.tensor([ends.get(slot, 1) for slot in range(stored.shape[1])], device=device)
-        self._runs = [
-            (
-                run,
-                longest,
-                None
-                if len(run) == 1
-                else torch.arange(longest, device=device) < lengths[run.start : run.stop, None, None, None],
-            )
-            for run, longest in _runs_of_slots(
-                ends, _NUMBERS_WORTH_A_CALL[device.type] // (stored.shape[2] * stored.shape[4])
-            )
+        _, _, heads, _, features = stored.shape
+        ends = {chunk.slot: chunk.end for chunk in chunks}
+        runs = _runs_of_slots(ends, _NUMBERS_WORTH_A_CALL[stored.device.type] // (heads * features))
+        slots = [slot for run, _ in runs for slot in run]
+        self._rows = torch.tensor([slots.index(chunk.slot) for chunk in chunks], device=stored.device)
+        self._sizes = [len(run) for run, _ in runs]
+        self._spans = [(slice(run.start, run.stop), slice(None), slice(longest)) for run, longest in runs]
+        # Window number `n` of this row hides the last `n` keys.
+        most = max(ends.values())
+        edge = stored.new_zeros(2 * most)
+        edge[most:] = -torch.inf
+        hidden = torch.tensor([most - ends.get(slot, 1) for slot in slots], device=stored.device)
+        masks = edge.unfold(0, most, 1).index_select(0, hidden)[:, None, None].split(self._sizes)
+        self._masks = [
+            mask[..., :longest] if len(run) > 1 else None for mask, (run, longest) in zip(masks, runs, strict=True)
         ]
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         # Query heads that share a key head stand in for a sequence, so keys are never repeated.
         grouped = query.transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-        queries = grouped.new_zeros(len(keys), *grouped.shape[1:]).index_copy_(0, self._rows, grouped)
-        outputs = torch.empty_like(queries, dtype=values.dtype)
-        for run, longest, visible in self._runs:
-            slots = slice(run.start, run.stop)
-            seen = keys[slots, :, :longest], values[slots, :, :longest]
-            outputs[slots] = scaled_dot_product_attention(queries[slots], *seen, visible, scale=scale)
-        return outputs[self._rows].flatten(1, 2)
+        queries = grouped.new_zeros(sum(self._sizes), *grouped.shape[1:]).index_copy_(0, self._rows, grouped)
+        outputs = [
+            scaled_dot_product_attention(own, keys[span], values[span], mask, scale=scale)
+            for own, span, mask in zip(queries.split(self._sizes), self._spans, self._masks, strict=True)
+        ]
+        return torch.cat(outputs).index_select(0, self._rows).flatten(1, 2)
 
 
 def _runs_of_slots(ends: dict[int, int], most_waste: int) -> list[tuple[range, int]]:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from spa_rl.exploration.engine import Request, Sample
 from spa_rl.exploration.kv_cache import GROWTH_TOKENS, Chunk, Copy, SlotCache
 from spa_rl.training.heads import apply_head
+from spa_rl.training.lean_layers import make_lean
 
 _EMPTY = -1
 
@@ -40,15 +41,18 @@ class LocalEngine:
     def submit(self, request: Request) -> None:
         if not self._slots:
             self._was_training = self._model.training
-            self._model.eval()
+            make_lean(self._model.eval())
         if request.key not in self._slots:
             self._slots[request.key] = min(set(range(self.capacity)) - set(self._slots.values()))
         slot, prompt = self._slots[request.key], request.prompt_ids
         if (missing := len(prompt) + request.max_tokens - self._tokens.shape[1]) > 0:
             self._tokens = np.pad(self._tokens, ((0, 0), (0, missing + GROWTH_TOKENS)), constant_values=_EMPTY)
         # The last token is always computed, for its logits.
-        common = (self._tokens[:, : len(prompt)] != [*prompt[:-1], _EMPTY - 1]).argmax(1)
-        held, source, start = int(common[slot]), int(common.argmax()), int(common.max())
+        wanted = np.array([*prompt[:-1], _EMPTY - 1], np.int32)
+        held = int((self._tokens[slot, : len(prompt)] != wanted).argmax())
+        others = [slot, *np.flatnonzero(self._tokens[:, held] == wanted[held]).tolist()]
+        common = (self._tokens[others, : len(prompt)] != wanted).argmax(1)
+        source, start = others[common.argmax()], int(common.max())
         if start > held:
             self._copies.append(Copy(source, slot, slice(held, start)))
         self._tokens[slot, held : len(prompt)] = prompt[held:]
@@ -93,7 +97,7 @@ def _draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> t
     temperature = logits.new_tensor(temperatures)[:, None]
     greedy = temperature == 0
     logprobs = (logits / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)
-    cumulative = logprobs.double().exp().cumsum(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     drawn = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:])
-    tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), drawn)
+    tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), drawn) if 0 in temperatures else drawn
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

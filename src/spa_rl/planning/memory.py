@@ -107,8 +107,11 @@ class Training:
 
     @property
     def weights(self) -> int:
-        exact = self.lora is None and not self.zero_stage
-        return self.shape.parameters(lm_head=self.with_logits) * (FP32 if exact else self.shape.width)
+        return self.shape.parameters(lm_head=self.with_logits) * self._weight_width
+
+    @property
+    def _weight_width(self) -> int:
+        return FP32 if self.lora is None and not self.zero_stage else self.shape.width
 
     @property
     def trained(self) -> int:
@@ -134,9 +137,9 @@ class Training:
         # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
         logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 3 * FP32
         in_head = logits + self.tokens * shape.hidden * (FP32 + width)
-        in_layer = (layer if self.checkpointing else 0) + self.tokens * (2 * shape.mlp + 2 * shape.hidden) * width
-        # An adapter works on an fp32 copy of its input, and dropout on another. Each has its gradient.
-        in_layer += self.tokens * shape.mlp * 2 * FP32 * (bool(self.lora) + self.lora_dropout)
+        # The MLP's activation is computed again, beside its gradients. Dropout adds one more.
+        passing = (3 + self.lora_dropout) * shape.mlp + 2 * shape.hidden
+        in_layer = (layer if self.checkpointing else 0) + self.tokens * passing * width
         in_embedding = 0 if self.lora else shape.embedding * width
         return max(kept + max(in_head, in_layer), in_embedding)
 
@@ -146,14 +149,13 @@ class Training:
         shape = self.shape
         normalised = 2 * shape.hidden + (shape.queries + shape.keys if shape.normalises_heads else 0)
         # Packed attention has its own copies of what it reads and writes.
-        numbers = 4 * shape.queries + 4 * shape.keys + 3 * shape.mlp
-        adapter_inputs = sum(inputs for inputs, _ in shape.adapted(self.lora)) if self.lora else 0
-        if self.lora and (shape.width < FP32 or self.lora_dropout):
-            numbers += adapter_inputs  # Each adapter keeps its own copy.
+        numbers = 4 * shape.queries + 4 * shape.keys + 2 * shape.mlp
+        if self.lora and self.lora_dropout:
+            # Each adapter keeps its own input, and a mask.
+            numbers += 2 * sum(inputs for inputs, _ in shape.adapted(self.lora))
         else:
             numbers += 2 * shape.hidden + shape.mlp + (0 if self.lora else normalised)
-        dropout_masks = adapter_inputs * self.lora_dropout
-        return (normalised + dropout_masks) * FP32 + numbers * shape.width
+        return normalised * self._weight_width + numbers * shape.width
 
     @property
     def _gathered(self) -> int:

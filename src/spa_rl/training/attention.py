@@ -44,12 +44,20 @@ def model_inputs(model: PreTrainedModel, layout: Layout) -> dict[str, Any]:
 def attend_to(query: Tensor, key: Tensor, value: Tensor, scale: float, positions: Tensor | None = None) -> Tensor:
     """Causal attention within one episode. The queries stand at `positions`, or else one at each key."""
     visible = None if positions is None else torch.arange(key.shape[1], device=key.device) <= positions[:, None]
-    if visible is not None and key.is_cuda:
+    if key.is_cpu and query.requires_grad:
+        # The CPU's backward kernel gives each key head to one thread. With a view for every query head, none is idle.
+        query = query.unflatten(0, (len(key), -1))
+        key, value = (states.contiguous()[:, None].expand(*query.shape[:2], -1, -1) for states in (key, value))
+    elif visible is not None and key.is_cuda:
         # No fast CUDA kernel takes both a mask and shared key heads.
-        key, value = (states.repeat_interleave(len(query) // len(states), 0) for states in (key, value))
-    return scaled_dot_product_attention(
-        query[None], key[None], value[None], visible, is_causal=visible is None, scale=scale, enable_gqa=True
-    )[0].transpose(0, 1)
+        query = query[None]
+        key, value = (states.repeat_interleave(query.shape[1] // len(states), 0)[None] for states in (key, value))
+    else:
+        query, key, value = query[None], key[None], value[None]
+    output = scaled_dot_product_attention(
+        query, key, value, visible, is_causal=visible is None, scale=scale, enable_gqa=True
+    )
+    return output.flatten(0, 1).transpose(0, 1)
 
 
 @contextmanager

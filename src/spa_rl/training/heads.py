@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy, linear
 from transformers import PreTrainedModel
 
 from spa_rl.training.attention import forward_replaced
+from spa_rl.training.products import product
 
 # Tokens whose logits exist at once.
 LOGITS_CHUNK = 256
@@ -39,11 +40,11 @@ class _ThroughFrozenHead(torch.autograd.Function):
         logprobs, slopes = [], []
         parts = (tensor.split(LOGITS_CHUNK) for tensor in (hidden, targets[:, None], temperatures))
         for states, chosen, temperature in zip(*parts, strict=True):
-            every = linear(states, weight).float().div_(temperature).log_softmax(-1)
+            every = product(states, weight).float().div_(temperature).log_softmax(-1)
             logprobs.append(every.gather(1, chosen)[:, 0])
             if context.needs_input_grad[0]:
                 excess = every.exp_().scatter_add_(1, chosen, -torch.ones_like(temperature))
-                slopes.append((excess.to(weight.dtype) @ weight) / -temperature)
+                slopes.append(product(excess.to(weight.dtype), weight.T) / -temperature)
         if slopes:
             context.save_for_backward(torch.cat(slopes))
         return torch.cat(logprobs)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from spa_rl.training.attention import attend_to, forward_replaced, model_inputs
 from spa_rl.training.heads import token_logprobs
+from spa_rl.training.lean_layers import make_lean
 from spa_rl.training.ranks import DEVICE
 
 if TYPE_CHECKING:
@@ -68,10 +69,12 @@ class Pack:
         return cls(rows, wanted), torch.tensor(targets, device=DEVICE)
 
     def hidden_states(self, model: PreTrainedModel) -> Tensor:
+        make_lean(model)
         return model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0].index_select(0, self._wanted)
 
     def logprobs(self, wrapped: Any, model: PreTrainedModel, targets: Tensor) -> Tensor:
         """Through a wrapper of `model`, such as DDP, that follows only its own `forward`."""
+        make_lean(model)
         head = model.get_output_embeddings()
         with forward_replaced(head, lambda hidden: token_logprobs(head.weight, hidden[0], targets)):
             return wrapped(**model_inputs(model, self), logits_to_keep=self._wanted).logits
