@@ -18,6 +18,7 @@ from spa_rl.exploration.engine import Request, Sample
 from spa_rl.exploration.rollouts import Player
 from spa_rl.exploration.sampler import Sampler
 from spa_rl.folders import whole_folder
+from spa_rl.http_client import client_for
 from spa_rl.run import Run, Summary
 from spa_rl.training.experts import build_prompt
 
@@ -51,9 +52,7 @@ class _Chat:
         if not url.startswith(("http://", "https://")):
             raise UserError("--endpoint must be an address such as http://127.0.0.1:8000/v1.")
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        headers = {b"Authorization": f"Bearer {self._key}".encode()} if self._key else {}
-        direct = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
-        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=not direct)
+        self._client = client_for(url, self._key, _TIMEOUT_SECONDS)
         self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._model, self._prompt, self.capacity = model, prompt, capacity
         self._messages: dict[int, Message] = {}

@@ -13,6 +13,7 @@ from spa_rl.envs.webshop.pages import Page
 from spa_rl.envs.webshop.reward import Score
 from spa_rl.envs.webshop.storefront import About
 from spa_rl.errors import UserError
+from spa_rl.http_client import client_for
 
 TOKEN_VARIABLE = "SPA_RL_SHOP_TOKEN"
 _TIMEOUT_SECONDS = 60
@@ -33,11 +34,7 @@ class RemoteShop:
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
-        token = os.environ.get(TOKEN_VARIABLE)
-        headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
-        # A proxy would look for a loopback address on its own machine.
-        direct = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
-        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=not direct)
+        self._client = client_for(url, os.environ.get(TOKEN_VARIABLE), _TIMEOUT_SECONDS)
         try:
             self.about = About.model_validate(self.ask("shop"))
         except (OSError, ValidationError) as error:
