@@ -66,7 +66,7 @@ class Guards:
     def _check_figures(self, figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         if (kl := figures.get("kl", 0)) > self._settings.kl:
             remedy = "Raise ppo.kl_weight, set ppo.kl_target, or lower ppo.learning_rate."
-            yield "kl", f"The policy is far from the SFT model: KL is {kl:.3g} a token, over guards.kl. {remedy}"
+            yield "kl", f"The policy is far from where it began: KL is {kl:.3g} a token, over guards.kl. {remedy}"
         if (gap := figures.get("mismatch", 0)) > self._settings.mismatch:
             finding = f"The sampler's log-probabilities differ from the trainer's by {gap:.3g}, over guards.mismatch."
             yield "mismatch", f"{finding} Lower ppo.staleness, or check the server's model and precision."
