@@ -9,7 +9,7 @@ ifneq ($(MICROMAMBA),)
 test-backends: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
 endif
 
-.PHONY: install taggers demo test lint test-install test-backends test-slow bench environments
+.PHONY: install taggers demo test lint test-install test-backends test-slow bench bench-quick environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
@@ -37,6 +37,9 @@ test-slow: install
 
 bench: install
 	PYTHONPATH=benchmarks $(BIN)/python -m speed $(SPA_RL_TEST_DATA)/webshop-1k
+
+bench-quick: install
+	PYTHONPATH=benchmarks $(BIN)/python -m speed $(SPA_RL_TEST_DATA)/webshop-1k --models tiny --repeats 1
 
 # Needs uv. RL_train takes SPA's versions, so that what one writes the other reads.
 RESOLVE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_31

@@ -15,6 +15,7 @@ from spa_rl.formats.manual import messages_of
 STYLES = [
     Style("compact"),
     Style("compact", list_actions=True),
+    Style("compact_feedback"),
     Style("text_rich"),
     Style("text", list_actions=True),
     Style("text_rich", list_actions=True),
@@ -75,7 +76,18 @@ def test_compact_pages_repeat_neither_the_instruction_nor_an_unchanged_page(shop
     assert (chosen, start) == ("The same page.", "WebShop [SEP] Search")
 
 
-def test_compact_records_come_back_whole_in_another_mode(shop, experts):
+def test_feedback_tells_a_click_that_chose_an_option_from_one_that_did_nothing(shop, shop_folder):
+    env, goal = gymnasium.make("spa_rl/WebShop-v0", shop=shop_folder, observation="compact_feedback"), shop.goal(0)
+    env.reset(options={"task": 0})
+    env.step(f"search[{shop.product(goal.asin).title}]")
+    env.step(f"click[{goal.asin}]")
+    assert env.step("click[no such colour]")[0] == "The same page."
+    assert env.step(f"click[{goal.options['color']}]")[0] == "The option is chosen."
+    assert env.step("click[< prev]")[0].startswith("Back to Search [SEP] Page 1")
+
+
+@pytest.mark.parametrize("mode", ["compact", "compact_feedback"])
+def test_compact_records_come_back_whole_in_another_mode(shop, experts, mode):
     for expert in experts[:30]:
-        compact = WebShopTasks(shop, Style("compact")).read_dialogue(messages_of([], expert))
+        compact = WebShopTasks(shop, Style(mode)).read_dialogue(messages_of([], expert))
         assert WebShopTasks(shop).read_dialogue(messages_of([], Episode(task=0, turns=compact))) == expert.turns

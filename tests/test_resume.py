@@ -20,7 +20,7 @@ from spa_rl.folders import locked
 SETTINGS = """pretrain.steps=12 pretrain.copy_steps=3 sft.epochs=2 sft.batch_size=4 explore.tasks=6 rollout.max_turns=3
 rollout.batch_size=4 rewards.match_outcome=false rewards.grounding_weight=1 ppo.stored_epochs=1 ppo.live_rounds=5
 ppo.episodes_per_round=8 ppo.batch_size=4 ppo.dev_every=2 ppo.staleness=1 ppo.kl_target=0.001
-ppo.estimator_learning_rate=1e-3 rollout.max_reply_tokens=6""".split()
+ppo.estimator_learning_rate=1e-3 rollout.max_reply_tokens=6 pretrain.optimizer=muon pretrain.swap_share=0.2""".split()
 COMMAND = ["run", str(Path(__file__).with_name("shopper.toml")), *SETTINGS]
 
 
@@ -83,7 +83,7 @@ def test_a_newer_format_is_refused_by_name(unbroken, tmp_path, refused, name):
     assert name in message and "format version 7, and this spa-rl reads 1" in message
 
 
-def test_the_stored_run_and_shop_of_each_format_still_open(tmp_path):
+def test_the_stored_run_and_shop_of_each_format_still_open(tmp_path, capsys):
     """Never remake an archive. A new format adds one, by `tests/stored/make.py`."""
     archives = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
     assert archives
@@ -98,5 +98,6 @@ def test_the_stored_run_and_shop_of_each_format_still_open(tmp_path):
             assert pages[:-1] == [turn.observation for turn in expert.turns]
         first_lines = (run / "ppo.partial" / "log.jsonl").read_text().splitlines()[:2]
         main(["run", str(run / "recipe.toml"), "--out", str(run)])
+        assert "Continuing from step" in capsys.readouterr().err
         assert (run / "prm" / "stage.json").read_bytes() == before and (run / "report.html").is_file()
         assert (run / "ppo" / "log.jsonl").read_text().splitlines()[:2] == first_lines

@@ -16,15 +16,18 @@ from shop_sessions import play_rounds, serving, wander
 
 import spa_rl.envs  # noqa: F401
 from spa_rl.cli import main
+from spa_rl.envs.splits import Splits
 from spa_rl.envs.webshop.pages import Style
 from spa_rl.envs.webshop.site import visits
 from spa_rl.envs.webshop.site.server import create_app
 from spa_rl.envs.webshop.storefront import open_storefront
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.episode import read_episodes
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
 from spa_rl.recipes import load_recipe
 from spa_rl.run import Run
+from spa_rl.training.experts import select_experts
 
 TOKEN = "a-secret-for-this-test"
 
@@ -62,6 +65,16 @@ def test_a_run_on_a_served_shop_has_the_same_splits_and_rollouts(url, shop_folde
     here, there = (play(make_player(model, renderer, run.tasks)) for run in (local, remote))
     assert [episode.token_ids for episode in here] == [episode.token_ids for episode in there]
     assert open_sessions(client) == before
+
+
+def test_a_teacher_demonstrates_the_same_on_a_served_shop(url, shop_folder, tmp_path):
+    taught = []
+    for place in (f"shop.path={shop_folder}", f"shop.url={url}"):
+        run = Run(load_recipe("demo", [place]), tmp_path)
+        run.splits = Splits(test=[0], dev=[1], train=list(range(2, 12)), n_left_out=0)
+        select_experts(run, tmp_path)
+        taught.append(read_episodes(tmp_path))
+    assert taught[0] == taught[1] and len(taught[0]) == 10
 
 
 def test_the_client_is_a_gymnasium_environment(url):

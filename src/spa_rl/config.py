@@ -72,9 +72,10 @@ class ShopSettings(Section):
     goals: Literal["human", "synthetic"] = "human"
     tagger: str = "en_core_web_sm"
     products: Size = 240
+    adverts: Count = 0
     seed: int = 0
     lucene_index: Path | None = None
-    observation: Literal["text", "text_rich", "compact"] = "text"
+    observation: Literal["text", "text_rich", "compact", "compact_feedback"] = "text"
     list_actions: bool = False
     protocol: Literal["original", "1k", "id-lists"] | None = None
     test_tasks: Size = 500
@@ -112,8 +113,8 @@ class TaskSettings(Section):
     rewards: Annotated[list[Annotated[str, Field(pattern=r".=.")]], _OneOrMore] = []
     format_reward: Annotated[float, Field(lt=1)] = 0.0
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
-    code_seconds: Positive = 10.0
-    code_memory_mb: Annotated[int, Field(ge=64)] = 1024
+    code_seconds: Annotated[float, Field(gt=0, le=3600)] = 10.0
+    code_memory_mb: Annotated[int, Field(ge=64, le=1 << 20)] = 1024
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -172,6 +173,11 @@ class ShardedSettings(TrainingSettings):
         return self
 
 
+class TeacherSettings(Section):
+    agent: Literal["copy", "browse", "oracle"] | None = None
+    rollouts: Size = 1
+
+
 class PretrainSettings(TrainingSettings):
     learning_rate: Positive = 3e-3
     copy_steps: Count = 400
@@ -180,6 +186,9 @@ class PretrainSettings(TrainingSettings):
     hidden_size: Size = 96
     heads: Size = 4
     vocabulary: Annotated[int, Field(ge=300)] = 2000
+    passages: Count = 0
+    swap_share: Share = 0.0
+    optimizer: Literal["adamw", "muon"] = "adamw"
     page_weight: Amount = 0.5
 
     @model_validator(mode="after")
@@ -314,6 +323,7 @@ class Recipe(Section):
     tasks: TaskSettings = TaskSettings()
     rollout: RolloutSettings = RolloutSettings()
     vllm: VllmSettings = VllmSettings()
+    teacher: TeacherSettings = TeacherSettings()
     pretrain: PretrainSettings = PretrainSettings()
     sft: SftSettings = SftSettings()
     explore: ExploreSettings = ExploreSettings()
@@ -341,6 +351,12 @@ class Recipe(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _teacher_can_play(self) -> Self:
+        if self.teacher_agent == "oracle" and self.shop.url:
+            raise ValueError("the oracle reads goals, which shop.url does not give out. Change teacher.agent")
+        return self
+
     @property
     def uses_shop(self) -> bool:
         return not (self.tasks.environment or self.tasks.train)
@@ -349,6 +365,16 @@ class Recipe(Section):
     def uses_sft(self) -> bool:
         """Other tasks than the shop's may come with no expert data. The named model is then the baseline."""
         return self.uses_shop or bool(self.sft.data) or not self.model.name
+
+    @property
+    def teacher_agent(self) -> str | None:
+        """Like the rest of the shop's settings, it does not apply to other tasks."""
+        return self.teacher.agent if self.uses_shop else None
+
+    @property
+    def reads_expert_file(self) -> bool:
+        """A teacher takes the place of the shop's own file, and adds to one that the recipe names."""
+        return self.uses_sft and bool(self.sft.data or not self.teacher_agent)
 
     @property
     def needs_exploration(self) -> bool:

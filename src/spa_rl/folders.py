@@ -11,6 +11,7 @@ from typing import Any
 
 from spa_rl.console import say
 from spa_rl.errors import UserError
+from spa_rl.fingerprints import changed_keys
 
 # Inside a folder that is being made: checkpoints and finished episodes. It goes when the folder is whole.
 RESUME = "resume"
@@ -118,7 +119,3 @@ def _made_from(scratch: Path) -> Any:
 
 def _has_saved_work(scratch: Path) -> bool:
     return any(path.name != _MADE_FROM_FILE for path in (scratch / RESUME).glob("*"))
-
-
-def changed_keys(before: dict[str, Any], now: dict[str, Any]) -> str:
-    return ", ".join(key for key in now | before if now.get(key) != before.get(key))

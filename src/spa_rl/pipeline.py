@@ -14,7 +14,8 @@ from spa_rl.console import format_figures, say
 from spa_rl.errors import UserError
 from spa_rl.eval.compare import compare
 from spa_rl.files import digest, write_json, write_text
-from spa_rl.folders import changed_keys, locked, tidy, whole_folder
+from spa_rl.fingerprints import changed_keys
+from spa_rl.folders import locked, tidy, whole_folder
 from spa_rl.launch import carry_out, dismiss, follow
 from spa_rl.planning.doctor import require_ready
 from spa_rl.records import files_in
@@ -76,17 +77,18 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
             continue
         stage.check(run)
         made_from = _settings_of(stage, run) | {f"the {name} stage": current[name] for name in stage.needs}
-        if record and not _changes(record, made_from):
+        changes = changed_keys(record.made_from, made_from) if record else ""
+        if record and not changes:
             current[stage.name] = record.id
             if stage.name in own:
                 say(f"{stage.name}: already finished")
                 tidy(folder)
         elif stage.name in own:
             redone = [name for name in _depending_on(stage, stages) if name in own and run.path(name).exists()]
-            _require_free(folder, record, made_from, overwrite, redone)
+            _require_free(run, folder, changes, overwrite, redone)
             current[stage.name] = _execute(stage, run, made_from)
         else:
-            state = f"was made before a change to {_changes(record, made_from)}" if record else "is missing"
+            state = f"was made before a change to {changes}" if record else "is missing"
             obstacles[stage.name] = f"{folder} {state}. Run `spa-rl {stage.command}` first."
 
     if own and own[0] in obstacles:
@@ -108,7 +110,7 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
     del values["sft.data"]
     if "inputs" in stage.settings:
         values |= {f"inputs.{key}": value for key, value in run.identity.items()}
-        if run.recipe.uses_sft:
+        if run.recipe.reads_expert_file:
             values["inputs.experts"] = digest(*files_in(run.expert_file))
         if train := run.recipe.tasks.train:
             values["inputs.train"] = digest(*(file for path in train for file in files_in(path)))
@@ -116,12 +118,6 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
             values[f"inputs.{name}"] = path and digest(path)
     sections = tuple(f"{name}." for name in stage.settings)
     return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
-
-
-def _changes(record: StageRecord, made_from: dict[str, Any]) -> str:
-    """A key that is newer than the record stood at its default."""
-    defaults = {key: value for key, value in Recipe().shaping().items() if key in made_from}
-    return changed_keys(defaults | record.made_from, made_from)
 
 
 def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
@@ -132,18 +128,18 @@ def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
     return names
 
 
-def _require_free(
-    stage_folder: Path, record: StageRecord | None, made_from: dict[str, Any], overwrite: bool, redone: list[str]
-) -> None:
-    if record is None and stage_folder.exists():
+def _require_free(run: Run, stage_folder: Path, changes: str, overwrite: bool, redone: list[str]) -> None:
+    """`changes` is empty unless the stage is finished."""
+    if not changes and stage_folder.exists():
         raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
-    if record and not overwrite:
+    if changes and not overwrite:
         raise UserError(
-            f"{stage_folder} is finished, but this has changed since: {_changes(record, made_from)}. "
-            f"Choose another --out, or pass --overwrite to redo {', '.join(redone)}."
+            f"{stage_folder} is finished, but this has changed since: {changes}. "
+            f"Choose another --out, or pass --overwrite to redo {', '.join(redone)}. "
+            f"To go on with the run's own settings, name {run.folder / _RECIPE_FILE} as the recipe."
         )
-    if record:
-        say(f"{stage_folder.name} is redone, after a change to {_changes(record, made_from)}.")
+    if changes:
+        say(f"{stage_folder.name} is redone, after a change to {changes}.")
 
 
 def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:

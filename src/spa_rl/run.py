@@ -113,7 +113,9 @@ class Run:
             raise UserError("Name a model with model.name, or give a tiny one episodes to learn from with sft.data.")
         path = self.recipe.sft.data or self.shop_folder / DEMONSTRATIONS_FILE
         if not path.exists():
-            raise UserError(f"There is no file of expert episodes at {path}. Name yours with sft.data=FILE.")
+            raise UserError(
+                f"There is no file of expert episodes at {path}. Name yours with sft.data=FILE, or set teacher.agent."
+            )
         return path
 
     def seed(self, purpose: str) -> int:

@@ -24,6 +24,7 @@ from spa_rl.training.merging import merge
 from spa_rl.training.model_card import write_model_card
 from spa_rl.training.models import compute_dtype
 
+_SHOP = ("shop.data", "shop.goals", "shop.tagger", "shop.products", "shop.adverts", "shop.seed")
 _OWN_TASKS = ("tasks.test_tasks", "tasks.dev_tasks", "tasks.code_seconds", "tasks.code_memory_mb")
 
 
@@ -50,6 +51,7 @@ def plan(recipe: Recipe) -> list[Stage]:
     estimator = ("prm",) if recipe.rewards.credit == "progress" else ()
     stored = ("rewards",) if recipe.ppo.stored_epochs else ()
     tasks = ("shop.test_tasks", "shop.dev_tasks", "inputs") + (() if recipe.uses_shop else _OWN_TASKS)
+    teacher = ("teacher", "seed", "rollout.max_turns") if recipe.teacher_agent else ()
     rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision")
     # With no SFT, the stages that would have followed it come first.
     first = () if baseline else tasks + rendering
@@ -57,8 +59,8 @@ def plan(recipe: Recipe) -> list[Stage]:
     training = ("ppo", "rewards", "guards", "explore.used_episodes", "eval.temperature", "rollout", *first)
     evaluation = ("eval", "rollout")
     stages = [
-        Stage("shop", "sft", _make_shop, (), ("shop.data", "shop.goals", "shop.tagger", "shop.products", "shop.seed")),
-        Stage("experts", "sft", select_experts, shop, tasks, _check_tasks),
+        Stage("shop", "sft", _make_shop, (), _SHOP),
+        Stage("experts", "sft", select_experts, shop, tasks + teacher, _check_tasks),
         Stage("base", "sft", pretrain, ("experts",), ("pretrain", *rendering)),
         Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering), _check_model),
         Stage("sft_merged", "merge", _merge_sft, ("sft",)),
@@ -102,7 +104,7 @@ def _make_shop(run: Run, out: Path) -> Summary:
     settings = run.recipe.shop
     if settings.data:
         return import_shop(settings.data, out, settings.goals, settings.tagger, settings.seed).figures
-    return generate_shop(out, settings.products, settings.seed)
+    return generate_shop(out, settings.products, settings.seed, settings.adverts)
 
 
 def _merge_sft(run: Run, out: Path) -> Summary:

@@ -4,7 +4,7 @@ import json as json_module
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 from rich.console import Console
@@ -39,7 +39,8 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         Parameters
         ----------
         recipe
-            A TOML file, or a name: smoke, demo, webshop-1k, qwen3-8b, gsm8k-ppo, gsm8k-grpo or gsm8k-gspo.
+            A TOML file, or a name: smoke, demo, careless-shoppers, webshop-1k-tiny, webshop-1k, qwen3-8b, gsm8k-ppo,
+            gsm8k-grpo or gsm8k-gspo.
         overrides
             Settings as key=value, such as seed=1 or ppo.live_rounds=20.
         out
@@ -57,8 +58,9 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
 
         from spa_rl.pipeline import run_pipeline
 
-        if comparison := run_pipeline(settings, folder, stage_command, overwrite):
-            _show(comparison, "Baseline (SFT)" if settings.uses_sft else "Baseline", "Final (PPO)")
+        if run_pipeline(settings, folder, stage_command, overwrite):
+            baseline = "Baseline (SFT)" if settings.uses_sft else "Baseline"
+            _show(folder / "eval_baseline", folder / "eval", baseline, "Final (PPO)")
 
     return command
 
@@ -154,11 +156,10 @@ def compare(a: Path, b: Path, /, *, json: Flag = False, markdown: Flag = False) 
     """
     from spa_rl.eval.compare import compare
 
-    comparison = compare(a, b)
     if json:
-        print(json_module.dumps(comparison, indent=2))
+        print(json_module.dumps(compare(a, b), indent=2))
     else:
-        _show(comparison, str(a), str(b), markdown)
+        _show(a, b, str(a), str(b), markdown)
 
 
 def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
@@ -180,17 +181,29 @@ def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
     print(out)
 
 
-def _show(comparison: dict[str, Any], name_a: str, name_b: str, markdown: bool = False) -> None:
+def _show(folder_a: Path, folder_b: Path, name_a: str, name_b: str, markdown: bool = False) -> None:
     from spa_rl.eval import tables
+    from spa_rl.eval.compare import Evaluation, compare_evaluations
+    from spa_rl.eval.yardsticks import table_rows
 
-    rows = tables.comparison_rows(comparison, name_a, name_b)
+    a, b = Evaluation.read(folder_a), Evaluation.read(folder_b)
+    comparison = compare_evaluations(a, b)
+    rows = table_rows(comparison, a, b, name_a, name_b)
     if markdown:
         print(tables.markdown(rows), end="\n\n")
     else:
-        table = Table("", title=f"{comparison['n_tasks']} test tasks")
-        for heading in rows[0][1:]:
-            table.add_column(heading, justify="right", overflow="fold")
-        for row in rows[1:]:
-            table.add_row(*row)
-        Console(markup=False).print(table)
+        # One table of both would not fit 80 columns.
+        models, references = tables.split_references(rows)
+        if references:
+            _print_table("Scripted agents", references)
+        _print_table(f"{comparison['n_tasks']} test tasks", models)
     print(tables.small_print(comparison), tables.verdict(comparison), sep="\n")
+
+
+def _print_table(title: str, rows: list[list[str]]) -> None:
+    table = Table("", title=title)
+    for heading in rows[0][1:]:
+        table.add_column(heading, justify="right", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*row)
+    Console(markup=False).print(table)

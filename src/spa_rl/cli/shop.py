@@ -164,7 +164,7 @@ def play(
 
 @app.command
 def reference(
-    agent: Literal["rule", "oracle"],
+    agent: Literal["rule", "copy", "browse", "oracle"],
     shop: Path,
     /,
     *overrides: str,
@@ -176,7 +176,8 @@ def reference(
     Parameters
     ----------
     agent
-        rule searches the instruction and buys the first result. oracle knows the reward.
+        rule searches the instruction and buys the first result. copy also chooses the options that the instruction
+        names, and browse leaves products at random. oracle knows the reward.
     shop
         The shop's folder.
     overrides

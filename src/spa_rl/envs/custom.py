@@ -17,7 +17,7 @@ _CHECKED_TASKS = 5
 
 
 class CustomTasks:
-    stock_phrases = ()
+    stock_phrases = passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
     def __init__(self, settings: TaskSettings) -> None:

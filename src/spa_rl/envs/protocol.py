@@ -56,6 +56,10 @@ class TaskSet(Protocol):
         """Fixed text of pages and replies. A tokenizer built for these tasks keeps each whole."""
 
     @property
+    def passage_patterns(self) -> Sequence[str]:
+        """Regular expressions for text that recurs word for word, and that such a tokenizer may make one token."""
+
+    @property
     def waits(self) -> bool:
         """Whether a step waits for something outside this process. Steps then run in threads, beside the sampling."""
 

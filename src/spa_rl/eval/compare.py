@@ -33,6 +33,10 @@ class Evaluation:
     # The manual's own code does not record what it measured on.
     identified: bool = True
 
+    @property
+    def tasks(self) -> set[int | None]:
+        return {episode.task for episode in self.episodes}
+
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":
         if not (folder / EPISODES_FILE).exists() and any(path.stem.isdecimal() for path in folder.glob("*.json")):
@@ -49,13 +53,17 @@ def compare(folder_a: Path, folder_b: Path) -> dict[str, Any]:
     return compare_evaluations(Evaluation.read(folder_a), Evaluation.read(folder_b))
 
 
+def differing_key(a: Evaluation, b: Evaluation) -> str | None:
+    """The first thing that must agree for their scores to be comparable, and does not."""
+    return next((key for key in _MUST_AGREE if a.metrics.get(key) != b.metrics.get(key)), None)
+
+
 def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
     refusal = f"{a.folder} and {b.folder} cannot be compared"
-    for key in _MUST_AGREE if a.identified and b.identified else ():
-        if a.metrics.get(key) != b.metrics.get(key):
-            raise UserError(f"{refusal}: {key} is {a.metrics.get(key)} and {b.metrics.get(key)}. Evaluate both alike.")
-    tasks_a, tasks_b = ({episode.task for episode in side.episodes} for side in (a, b))
-    if odd := tasks_a ^ tasks_b:
+    key = differing_key(a, b)
+    if key and a.identified and b.identified:
+        raise UserError(f"{refusal}: {key} is {a.metrics.get(key)} and {b.metrics.get(key)}. Evaluate both alike.")
+    if odd := a.tasks ^ b.tasks:
         raise UserError(
             f"{refusal}: {len(odd)} tasks are in only one, such as {min(odd, key=str)}. Evaluate the same tasks."
         )
@@ -79,7 +87,7 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
     return {
         "version": 1,
         **scores,
-        "n_unpaired": len(tasks_a) - len(tasks),
+        "n_unpaired": len(a.tasks) - len(tasks),
         "success_test": sign_test(*means("task_completion_rate")),
         "changes": changes,
         "a": a.metrics,

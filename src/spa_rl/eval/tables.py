@@ -4,6 +4,7 @@ from typing import Any
 
 from spa_rl.eval.statistics import SMALLEST_GAIN
 
+_INTERVAL = "95% interval"
 _ROWS = {
     "avg_reward": ("Score", 100),
     "task_completion_rate": ("Success %", 100),
@@ -29,7 +30,7 @@ def comparison_rows(
     """The headings come first. `beside` has the metrics of other agents, by name."""
     sides, others = (comparison["a"], comparison["b"]), beside or {}
     labels = _ONE_TURN_ROWS if "test_set" in sides[0] else _ROWS
-    rows = [["", name_a, name_b, "Change", "95% interval", *others]]
+    rows = [["", name_a, name_b, "Change", _INTERVAL, *others]]
 
     def add(label: str, path: tuple[str, ...], scale: int = 100) -> None:
         a, b, *rest = (_find(metrics, path) for metrics in (*sides, *others.values()))
@@ -46,6 +47,14 @@ def comparison_rows(
     for source in sources if len(sources := sides[0].get("by_source", {})) > 1 else ():
         add(f"{source}: pass@1 %", ("by_source", source, "task_completion_rate"))
     return rows
+
+
+def split_references(rows: list[list[str]]) -> tuple[list[list[str]], list[list[str]]]:
+    """The comparison alone, and the other agents' scores and success, if there are any."""
+    width = rows[0].index(_INTERVAL) + 1
+    scores = [row for row in rows[1:] if row[0].startswith(("Score", "Success"))]
+    references = [[row[0], *row[width:]] for row in (rows[0], *scores) if row[width:]]
+    return [row[:width] for row in rows], references
 
 
 def verdict(comparison: dict[str, Any]) -> str:

@@ -3,6 +3,8 @@
 transformers' own cache pads a batch to one length and copies itself at every token.
 """
 
+import math
+import mmap
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -18,8 +20,8 @@ from spa_rl.training.attention import attend_to, model_inputs
 GROWTH_TOKENS = 256
 # Keys that attention reads in about the time that starting it takes.
 _NUMBERS_WORTH_A_CALL = {"cpu": 30_000, "cuda": 10_000_000}
-# Room for this many times the tokens. RAM is free until it is written to, and growing means copying.
-_RESERVED = {"cpu": 6, "cuda": 1}
+# Room for this many times the tokens, since growing means copying.
+_RESERVED = {"cpu": 8, "cuda": 1}
 
 
 class Chunk(NamedTuple):
@@ -83,18 +85,23 @@ class SlotCache:
         return torch.cat(outputs)
 
     def _storage(self, layer: int, key: Tensor) -> Tensor:
-        """Zeroed up to the longest slot, since attention reads a little beyond a slot's end."""
         heads, _, features = key.shape
         stored = self._layers.get(layer)
         if stored is None or stored.shape[3] < self._longest:
             room = (self._longest + GROWTH_TOKENS) * _RESERVED[key.device.type]
-            before, stored = stored, key.new_empty(2, self._n_slots, heads, room, features)
+            before, stored = stored, _zeros((2, self._n_slots, heads, room, features), like=key)
             if before is not None:
                 stored[:, :, :, : self._n_set] = before[:, :, :, : self._n_set]
             self._layers[layer] = stored
-        if self._n_set < self._longest:
-            stored[:, :, :, self._n_set : self._longest] = 0
         return stored
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Attention reads a little beyond a slot's end. Mapped RAM reads as zeros, and is free until it is written to."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 class _Singles:

@@ -99,7 +99,7 @@ def check_data(run: Run, stages: Stages) -> str:
     else:
         found = ["a shop that the run generates"]
     found += [f"{len(read_ids(path))} ids in {path}" for path in (shop.test_ids, shop.train_ids) if path]
-    if run.recipe.sft.data or shop.brought or shop.data:
+    if run.recipe.reads_expert_file and (run.recipe.sft.data or shop.brought or shop.data):
         found.append(str(run.expert_file))
     return ", ".join(found)
 

@@ -97,7 +97,9 @@ def _planner(run: Run) -> Planner:
 def _config(run: Run) -> PretrainedConfig:
     recipe, name = run.recipe, run.recipe.model.name
     if not name:
-        return tiny_config(recipe.pretrain, recipe.pretrain.vocabulary, recipe.model.max_context)
+        return tiny_config(
+            recipe.pretrain, recipe.pretrain.vocabulary + recipe.pretrain.passages, recipe.model.max_context
+        )
     if name.endswith("Qwen3-8B") and not Path(name).is_dir():
         return Qwen3Config(**QWEN3_8B)
     config = read_config(name)

@@ -22,6 +22,7 @@ from spa_rl.config import PretrainSettings
 from spa_rl.console import say, track
 from spa_rl.episode import Episode, read_episodes
 from spa_rl.errors import UserError
+from spa_rl.pretrain.swapping import Swapper
 from spa_rl.pretrain.tokenizer import train_tokenizer
 from spa_rl.run import Run, Summary
 from spa_rl.training.batches import micro_batches, shuffled_batches
@@ -47,7 +48,10 @@ def pretrain(run: Run, out: Path) -> Summary:
     experts, prompt = read_episodes(run.path("experts")), build_prompt(run)
     texts = [text for episode in experts for turn in episode.turns for text in (turn.observation, turn.reply)]
     texts += [message.content for message in prompt.preamble]
-    renderer = Renderer(train_tokenizer(texts, run.tasks.stock_phrases, settings.vocabulary), prompt)
+    tokenizer = train_tokenizer(
+        texts, run.tasks.stock_phrases, settings.vocabulary, run.tasks.passage_patterns, settings.passages
+    )
+    renderer = Renderer(tokenizer, prompt)
     episodes = tokenise_fitting(experts, renderer, max_context)
 
     set_seed(run.seed("base"))
@@ -63,7 +67,11 @@ def pretrain(run: Run, out: Path) -> Summary:
 
     rng = run.rng("copying")
     drills = (_repeating_rows(len(renderer.tokenizer), rng) for _ in range(settings.copy_steps))
+    text: Iterator[Sequence[Episode]]
     text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, run.rng("base")), settings.steps)
+    if settings.swap_share:
+        swapper = Swapper(episodes, len(tokenizer), settings.swap_share, run.rng("swapping"))
+        text = ([swapper.swap(episode) for episode in batch] for batch in text)
     batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
     train_in_steps(optimiser, out, settings.checkpoint_minutes, batches, update)
 
@@ -105,6 +113,10 @@ def _loss(
     model: PreTrainedModel, page_weight: float, whole: Sequence[Episode], part: Sequence[Episode]
 ) -> dict[str, Tensor]:
     """The part's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
+    if not page_weight:
+        pack, targets = Pack.predicting_replies(part)
+        logprobs = logprobs_of(model, pack.hidden_states(model), targets)
+        return {"loss": -logprobs.sum() / sum(len(span) for episode in whole for span in episode.trained_spans)}
     n_replies = sum(episode.n_reply_tokens for episode in whole)
     n_others = sum(episode.n_tokens for episode in whole) - n_replies
     rows, weights = [episode.token_ids for episode in part], []

@@ -12,8 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from spa_rl.errors import UserError
 from spa_rl.eval.compare import Evaluation, compare_evaluations
-from spa_rl.eval.metrics import METRICS_FILE
-from spa_rl.eval.tables import comparison_rows, small_print, verdict
+from spa_rl.eval.tables import small_print, verdict
+from spa_rl.eval.yardsticks import table_rows
 from spa_rl.files import read_json, read_text, write_text
 from spa_rl.records import EPISODES_FILE
 from spa_rl.report import charts
@@ -21,7 +21,6 @@ from spa_rl.report.viewer import causes_of, viewer_data
 from spa_rl.stage_records import read_record
 
 REPORT_FILE = "report.html"
-_REFERENCES = {"rule": "Rule baseline", "oracle": "Oracle"}
 _IDENTITY = ("shop", "protocol", "tagger", "search", "observation", "test_set", "reward", "environment")
 
 
@@ -53,7 +52,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     return {
         "name": folder.resolve().name if folder.is_absolute() or not folder.name else str(folder),
         "in_progress": [path.stem for path in folder.glob("*.partial") if path.is_dir()],
-        "verdict": _verdict(folder, *sides.values()) if len(sides) == 2 else None,
+        "verdict": _verdict(*sides.values()) if len(sides) == 2 else None,
         "sides": {name: side.metrics for name, side in sides.items()},
         "charts": charts.draw({stage: _log(folder, stage) for stage in ("sft", "prm", "ppo")}, _optional(audit)),
         "guards": records["ppo"].summary.get("guards", []) if "ppo" in records else [],
@@ -70,10 +69,9 @@ def _describe(folder: Path) -> dict[str, Any]:
     }
 
 
-def _verdict(folder: Path, baseline: Evaluation, final: Evaluation) -> dict[str, Any]:
+def _verdict(baseline: Evaluation, final: Evaluation) -> dict[str, Any]:
     comparison = compare_evaluations(baseline, final)
-    found = {label: _optional(folder / "reference" / name / METRICS_FILE) for name, label in _REFERENCES.items()}
-    rows = comparison_rows(comparison, "Baseline", "Final", {label: one for label, one in found.items() if one})
+    rows = table_rows(comparison, baseline, final, "Baseline", "Final")
     return {"gain": comparison["uplift"], "text": verdict(comparison), "more": small_print(comparison), "rows": rows}
 
 

@@ -1,7 +1,5 @@
 """A study's file, and the runs that it asks for."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +12,9 @@ from spa_rl.errors import UserError
 from spa_rl.files import validate
 from spa_rl.recipes import load_recipe, read_toml, require_known, with_overrides
 from spa_rl.run import Run
+from spa_rl.study.folder_names import folder_name
 
-SHARED_STAGES = ("shop", "experts", "base", "sft", "sft_merged", "eval_baseline", "explore")
+SHARED_STAGES = ("shop", "experts", "base", "sft", "sft_merged", "eval_baseline", "explore", "reference")
 ESTIMATOR_STAGES = ("prm", "audit")
 _STUDIES = Path(__file__).parents[1] / "studies"
 # What comes after exploration.
@@ -84,12 +83,7 @@ class Study:
     def run_of(self, name: str, candidate: Settings, seed: int) -> Run:
         """Folders are named by their settings, so a changed study redoes only what is new."""
         recipe = self.recipe.changed(flatten(self.design.variants[name].settings) | flatten(candidate) | {"seed": seed})
-        estimator = self.folder / "estimators" / f"{_tag(recipe, ('prm.', 'explore.used'))}-seed-{seed}"
+        estimator = self.folder / "estimators" / folder_name(recipe, ("prm.", "explore.used"))
         places = {stage: self.shared.path(stage) for stage in SHARED_STAGES}
         places |= {stage: estimator / stage for stage in ESTIMATOR_STAGES}
-        return Run(recipe, self.folder / "variants" / name / f"{_tag(recipe, _VARIABLE)}-seed-{seed}", places)
-
-
-def _tag(recipe: Recipe, prefixes: tuple[str, ...]) -> str:
-    settings = {key: value for key, value in recipe.shaping().items() if key.startswith(prefixes)}
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+        return Run(recipe, self.folder / "variants" / name / folder_name(recipe, _VARIABLE), places)

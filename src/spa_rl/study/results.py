@@ -10,10 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-from spa_rl.eval.compare import compare
+from spa_rl.eval.compare import Evaluation, compare
 from spa_rl.eval.tables import markdown
+from spa_rl.eval.yardsticks import read_references
 from spa_rl.exploration.stage import explored_episodes
-from spa_rl.files import read_json, write_json, write_text
+from spa_rl.files import write_json, write_text
 from spa_rl.pipeline import stage_summary
 from spa_rl.run import Run
 from spa_rl.study.design import Study
@@ -24,11 +25,14 @@ Curve = list[tuple[int, float]]
 
 
 def write_results(study: Study, runs: Mapping[str, Sequence[Run]], notes: Mapping[str, dict[str, Any]]) -> str:
-    baseline = read_json(study.shared.path("eval_baseline") / "metrics.json")
+    start = Evaluation.read(study.shared.path("eval_baseline"))
+    baseline = start.metrics
+    references = read_references(study.shared.path("reference"), start)
+    untrained = {heading: one.metrics for heading, one in references.items()} | {"Baseline": baseline}
     results = {name: [_measure(run) for run in seeds] for name, seeds in runs.items()}
     variants = {name: notes[name] | {"runs": results[name]} for name in runs}
     write_json(study.folder / "study.json", {"version": 1, "baseline": baseline, "variants": variants})
-    table = _table(results, baseline, study.design.targets)
+    table = _table(results, untrained, study.design.targets)
     write_text(study.folder / "study.md", table + "\n")
     _plot(results, baseline["avg_reward"], study.folder / "study.png")
     return table
@@ -76,18 +80,15 @@ def _curve(run: Run) -> Curve:
     return list(dict(sorted(curve)).items())
 
 
-def _table(results: Mapping[str, Sequence[dict[str, Any]]], baseline: dict[str, Any], targets: Sequence[float]) -> str:
+def _table(
+    results: Mapping[str, Sequence[dict[str, Any]]], untrained: Mapping[str, dict[str, Any]], targets: Sequence[float]
+) -> str:
     headings = ["Variant", "Episodes", "Dev score", "Test score", "Each seed", "Success %", "Least paired gain"]
     headings += [f"Episodes to {100 * target:g}" for target in targets]
-    sft = [
-        "Baseline",
-        "0",
-        "",
-        f"{100 * baseline['avg_reward']:.1f}",
-        "",
-        f"{100 * baseline['task_completion_rate']:.1f}",
-    ]
-    rows = [headings, sft + [""] * (len(headings) - len(sft))]
+    rows = [headings]
+    for name, metrics in untrained.items():
+        row = [name, "0", "", f"{100 * metrics['avg_reward']:.1f}", "", f"{100 * metrics['task_completion_rate']:.1f}"]
+        rows.append(row + [""] * (len(headings) - len(row)))
     for name, runs in results.items():
         dev, score, success = ([run[key] for run in runs] for key in ("dev_score", "score", "success"))
         needed = [median_high(episodes_to_reach(run["curve"], target) for run in runs) for target in targets]

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
+from itertools import product
 from pathlib import Path
+from statistics import fmean
 
 from spa_rl.chat import Prompt, Renderer
 from spa_rl.console import say, track, warn
-from spa_rl.episode import Episode, Message, write_episodes
+from spa_rl.episode import Episode, Message, Turn, write_episodes
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import read_experts
 from spa_rl.records import skipping
@@ -14,14 +17,44 @@ from spa_rl.run import Run, Summary
 
 
 def select_experts(run: Run, out: Path) -> Summary:
-    with skipping(run.recipe.skip_bad_records) as skipped:
-        experts = read_experts(run.expert_file, run.tasks.read_dialogue, skipped)
-        kept, counts = leave_out_held_out(run, experts, run.expert_file)
-    counts["skipped_bad_records"] = len(skipped or ())
+    kept: list[Episode] = []
+    counts: Summary = {}
+    if run.recipe.reads_expert_file:
+        with skipping(run.recipe.skip_bad_records) as skipped:
+            experts = read_experts(run.expert_file, run.tasks.read_dialogue, skipped)
+            kept, counts = leave_out_held_out(run, experts, run.expert_file)
+        counts["skipped_bad_records"] = len(skipped or ())
+    if run.recipe.teacher_agent:
+        taught, figures = _ask_teacher(run, run.recipe.teacher_agent)
+        kept += taught
+        counts |= figures
     write_episodes(out, kept)
     splits = run.splits
     sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
     return {**counts, "tasks": sizes | {"overlap_left_out": splits.n_left_out}}
+
+
+def _ask_teacher(run: Run, agent: str) -> tuple[list[Episode], Summary]:
+    """The agent's episodes on the training tasks. One with no purchase is nothing to imitate, and is counted."""
+    from spa_rl.envs.webshop.agents import play_agent
+    from spa_rl.envs.webshop.tasks import WebShopTasks
+
+    tasks = run.tasks
+    assert isinstance(tasks, WebShopTasks)
+    rng = run.rng("teacher")
+    plays = list(product(run.splits.train, range(run.recipe.teacher.rollouts)))
+    episodes, rewards = [], []
+    for task, rollout in track(plays, f"{agent} demonstrates"):
+        with closing(run.shop.visit(task)) as visit:
+            transcript = play_agent(agent, visit, run.recipe.rollout.max_turns, rng)
+        rewards.append(visit.reward)
+        if visit.page.done:
+            turns = [Turn(observation=turn.observation, reply=turn.reply) for turn in transcript.turns]
+            episodes.append(Episode(task=task, rollout=rollout, turns=tasks.restyled(turns)))
+    if not episodes:
+        raise UserError(f"The teacher, {agent}, bought nothing on any training task. Raise rollout.max_turns.")
+    counts = {"teacher_episodes": len(episodes), "teacher_never_bought": len(plays) - len(episodes)}
+    return episodes, {**counts, "teacher_score": fmean(rewards)}
 
 
 def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Summary]:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
 from transformers import PreTrainedModel
 
 from spa_rl.training.attention import forward_replaced
@@ -27,28 +26,40 @@ def logprobs_of(model: PreTrainedModel, hidden: Tensor, targets: Tensor, tempera
 def token_logprobs(weight: Tensor, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
     hidden = hidden.to(weight.dtype)
     temperatures = torch.ones(len(hidden), device=hidden.device) if temperatures is None else temperatures
-    if weight.requires_grad:
-        return -cross_entropy(linear(hidden, weight).float() / temperatures[:, None], targets, reduction="none")
-    return _ThroughFrozenHead.apply(hidden, weight, targets, temperatures[:, None])
+    return _ThroughHead.apply(hidden, weight, targets, temperatures[:, None], torch.is_grad_enabled())
 
 
-class _ThroughFrozenHead(torch.autograd.Function):
-    """A token's log-probability depends on one hidden state. Its slope is found at once, so no logit is kept."""
+class _ThroughHead(torch.autograd.Function):
+    """A token's log-probability depends on one hidden state. Its slope is found at once, so no logit is kept.
+
+    Only a head that trains keeps its probabilities, for its own gradient.
+    """
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
-        logprobs, slopes = [], []
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperatures: Tensor, training: bool
+    ) -> Tensor:
+        logprobs, slopes, excesses = [], [], []
         parts = (tensor.split(LOGITS_CHUNK) for tensor in (hidden, targets[:, None], temperatures))
         for states, chosen, temperature in zip(*parts, strict=True):
             every = product(states, weight).float().div_(temperature).log_softmax(-1)
             logprobs.append(every.gather(1, chosen)[:, 0])
-            if context.needs_input_grad[0]:
+            if training and any(context.needs_input_grad):
                 excess = every.exp_().scatter_add_(1, chosen, -torch.ones_like(temperature))
                 slopes.append(product(excess.to(weight.dtype), weight.T) / -temperature)
+                if weight.requires_grad:
+                    excesses.append(excess.to(weight.dtype))
         if slopes:
-            context.save_for_backward(torch.cat(slopes))
+            context.save_for_backward(torch.cat(slopes), hidden / -temperatures if excesses else None, *excesses)
         return torch.cat(logprobs)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient[:, None] * context.saved_tensors[0], None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        slopes, scaled, *excesses = context.saved_tensors
+        for_weight = None
+        if excesses:
+            weighted = (gradient[:, None] * scaled).to(excesses[0].dtype).split(LOGITS_CHUNK)
+            for_weight = scaled.new_zeros(excesses[0].shape[1], scaled.shape[1], dtype=excesses[0].dtype)
+            for states, excess in zip(weighted, excesses, strict=True):
+                for_weight.addmm_(excess.T, states)
+        return gradient[:, None] * slopes, for_weight, None, None, None

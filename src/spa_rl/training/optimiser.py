@@ -39,7 +39,8 @@ class Optimiser:
     ) -> None:
         """Each of `heads` has its own learning rate, is clipped apart from the model, and is never sharded."""
         sharded = getattr(settings, "zero_stage", 0)
-        self._main = _Sharded(model, settings) if sharded else _Plain(model, settings, settings.learning_rate)
+        plain = _Muon if getattr(settings, "optimizer", None) == "muon" else _Plain
+        self._main = _Sharded(model, settings) if sharded else plain(model, settings, settings.learning_rate)
         self._heads = [_Plain(head, settings, rate) for head, rate in heads]
         warmup = settings.warmup_steps or math.ceil(settings.warmup_share * total_steps)
         # Steps count from 1, because warm-up starts from a rate of 0.
@@ -125,9 +126,12 @@ class _Plain:
                 torch.distributed.all_reduce(parameter.grad.div_(world.SIZE))
         finite = bool(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm).isfinite())
         if finite:
-            self.adam.step()
+            self._step()
         self.adam.zero_grad()
         return finite
+
+    def _step(self) -> None:
+        self.adam.step()
 
     def save(self, path: Path) -> None:
         if world.IS_MAIN:
@@ -140,6 +144,30 @@ class _Plain:
         for parameter, weight in zip(self._parameters, weights, strict=True):
             parameter.copy_(weight)
         self.adam.load_state_dict(state)
+
+
+class _Muon(_Plain):
+    """Muon moves the layers' matrices, and AdamW the embeddings and norms."""
+
+    def __init__(self, model: PreTrainedModel, settings: TrainingSettings, rate: float) -> None:
+        super().__init__(model, settings, rate)
+        matrices = [weight for weight in trainable(model.get_decoder().layers) if weight.dim() == 2]
+        # Its steps are scaled to the size of AdamW's, so that one rate serves both.
+        self._muon = torch.optim.Muon(matrices, rate, settings.weight_decay, adjust_lr_fn="match_rms_adamw")
+
+    def _step(self) -> None:
+        self._muon.param_groups[0]["lr"] = self.adam.param_groups[0]["lr"]
+        self._muon.step()
+        self._muon.zero_grad()  # AdamW passes over a weight that has no gradient.
+        self.adam.step()
+
+    def save(self, path: Path) -> None:
+        super().save(path)
+        torch.save(self._muon.state_dict(), path.with_suffix(".muon"))
+
+    def load(self, path: Path) -> None:
+        super().load(path)
+        self._muon.load_state_dict(torch.load(path.with_suffix(".muon"), map_location="cpu", weights_only=True))
 
 
 class _Sharded:

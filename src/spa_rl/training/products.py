@@ -12,7 +12,9 @@ _HAS_BOTH_LIBRARIES = torch.backends.mkl.is_available() and torch.backends.mkldn
 _HAS_A_CHOICE = _HAS_BOTH_LIBRARIES and "AMD" in _PROCESSOR.get("cpu_name", "")
 # On AMD's it leaves AVX-512 unused. oneDNN does not, but compiles for each shape.
 _HAS_AVX512 = _PROCESSOR.get("avx512_f", False)
-_WIDE, _FEW_ROWS = 128, 64
+# With a narrower weight, that compiling costs more than it saves.
+_WIDE = 192
+_FEW_ROWS = 64
 
 
 def has_a_choice(weight: Tensor) -> bool:

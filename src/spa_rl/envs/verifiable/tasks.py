@@ -15,7 +15,8 @@ from spa_rl.formats.experts import plain_dialogue
 
 
 class VerifiableTasks:
-    rules, stock_phrases = "", ()
+    rules = ""
+    stock_phrases = passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
     def __init__(self, settings: TaskSettings, skip_bad: bool) -> None:

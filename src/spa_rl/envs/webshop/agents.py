@@ -1,23 +1,25 @@
-"""Two agents with no model, which mark the floor and the ceiling of a split."""
+"""Agents with no model. They mark the floor and the ceiling of a split, and can demonstrate its tasks."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from spa_rl.envs.webshop.actions import search_for, split_action
 from spa_rl.envs.webshop.catalogue import Product
+from spa_rl.envs.webshop.copying import browse, copy
 from spa_rl.envs.webshop.goals import Goal, without_price
 from spa_rl.envs.webshop.reward import options_met
 from spa_rl.envs.webshop.session import RESULTS_PER_PAGE, Session
+from spa_rl.envs.webshop.transcript import Move, Transcript
 
-# A thought and an action.
-Move = tuple[str, str]
-# Given a session and the turn limit. Each move is played before the next is asked for.
-Agent = Callable[[Session, int], Iterator[Move]]
+# Given a visit, the turn limit and a source of chance. Each move is played before the next is asked for.
+Agent = Callable[[Any, int, random.Random], Iterator[Move]]
 
 _BUY = ("This is the one to buy.", "click[Buy Now]")
 
 
-def rule_baseline(session: Session, max_turns: int) -> Iterator[Move]:
+def rule_baseline(session: Session, max_turns: int, rng: random.Random) -> Iterator[Move]:
     """WebShop's own: search the instruction, and buy the first result with no options."""
     yield "I will search for the instruction.", search_for(session.goal.instruction)
     if session.listings:
@@ -25,7 +27,7 @@ def rule_baseline(session: Session, max_turns: int) -> Iterator[Move]:
         yield _BUY
 
 
-def oracle(session: Session, max_turns: int) -> Iterator[Move]:
+def oracle(session: Session, max_turns: int, rng: random.Random) -> Iterator[Move]:
     """Knows the reward, and takes the best purchase that one search reaches in time."""
     best: list[Move] = []
     best_reward = -1.0
@@ -37,7 +39,15 @@ def oracle(session: Session, max_turns: int) -> Iterator[Move]:
     return iter(best)
 
 
-AGENTS: dict[str, Agent] = {"rule": rule_baseline, "oracle": oracle}
+AGENTS: dict[str, Agent] = {"rule": rule_baseline, "copy": copy, "browse": browse, "oracle": oracle}
+
+
+def play_agent(name: str, visit: Any, max_turns: int, rng: random.Random) -> Transcript:
+    """`rule` and `oracle` need a `Session`. The others read only pages, so a served shop's `Visit` will do."""
+    transcript = Transcript(visit)
+    for thought, action in itertools.islice(AGENTS[name](visit, max_turns, rng), max_turns):
+        transcript.play(action, thought)
+    return transcript
 
 
 def _routes(session: Session, max_turns: int) -> Iterator[tuple[list[Move], float]]:

@@ -4,7 +4,7 @@ import re
 
 from spa_rl.envs.replies import without_thinking
 from spa_rl.envs.webshop.actions import split_action
-from spa_rl.envs.webshop.pages import ACTIONS_HEADING, UNCHANGED, Mode
+from spa_rl.envs.webshop.pages import ACTIONS_HEADING, CHOSEN, UNCHANGED, Mode
 from spa_rl.episode import Message, Turn
 from spa_rl.formats.dialogues import spoken_texts
 
@@ -18,6 +18,7 @@ Action: your action"""
 _LAYOUTS = {
     "text": "[SEP] between its parts",
     "compact": "[SEP] between its parts",
+    "compact_feedback": "[SEP] between its parts",
     "text_rich": "[button] and [button_] around what can be clicked",
 }
 OBSERVATION_PREFIX = "Observation:\n"
@@ -99,7 +100,7 @@ def find_episode(pages: list[str], replies: list[str]) -> int | None:
     after_purchase = [
         position
         for position in starts[1:]
-        if pages[position - 1].endswith(("Buy Now", UNCHANGED))
+        if pages[position - 1].endswith(("Buy Now", UNCHANGED, CHOSEN))
         and split_action(find_action(replies[position - 1]) or "") == ("click", "buy now")
     ]
     return after_purchase[-1] if after_purchase else starts[0]

@@ -55,7 +55,7 @@ _BRANDS = ("Alder", "Brisk", "Corva", "Dunmore", "Elko", "Fenwick", "Garnet", "H
 _SHARE_OF_VAGUE_GOALS = 0.25
 
 
-def generate_shop(out: Path, n_products: int, seed: int) -> dict[str, float]:
+def generate_shop(out: Path, n_products: int, seed: int, n_adverts: int = 0) -> dict[str, float]:
     """Fill the folder `out` with a shop and one demonstration a task."""
     rng = random.Random(seed)
     products, annotations = [], {}
@@ -67,6 +67,8 @@ def generate_shop(out: Path, n_products: int, seed: int) -> dict[str, float]:
         wanted = attributes[:1] if rng.random() < _SHARE_OF_VAGUE_GOALS else attributes
         instruction = f"Find me a {' '.join(wanted)} {noun}"
         annotations[asin] = {"attributes": attributes, "instruction": instruction, "instruction_attributes": wanted}
+    for number, (department, noun) in zip(range(n_adverts), itertools.cycle(_advertised_nouns())):
+        products.append(_raw_advert(f"B{n_products + number:09d}", department, noun))
     write_json(out / catalogue.PRODUCTS_FILE, products)
     write_json(out / catalogue.ATTRIBUTES_FILE, annotations)
     write_json(out / catalogue.HUMAN_GOALS_FILE, {})
@@ -77,7 +79,7 @@ def generate_shop(out: Path, n_products: int, seed: int) -> dict[str, float]:
     records = [demonstrate(shop, task, rng) for task in track(range(shop.about.n_tasks), "demonstrations")]
     write_json(out / DEMONSTRATIONS_FILE, records)
     return {
-        "products": n_products,
+        "products": len(products),
         "tasks": len(records),
         "demonstration_score": fmean(record["reward"] for record in records),
     }
@@ -114,4 +116,26 @@ def _raw_product(
         "customization_options": {
             name.title(): [{"value": value, "image": None} for value in values] for name, values in options.items()
         },
+    }
+
+
+def _advertised_nouns() -> list[tuple[_Department, str]]:
+    """The departments take turns."""
+    by_department = [[(department, noun) for noun in department.nouns] for department in _DEPARTMENTS]
+    return [pair for turn in zip(*by_department, strict=True) for pair in turn]
+
+
+def _raw_advert(asin: str, department: _Department, noun: str) -> dict[str, Any]:
+    """It repeats the words of instructions so that it ranks first, but has no options. No goal asks for it."""
+    values = [value for name in department.options for value in _OPTION_VALUES[name]]
+    keywords = [*[noun] * 4, *department.attributes, *department.options, *values]
+    return {
+        "asin": asin,
+        "name": f"Sponsored {noun} poster",
+        "full_description": " ".join(keywords * 4),
+        "small_description": [],
+        "pricing": "$4.99",
+        "query": noun,
+        "product_category": f"{department.name} \u203a {noun.title()}",
+        "customization_options": None,
     }

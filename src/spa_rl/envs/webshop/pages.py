@@ -10,12 +10,13 @@ from spa_rl.errors import UserError
 SEPARATOR = " [SEP] "
 ACTIONS_HEADING = "\nAvailable actions: "
 UNCHANGED = "The same page."
+CHOSEN = "The option is chosen."
 _INSTRUCTION = re.compile(r"^(WebShop \[SEP\] )?Instruction: \[SEP\] .*? \[SEP\] ", re.DOTALL)
 
 PageKind = Literal["start", "results", "item", "description", "features", "reviews", "done"]
 Role = Literal["text", "button", "product", "opened product", "option", "chosen option"]
 Piece = tuple[Role, str]
-Mode = Literal["text", "text_rich", "compact"]
+Mode = Literal["text", "text_rich", "compact", "compact_feedback"]
 
 _RICH: dict[Role, str] = {
     "text": "{}",
@@ -62,8 +63,11 @@ class Style:
     @classmethod
     def of(cls, pages: Sequence[str]) -> "Style":
         """The style that an episode's pages were recorded in."""
-        compact = any(page.startswith((UNCHANGED, "Back to Search")) for page in pages)
-        mode: Mode = "compact" if compact else "text" if SEPARATOR in pages[0] else "text_rich"
+        mode: Mode = "text" if SEPARATOR in pages[0] else "text_rich"
+        if CHOSEN in pages:
+            mode = "compact_feedback"
+        elif any(page.startswith((UNCHANGED, "Back to Search")) for page in pages):
+            mode = "compact"
         return cls(mode, ACTIONS_HEADING in pages[0])
 
     @property
@@ -72,8 +76,10 @@ class Style:
 
     def show(self, page: Page, before: Page | None = None) -> str:
         """`before` is the page that the action was taken on."""
-        if before and self.mode == "compact":
-            return compacted(self.show(page), self.show(before))
+        if before and self.mode in ("compact", "compact_feedback"):
+            text = compacted(self.show(page), self.show(before))
+            confirms = self.mode == "compact_feedback" and text == UNCHANGED and page.chosen != before.chosen
+            return CHOSEN if confirms else text
         text = _rich(page) if self.mode == "text_rich" else SEPARATOR.join([text for _, text in page.pieces])
         if not self.list_actions or page.done:
             return text

@@ -28,6 +28,19 @@ _STOCK_PHRASES = (
     "\nAction: click[",
     "Buy Now",
 )
+_FIELD = r"(?:(?! \[SEP\] ).)+"
+_PASSAGES = (
+    # A product's title with its price.
+    rf"(?<=\[SEP\] ){_FIELD} \[SEP\] (?:Price: )?\$[0-9.]+(?: to \$[0-9.]+)?",
+    # A product's id or an option's value: on a page, in a click, and in an instruction or a search.
+    rf"(?<=\[SEP\] )(?<!Instruction: \[SEP\] ){_FIELD}(?= \[SEP\] )",
+    r"(?<=click\[).+(?=\])",
+    r"(?<=[a-z]: )(?<!Action: )(?<!Thought: )(?<!Instruction: )(?:(?!, and |\]| \[SEP\] ).)+",
+    # How a compact page opens, and a reply with no thought.
+    r"Observation:\n(?:The same page|The option is chosen)\.",
+    r"Observation:\nBack to Search \[SEP\] (?:< Prev|Page 1 \(Total results: 50\) \[SEP\] Next >)",
+    r"Action: (?:search|click)\[",
+)
 
 
 class WebShopEnv:
@@ -64,6 +77,7 @@ class WebShopEnv:
 
 class WebShopTasks:
     stock_phrases = _STOCK_PHRASES
+    passage_patterns = _PASSAGES
 
     def __init__(self, shop: Storefront, style: Style = _PLAIN) -> None:
         self._shop, self._style, self.waits = shop, style, shop.remote
@@ -80,7 +94,10 @@ class WebShopTasks:
         return self._shop.tasks_worded(without_price(dialogue.instruction_on(first_observation) or ""))
 
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
-        turns = dialogue.read_dialogue(messages)
+        return self.restyled(dialogue.read_dialogue(messages))
+
+    def restyled(self, turns: list[Turn]) -> list[Turn]:
+        """Recorded turns in this task set's style."""
         recorded = _style_of(turns)
         if recorded == self._style:
             return turns

@@ -10,6 +10,9 @@ from spa_rl.envs.webshop.tasks import WebShopEnv
 from spa_rl.episode import Turn
 from spa_rl.errors import UserError
 
+# A thought, if the agent gives one, and an action.
+Move = tuple[str | None, str]
+
 
 class Transcript:
     """Always in the `text` mode. A run brings expert data to its own mode."""

@@ -1,0 +1,89 @@
+"""Agents that only copy words from the pages. They are given the page, and never the goal or the reward."""
+
+import random
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from spa_rl.envs.webshop.actions import search_for
+from spa_rl.envs.webshop.goals import without_price
+from spa_rl.envs.webshop.pages import Page
+from spa_rl.envs.webshop.storefront import Visit
+from spa_rl.envs.webshop.transcript import Move
+
+_STATED_VALUE = re.compile(r"[a-z]: (.+?)(?=, and [^:,]+: |$)")
+# Well under a half, so that a model that imitates `browse` stays with the first result when it is greedy.
+_CHANCE_OF_LEAVING = 0.25
+# To go back, open a product, choose three options and buy.
+_TURNS_FOR_ANOTHER = 6
+
+
+def copy(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
+    """Search the instruction less its price, open the first result, and choose the options that it names."""
+    wanted = without_price(visit.page.instruction)
+    yield None, search_for(wanted)
+    if results := _results_on(visit.page):
+        yield None, f"click[{results[0]}]"
+        # The search, the product and the purchase take a turn each.
+        for label in named_options(visit.page, wanted)[: max(max_turns - 3, 0)]:
+            yield None, f"click[{label}]"
+        yield None, "click[Buy Now]"
+
+
+def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
+    """A teacher for RL, which cannot learn a move that is never tried.
+
+    It searches as `copy` does, and clicks each `name: value` of the instruction, offered or not. After each, at random,
+    it leaves the product for the next result.
+    """
+    wanted = without_price(visit.page.instruction)
+    yield None, search_for(wanted)
+    turns_left = max_turns - 1
+    results = _results_on(visit.page)
+    for result in results:
+        yield None, f"click[{result}]"
+        turns_left -= 1
+        for value in _STATED_VALUE.findall(wanted)[: max(turns_left - 1, 0)]:
+            yield None, f"click[{value}]"
+            turns_left -= 1
+            if turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < _CHANCE_OF_LEAVING:
+                yield None, "click[< Prev]"
+                turns_left -= 1
+                break
+        else:
+            yield None, "click[Buy Now]"
+            return
+
+
+def _results_on(page: Page) -> list[str]:
+    return [text for role, text in page.pieces if role == "product"]
+
+
+def named_options(page: Page, instruction: str) -> list[str]:
+    """For each option of an item's page, the label that the instruction names, in the instruction's order."""
+    text = instruction.lower()
+    chosen: dict[str, int] = {}
+    for name, labels in _options_on(page).items():
+        # A mention after the option's own name beats any other, and then the longest label wins.
+        mentions = [
+            (text[: match.start()].endswith(f"{name}: "), len(label), match.start(), label)
+            for label in labels
+            if label in text
+            for match in re.finditer(rf"(?<![\w'.]){re.escape(label)}(?!\w|\.\d)", text)
+        ]
+        if mentions:
+            *_, position, label = max(mentions)
+            chosen[label] = position
+    return sorted(chosen, key=chosen.__getitem__)
+
+
+def _options_on(page: Page) -> dict[str, list[str]]:
+    """An option's name is the text before its labels."""
+    options = defaultdict(list)
+    name = ""
+    for role, text in page.pieces:
+        if role == "text":
+            name = text
+        elif role == "option" and page.offers(text):
+            options[name].append(text)
+    return options
