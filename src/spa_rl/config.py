@@ -20,7 +20,7 @@ _LIVE_DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": {"advantage": "gigpo", "divide_by_std": True, "dynamic_sampling": True, "clip_high": 0.28}
     | {"kl_weight": 0.0, "stored_epochs": 0},
 }
-_HARMLESS = (".micro_batch_tokens", ".checkpoint_minutes", "rollout.batch_size", "trackers")
+_HARMLESS = (".micro_batch_tokens", ".checkpoint_minutes", "rollout.batch_size", "trackers", "tasks.step_seconds")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
@@ -115,6 +115,7 @@ class TaskSettings(Section):
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
     code_seconds: Annotated[float, Field(gt=0, le=3600)] = 10.0
     code_memory_mb: Annotated[int, Field(ge=64, le=1 << 20)] = 1024
+    step_seconds: Annotated[float, Field(gt=0, le=86400)] = 600.0
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
