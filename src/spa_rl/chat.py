@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
+from jinja2 import TemplateError
 from pydantic import BaseModel
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -63,6 +64,7 @@ class Renderer:
                 f"The chat template of {tokenizer.name_or_path} does not end a reply with a marker "
                 "token. Use a model whose template does, such as Qwen3."
             )
+        self.reply_opening = "<think>\n" if after_next.rstrip().endswith("<think>") else ""
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id} - {None})
 
     @classmethod
@@ -105,14 +107,23 @@ class Renderer:
         return self._encode_markup(before), self._encode_markup(after)
 
     def _render(self, *messages: Message) -> str:
-        return str(
-            self.tokenizer.apply_chat_template(
-                [message.model_dump() for message in self.prompt.followed_by(messages)],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=self.prompt.thinking,
+        dialogue = [message.model_dump() for message in self.prompt.followed_by(messages)]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                dialogue, tokenize=False, add_generation_prompt=True, enable_thinking=self.prompt.thinking
             )
-        )
+        except TemplateError as error:
+            has_system = dialogue[0]["role"] == "system"
+            remedy = (
+                "Unset prompt.system, and move any task's system message into its question, or use"
+                if has_system
+                else "Use"
+            )
+            raise UserError(
+                f"The chat template of {self.tokenizer.name_or_path} refuses the dialogue: {error}. "
+                f"{remedy} another model."
+            ) from error
+        return str(text)
 
     def _encode_markup(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)

@@ -12,6 +12,8 @@ from spa_rl.files import checked, write_records
 from spa_rl.records import EPISODES_FILE, read_records
 
 Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
+# 1, less the rounding in a sum such as ten times 0.1.
+_FULL_REWARD = 1 - 1e-9
 
 
 class Message(BaseModel, frozen=True):
@@ -73,6 +75,8 @@ class Episode(BaseModel):
     ending: Ending = "finished"
     # The environment's final reward. None for a harness error, and for an expert record.
     outcome: float | None = None
+    # Whether it reached the goal, if the environment said so.
+    success: bool | None = None
     # Why a finished episode earned less than it could, in the environment's words.
     shortfalls: list[str] = []
     error: str | None = None
@@ -122,6 +126,10 @@ class Episode(BaseModel):
     def task_key(self) -> Hashable:
         """A record with no id is known by its first page."""
         return self.turns[0].observation if self.task is None else self.task
+
+    @property
+    def succeeded(self) -> bool:
+        return (self.outcome or 0) >= _FULL_REWARD if self.success is None else self.success
 
     @property
     def trainable(self) -> bool:

@@ -3,6 +3,7 @@
 import errno
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,10 @@ from spa_rl.console import complain
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+# Set by SIGTERM or Ctrl-C, for threads that wait on something.
+STOP_ASKED = threading.Event()
+_MOST_FINDINGS = 4
 
 
 class UserError(Exception):
@@ -22,7 +27,8 @@ class NewerFormatError(Exception):
 
 def run_command(command: Callable[[], object]) -> None:
     """SIGTERM unwinds as Ctrl-C does, so that servers and ranks are stopped."""
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopping = [signal.SIGTERM] + [signal.SIGINT] * (signal.getsignal(signal.SIGINT) != signal.SIG_IGN)
+    usual = {number: signal.signal(number, _stop) for number in stopping}
     try:
         command()
     except UserError as error:
@@ -36,14 +42,23 @@ def run_command(command: Callable[[], object]) -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        STOP_ASKED.clear()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+def _stop(*_: object) -> None:
+    STOP_ASKED.set()
+    raise KeyboardInterrupt
 
 
 def describe_invalid(error: "ValidationError") -> str:
-    """Pydantic's findings as one line, each led by the field's path."""
+    """Pydantic's first findings as one line, each led by the field's path."""
     findings = []
-    for finding in error.errors():
+    for finding in error.errors()[:_MOST_FINDINGS]:
         place = ".".join(str(part) for part in finding["loc"])
         message = finding["msg"].removeprefix("Value error, ")
         findings.append(f"{place}: {message}" if place else message)
+    if (n_more := error.error_count() - len(findings)) > 0:
+        findings.append(f"and {n_more} more")
     return "; ".join(findings)

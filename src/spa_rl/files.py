@@ -5,20 +5,22 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedReader
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import ijson
 from pydantic import BaseModel, ValidationError
 
 from spa_rl.console import progress
 from spa_rl.errors import NewerFormatError, UserError, describe_invalid
+from spa_rl.json_scanner import LONGEST_RECORD, Scanner
 
 Record = TypeVar("Record", bound=BaseModel)
 
 MEGABYTE = 10**6
 _GLANCE = 4096
+# Python and pandas write a missing value as a bare NaN.
+_NAN_IS_NULL = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -60,17 +62,16 @@ def read_json(path: Path) -> Any:
 def stream_records(path: Path, model: type[Record], label: str | None = None) -> Iterator[Record]:
     """For the catalogue: a JSON array or JSON Lines of any size, with a progress bar."""
     with open_input(path) as stream, progress(label, path.stat().st_size // MEGABYTE) as reach:
-        if _opens_with(stream, b"["):
-            values = ijson.items(stream, "item", use_float=True)
-        else:
-            values = (json.loads(line.decode()) for line in stream if line.strip())
+        is_array = _passes(stream, b"[")
+        scanner = _scanner(stream)
+        values = scanner.array() if is_array else scanner.sequence()
         number = 1
         try:
             for value in values:
                 yield validate(model, value, f"{path}, record {number}")
                 number += 1
                 reach(stream.tell() // MEGABYTE)
-        except (ijson.JSONError, ValueError) as error:
+        except ValueError as error:
             raise UserError(
                 f"{path}, record {number}: not valid UTF-8 JSON ({str(error).splitlines()[0]}). "
                 "The file must be a whole JSON array, or hold one JSON object a line."
@@ -80,12 +81,13 @@ def stream_records(path: Path, model: type[Record], label: str | None = None) ->
 def stream_entries(path: Path, model: type[Record]) -> Iterator[tuple[str, Record]]:
     """The keys and values of one large JSON object."""
     with open_input(path) as stream:
-        if not _opens_with(stream, b"{"):
+        if not _passes(stream, b"{"):
             raise UserError(f"{path} must hold one JSON object. Repair or replace it.")
+        scanner = _scanner(stream)
         try:
-            for key, value in ijson.kvitems(stream, "", use_float=True):
+            for key, value in scanner.entries():
                 yield key, validate(model, value, f"{path}, entry {key}")
-        except (ijson.JSONError, ValueError) as error:
+        except ValueError as error:
             raise UserError(
                 f"{path} is not valid UTF-8 JSON ({str(error).splitlines()[0]}). Repair or replace it."
             ) from error
@@ -99,11 +101,16 @@ def first_and_last(path: Path) -> bytes:
         return first + stream.read().rstrip()[-1:]
 
 
-def _opens_with(stream: BinaryIO, mark: bytes) -> bool:
-    start = stream.tell()
-    found = stream.read(_GLANCE).lstrip().startswith(mark)
-    stream.seek(start)
+def _passes(stream: BinaryIO, mark: bytes) -> bool:
+    """Whether it opens with the mark. If so, the stream then stands after it."""
+    start, head = stream.tell(), stream.read(_GLANCE)
+    found = head.lstrip().startswith(mark)
+    stream.seek(start + (head.index(mark) + 1 if found else 0))
     return found
+
+
+def _scanner(stream: BinaryIO) -> Scanner:
+    return Scanner(TextIOWrapper(stream, "utf-8"), "", LONGEST_RECORD, _NAN_IS_NULL)
 
 
 def checked(model: type[Record], value: Any) -> Record:

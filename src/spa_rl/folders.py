@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl.console import say
+from spa_rl.damage import require_whole
 from spa_rl.errors import UserError
 from spa_rl.fingerprints import changed_keys
 
@@ -114,7 +115,10 @@ def _resumes(scratch: Path, made_from: dict[str, Any] | None) -> bool:
 
 def _made_from(scratch: Path) -> Any:
     record = scratch / RESUME / _MADE_FROM_FILE
-    return json.loads(record.read_bytes()) if record.is_file() and _has_saved_work(scratch) else None
+    if not record.is_file() or not _has_saved_work(scratch):
+        return None
+    require_whole(record.parent, {}, f"Restore it from a copy, or delete {scratch} to start the stage again.")
+    return json.loads(record.read_bytes())
 
 
 def _has_saved_work(scratch: Path) -> bool:

@@ -1,37 +1,43 @@
 """Runs the stages. Each appears whole or not at all, and one that is finished is not run again."""
 
+import shutil
 import time
 import uuid
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from spa_rl import world
 from spa_rl.config import Recipe
-from spa_rl.console import format_figures, say
+from spa_rl.console import format_figures, say, warn
+from spa_rl.damage import lengths_in
 from spa_rl.errors import UserError
 from spa_rl.eval.compare import compare
-from spa_rl.files import digest, write_json, write_text
+from spa_rl.eval.metrics import METRICS_FILE
+from spa_rl.files import write_json, write_text
 from spa_rl.fingerprints import changed_keys
-from spa_rl.folders import locked, tidy, whole_folder
+from spa_rl.folders import RESUME, locked, tidy, whole_folder
 from spa_rl.launch import carry_out, dismiss, follow
 from spa_rl.planning.doctor import require_ready
-from spa_rl.records import files_in
+from spa_rl.prm.rewards import why_estimator_is_idle
 from spa_rl.report.page import REPORT_FILE, write_report
 from spa_rl.run import Run, Summary
-from spa_rl.stage_records import StageRecord, read_record
+from spa_rl.stage_inputs import stage_inputs
+from spa_rl.stage_records import RECORD_FILE, StageRecord, read_record
 from spa_rl.stages import Stage, plan
 from spa_rl.trackers import tracking
 from spa_rl.training import ranks
 from spa_rl.training.layout import TRAINERS
 
-_RECIPE_FILE, _COMPARISON_FILE = "recipe.toml", "comparison.json"
+_RECIPE_FILE, _COMPARISON_FILE, _EARLIER = "recipe.toml", "comparison.json", "earlier"
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
 
 
-def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: bool) -> dict[str, Any] | None:
+def run_pipeline(
+    recipe: Recipe, folder: Path, command: str | None, overwrite: bool, redo: Collection[str] = ()
+) -> dict[str, Any] | None:
     """Run every stage, or one command's. Returns the comparison once both evaluations are finished."""
     if world.LAUNCHED and command not in TRAINERS:
         raise UserError("A launcher starts one trainer: sft, prm or ppo. Run any other command without it.")
@@ -40,17 +46,19 @@ def run_pipeline(recipe: Recipe, folder: Path, command: str | None, overwrite: b
         follow()
         return None
     with locked(folder):
-        comparison = _lead(Run(recipe, folder), command, overwrite)
+        comparison = _lead(Run(recipe, folder), command, overwrite, redo)
     dismiss()
     return comparison
 
 
-def _lead(run: Run, command: str | None, overwrite: bool) -> dict[str, Any] | None:
+def _lead(run: Run, command: str | None, overwrite: bool, redo: Collection[str]) -> dict[str, Any] | None:
     wanted = [stage.name for stage in plan(run.recipe) if command in (None, stage.command)]
     if not wanted:
         commands = ", ".join(dict.fromkeys(stage.command for stage in plan(run.recipe)))
         raise UserError(f"This recipe has no use for `spa-rl {command}`. Its commands are: {commands}.")
-    if not run_stages(run, wanted, overwrite=overwrite) >= {"eval_baseline", "eval"}:
+    if reason := why_estimator_is_idle(run.recipe):
+        warn(f"The estimator can change no advantage: {reason}. To save its cost, set rewards.credit=outcome.")
+    if not run_stages(run, wanted, overwrite=overwrite, redo=redo) >= {"eval_baseline", "eval"}:
         return None
     comparison = compare(run.path("eval_baseline"), run.path("eval"))
     write_json(run.folder / _COMPARISON_FILE, comparison)
@@ -59,16 +67,20 @@ def _lead(run: Run, command: str | None, overwrite: bool) -> dict[str, Any] | No
     return comparison
 
 
-def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), overwrite: bool = False) -> set[str]:
+def run_stages(
+    run: Run, wanted: Collection[str], given: Collection[str] = (), overwrite: bool = False, redo: Collection[str] = ()
+) -> set[str]:
     """Run the wanted stages of the plan, and take `given` ones as they stand. Returns all that are up to date."""
     current: dict[str, str] = {}  # The id of each stage whose result fits this recipe.
     obstacles: dict[str, str] = {}  # For each of the others, what the user must do first.
     stages = plan(run.recipe)
     own = [stage.name for stage in stages if stage.name in wanted]
     require_ready(run, own)
+    _require_sound_start(run, stages, own, given, redo)
+    earlier = run.folder / _EARLIER / time.strftime("%Y-%m-%d-%H%M%S")
     for stage in stages:
         folder = run.path(stage.name)
-        record = read_record(folder)
+        record = None if stage.name in redo and not _has_record(folder) else read_record(folder)
         if record and stage.name in given:
             current[stage.name] = record.id
             continue
@@ -76,20 +88,24 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
             obstacles[stage.name] = unmet[0]
             continue
         stage.check(run)
-        made_from = _settings_of(stage, run) | {f"the {name} stage": current[name] for name in stage.needs}
+        made_from = stage_inputs(stage, run, current)
         changes = changed_keys(record.made_from, made_from) if record else ""
-        if record and not changes:
+        if stage.name in redo:
+            same_id = record.id if record and stage.exact and not changes else None
+            current[stage.name] = _execute(stage, run, made_from, earlier, same_id)
+        elif record and not changes:
+            record.require_whole(folder)
             current[stage.name] = record.id
             if stage.name in own:
                 say(f"{stage.name}: already finished")
                 tidy(folder)
         elif stage.name in own:
             redone = [name for name in _depending_on(stage, stages) if name in own and run.path(name).exists()]
-            _require_free(run, folder, changes, overwrite, redone)
-            current[stage.name] = _execute(stage, run, made_from)
+            follows_redo = any(stage.name in _depending_on(first, stages) for first in stages if first.name in redo)
+            _require_free(run, folder, changes, overwrite or follows_redo, redone)
+            current[stage.name] = _execute(stage, run, made_from, earlier)
         else:
-            state = f"was made before a change to {changes}" if record else "is missing"
-            obstacles[stage.name] = f"{folder} {state}. Run `spa-rl {stage.command}` first."
+            obstacles[stage.name] = _obstacle(stage, folder, changes)
 
     if own and own[0] in obstacles:
         raise UserError(obstacles[own[0]])
@@ -98,26 +114,47 @@ def run_stages(run: Run, wanted: Collection[str], given: Collection[str] = (), o
     return set(current)
 
 
+def _require_sound_start(
+    run: Run, stages: list[Stage], own: list[str], given: Collection[str], redo: Collection[str]
+) -> None:
+    """Before any result is replaced: a command that could do only half of its job does none of it."""
+    if unknown := [name for name in redo if name not in own]:
+        raise UserError(f"This command has no stage {unknown[0]} to redo. Its stages are: {', '.join(own)}.")
+    current: dict[str, str] = {}
+    for stage in stages:
+        folder = run.path(stage.name)
+        if stage.name in redo:
+            if folder.exists() and not (folder / RECORD_FILE).exists():
+                _require_free(run, folder, "", False, [])
+        elif (record := read_record(folder)) and stage.name in given:
+            current[stage.name] = record.id
+        elif record and current.keys() >= set(stage.needs):
+            stage.check(run)
+            if not (changes := changed_keys(record.made_from, stage_inputs(stage, run, current))):
+                record.require_whole(folder)
+                current[stage.name] = record.id
+            elif stage.name not in own and set(own).intersection(_depending_on(stage, stages)):
+                # A stage that an earlier one has outdated is only waiting for its own command.
+                is_waiting = any(record.made_from.get(f"the {name} stage") != current[name] for name in stage.needs)
+                if not is_waiting:
+                    raise UserError(_obstacle(stage, folder, changes))
+
+
+def _has_record(folder: Path) -> bool:
+    with suppress(UserError):
+        return read_record(folder) is not None
+    return False
+
+
+def _obstacle(stage: Stage, folder: Path, changes: str) -> str:
+    state = f"was made before a change to {changes}" if changes else "is missing"
+    return f"{folder} {state}. Run `spa-rl {stage.command}` first."
+
+
 def stage_summary(run: Run, stage: str) -> Summary:
     record = read_record(run.path(stage))
     assert record, f"{stage} is not finished"
     return record.summary
-
-
-def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
-    values = run.recipe.shaping()
-    # Input files count by their content, so they may move but not change.
-    del values["sft.data"]
-    if "inputs" in stage.settings:
-        values |= {f"inputs.{key}": value for key, value in run.identity.items()}
-        if run.recipe.reads_expert_file:
-            values["inputs.experts"] = digest(*files_in(run.expert_file))
-        if train := run.recipe.tasks.train:
-            values["inputs.train"] = digest(*(file for path in train for file in files_in(path)))
-        for name, path in (("test_ids", run.recipe.shop.test_ids), ("train_ids", run.recipe.shop.train_ids)):
-            values[f"inputs.{name}"] = path and digest(path)
-    sections = tuple(f"{name}." for name in stage.settings)
-    return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
 
 
 def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
@@ -142,9 +179,10 @@ def _require_free(run: Run, stage_folder: Path, changes: str, overwrite: bool, r
         say(f"{stage_folder.name} is redone, after a change to {changes}.")
 
 
-def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
+def _execute(stage: Stage, run: Run, made_from: dict[str, Any], earlier: Path, same_id: str | None = None) -> str:
+    """`earlier` keeps the scores that it replaces or outdates, which are small and may have been quoted."""
     say(stage.name, style="bold")
-    started, stage_id = time.monotonic(), uuid.uuid4().hex
+    started, stage_id = time.monotonic(), same_id or uuid.uuid4().hex
     with whole_folder(run.path(stage.name), made_from) as out:
         with tracking(run.recipe, run.folder, stage.name, out) if stage.name in TRAINERS else nullcontext():
             summary = carry_out(stage, run, out)
@@ -154,10 +192,15 @@ def _execute(stage: Stage, run: Run, made_from: dict[str, Any]) -> str:
             libraries={name: version(name) for name in _LIBRARIES},
             seconds=round(time.monotonic() - started, 1),
             summary=summary,
+            lengths=lengths_in(out, without=RESUME),
         )
         record.write(out)
-        for outdated in (_COMPARISON_FILE, REPORT_FILE):
-            (run.folder / outdated).unlink(missing_ok=True)
+        if (run.path(stage.name) / METRICS_FILE).is_file():
+            shutil.copytree(run.path(stage.name), earlier / stage.name, dirs_exist_ok=True)
+        for outdated in (run.folder / _COMPARISON_FILE, run.folder / REPORT_FILE):
+            if outdated.exists():
+                earlier.mkdir(parents=True, exist_ok=True)
+                outdated.replace(earlier / outdated.name)
         write_text(run.folder / _RECIPE_FILE, run.recipe.as_toml())
     say(f"  {format_figures(summary | {'seconds': record.seconds})}")
     return stage_id

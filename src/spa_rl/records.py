@@ -15,14 +15,12 @@ from pydantic import ValidationError
 
 from spa_rl.console import warn
 from spa_rl.errors import NewerFormatError, UserError, describe_invalid
+from spa_rl.json_scanner import DEEPEST_RECORD, LONGEST_RECORD, Scanner, complaint, too_long
 
 Item = TypeVar("Item")
 
-# A real record has some 10,000 characters, and is 4 deep.
-LONGEST_RECORD, DEEPEST_RECORD = 64_000_000, 64
 EPISODES_FILE = "episodes.jsonl"
 _BLOCK, _ROWS_AT_ONCE = 1 << 16, 64
-_SPACE = re.compile(r"[ \t\r\n]*")
 # What datasets, the manual and we ourselves put beside records.
 _NOT_RECORDS = re.compile(
     r"\..*|logs|.*\.(md|txt|log)|(dataset_info|dataset_infos|dataset_dict|state|metrics|stage|summary)\.json"
@@ -108,7 +106,7 @@ def _rows(stream: Any, head: bytes, longest: float) -> Iterator[Any]:
         for batch in batches:
             batch.validate(full=True)
             for row in (batch.slice(number, 1) for number in range(len(batch))):
-                yield row.to_pylist()[0] if row.nbytes <= longest else _Unreadable(_too_long(longest))
+                yield row.to_pylist()[0] if row.nbytes <= longest else _Unreadable(too_long(longest))
     except pyarrow.ArrowException as error:
         raise ValueError(f"it is damaged Parquet or Arrow ({str(error).splitlines()[0]})") from error
 
@@ -125,9 +123,9 @@ def _json_values(text: TextIO, longest: float) -> Iterator[Any]:
     while len(start) < 2 and (more := text.readline(_BLOCK)):
         start = (start + more).lstrip()
     if start.startswith("["):
-        yield from _Scanner(text, start[1:], longest).array()
+        yield from Scanner(text, start[1:], longest).array()
     elif start.strip() == "{":
-        yield from _Scanner(text, start, longest).sequence()
+        yield from Scanner(text, start, longest).sequence()
     else:
         yield from _lines(text, start, longest)
 
@@ -138,69 +136,14 @@ def _lines(text: TextIO, start: str, longest: float) -> Iterator[Any]:
         pieces.append(piece)
         length += len(piece)
         if length > longest:
-            raise ValueError(_too_long(longest))
+            raise ValueError(too_long(longest))
         ended, piece = piece.endswith("\n"), text.readline(_BLOCK)
         if ended or not piece:
             line, pieces, length = "".join(pieces), [], 0
             try:
                 yield from [json.loads(line)] if line.strip() else []
             except (ValueError, RecursionError) as error:
-                yield _Unreadable(_complaint(error))
-
-
-class _Scanner:
-    """JSON values that lines do not separate. It holds one at a time."""
-
-    def __init__(self, text: TextIO, start: str, longest: float) -> None:
-        self._text, self._held, self._at, self._longest = text, start, 0, longest
-
-    def array(self) -> Iterator[Any]:
-        mark = self._take() if self._peek() == "]" else ","
-        while mark == ",":
-            yield self._value()
-            mark = self._take()
-        if mark != "]" or self._peek():
-            raise ValueError("the JSON array is cut off, lacks a comma, or has text after it")
-
-    def sequence(self) -> Iterator[Any]:
-        while self._peek():
-            yield self._value()
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = json.JSONDecoder().raw_decode(self._held, self._at)
-            except (ValueError, RecursionError) as error:
-                near_end = getattr(error, "pos", 0) > len(self._held) - 16 or "Unterminated" in str(error)
-                if not (near_end and self._read_more()):
-                    raise ValueError(_complaint(error)) from error
-            else:
-                if end - self._at > self._longest:
-                    raise ValueError(_too_long(self._longest))
-                # A number that ends with the text held may go on.
-                if end < len(self._held) or not self._read_more():
-                    self._at = end
-                    return value
-
-    def _peek(self) -> str:
-        while True:
-            self._at = _SPACE.match(self._held, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
-
-    def _take(self) -> str:
-        mark = self._peek()
-        self._at += len(mark)
-        return mark
-
-    def _read_more(self) -> bool:
-        unused = len(self._held) - self._at
-        if unused > self._longest:
-            raise ValueError(_too_long(self._longest))
-        if more := self._text.read(max(unused, _BLOCK)):
-            self._held, self._at = self._held[self._at :] + more, 0
-        return bool(more)
+                yield _Unreadable(complaint(error))
 
 
 def _checked(value: Any) -> dict[str, Any]:
@@ -216,18 +159,8 @@ def _checked(value: Any) -> dict[str, Any]:
             raise ValueError("it holds bytes that are neither UTF-8 nor UTF-16")
         if not level:
             return value
-    raise ValueError(_complaint(RecursionError()))
+    raise ValueError(complaint(RecursionError()))
 
 
 def _is_broken_text(value: Any) -> bool:
     return type(value) is str and not value.isascii() and bool(re.search("[\ud800-\udfff]", value))
-
-
-def _complaint(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return f"it is nested deeper than the limit of {DEEPEST_RECORD}"
-    return f"it is not valid JSON ({getattr(error, 'msg', error)})"
-
-
-def _too_long(longest: float) -> str:
-    return f"it is longer than the limit of {longest:,} characters"

@@ -12,7 +12,7 @@ from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import DEMONSTRATIONS_FILE
-from spa_rl.training.hubs import fetch_model
+from spa_rl.training.hubs import fetch_model, model_digest
 
 if TYPE_CHECKING:
     from spa_rl.envs.webshop.storefront import Storefront
@@ -101,6 +101,12 @@ class Run:
     @property
     def base_model(self) -> str:
         return self.recipe.model.name or str(self.path("base"))
+
+    @cached_property
+    def model_digest(self) -> str | None:
+        """Of a model that the recipe names by its folder."""
+        name = self.recipe.model.name
+        return model_digest(Path(name)) if name and Path(name).is_dir() else None
 
     @property
     def baseline_model(self) -> Path:

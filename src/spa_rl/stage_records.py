@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from spa_rl.damage import require_whole
 from spa_rl.files import read_json, validate, write_json
+from spa_rl.records import EPISODES_FILE
 
-_FILE = "stage.json"
+RECORD_FILE = "stage.json"
 
 
 class StageRecord(BaseModel):
@@ -18,11 +20,19 @@ class StageRecord(BaseModel):
     libraries: dict[str, str]
     seconds: float
     summary: dict[str, Any]
+    lengths: dict[str, int] = {}
+
+    def require_whole(self, stage_folder: Path) -> None:
+        # An older record has no lengths, but its summary counts the episodes.
+        counted = self.summary.get("episodes", self.summary.get("kept"))
+        episodes = {EPISODES_FILE: counted} if counted and (stage_folder / EPISODES_FILE).exists() else {}
+        remedy = f"Restore it from a copy, or make it again with `spa-rl run` and --redo {stage_folder.name}."
+        require_whole(stage_folder, self.lengths or episodes, remedy)
 
     def write(self, stage_folder: Path) -> None:
-        write_json(stage_folder / _FILE, self.model_dump())
+        write_json(stage_folder / RECORD_FILE, self.model_dump())
 
 
 def read_record(stage_folder: Path) -> StageRecord | None:
-    path = stage_folder / _FILE
+    path = stage_folder / RECORD_FILE
     return validate(StageRecord, read_json(path), str(path)) if path.is_file() else None

@@ -40,6 +40,8 @@ class Stage:
     settings: tuple[str, ...] = ()
     # Finds in seconds the mistakes that would stop this stage or a later one, hours in.
     check: Callable[[Run], object] = lambda run: None
+    # Its inputs fix its result, so making it again outdates no later stage.
+    exact: bool = False
 
 
 def plan(recipe: Recipe) -> list[Stage]:
@@ -56,21 +58,21 @@ def plan(recipe: Recipe) -> list[Stage]:
     # With no SFT, the stages that would have followed it come first.
     first = () if baseline else tasks + rendering
     exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", "rollout", *first)
-    training = ("ppo", "rewards", "guards", "explore.used_episodes", "eval.temperature", "rollout", *first)
+    training = ("ppo", "rewards", "guards", "explore.used_episodes", "rollout", *first)
     evaluation = ("eval", "rollout")
     stages = [
         Stage("shop", "sft", _make_shop, (), _SHOP),
         Stage("experts", "sft", select_experts, shop, tasks + teacher, _check_tasks),
         Stage("base", "sft", pretrain, ("experts",), ("pretrain", *rendering)),
         Stage("sft", "sft", train_sft, ("experts", *base), ("sft", *rendering), _check_model),
-        Stage("sft_merged", "merge", _merge_sft, ("sft",)),
+        Stage("sft_merged", "merge", _merge_sft, ("sft",), exact=True),
         Stage("eval_baseline", "eval", evaluate_baseline, baseline, evaluation + first, _check_start),
         Stage("explore", "explore", explore, baseline, exploration),
         Stage("prm", "prm", train_estimator, ("explore",), ("prm", "explore.used_episodes")),
         Stage("audit", "prm", audit_estimator, ("prm",)),
         Stage("rewards", "rewards", reward_exploration, ("explore", *estimator), ("rewards", "explore.used_episodes")),
         Stage("ppo", "ppo", train_ppo, (*baseline, *explored, *estimator, *stored), training),
-        Stage("merged", "merge", _merge_ppo, ("ppo",)),
+        Stage("merged", "merge", _merge_ppo, ("ppo",), exact=True),
         Stage("eval", "eval", evaluate_final, ("merged",), evaluation),
         Stage("credit", "eval", credit_test_episodes, ("prm", "eval_baseline", "eval")),
         Stage("reference", "eval", evaluate_references, ("experts",), ("eval.tasks", "rollout.max_turns")),

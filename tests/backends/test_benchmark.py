@@ -5,7 +5,7 @@ import pytest
 from launching import ROOT, run
 
 # What spa-rl needs beyond torch, transformers, peft and accelerate.
-OTHER_PACKAGES = "pydantic trl datasets deepspeed ijson tomli_w cyclopts spacy nltk gymnasium rapidfuzz httpx".split()
+OTHER_PACKAGES = "pydantic trl datasets deepspeed tomli_w cyclopts spacy nltk gymnasium rapidfuzz httpx".split()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")

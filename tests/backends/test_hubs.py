@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+import math
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import pytest
@@ -18,7 +23,13 @@ def files(model_folder):
 
 
 @pytest.fixture
-def mirror(files):
+def line():
+    """`bytes_left` of weights pass before it goes dead."""
+    return SimpleNamespace(bytes_left=math.inf, bytes_sent=0)
+
+
+@pytest.fixture
+def mirror(files, line):
     def answer(url):
         if url.path.endswith("/repo/files"):
             sums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -42,15 +53,20 @@ def mirror(files):
         def do_GET(self):
             body = answer(urlparse(self.path))
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
-            self.send_response(200)
+            start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+            self.send_response(206 if start else 200)
             for name, value in {
-                "Content-Length": len(body),
+                "Content-Length": len(body) - start,
                 "ETag": hashlib.sha1(body).hexdigest(),
                 "X-Repo-Commit": COMMIT,
             }.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            body = body[start:] if self.command == "GET" else b""
+            if self.path.endswith(".safetensors"):
+                body = body[: min(len(body), line.bytes_left)]
+                line.bytes_left, line.bytes_sent = line.bytes_left - len(body), line.bytes_sent + len(body)
+            self.wfile.write(body)
 
         do_HEAD = do_GET
 
@@ -68,6 +84,15 @@ def test_a_model_is_downloaded_whole_and_without_its_pickle(name, mirror, files,
     run(["spa-rl", "download", name, "--out", tmp_path / "model"], **places)
     del files["pytorch_model.bin"]
     assert {path.name: path.read_bytes() for path in (tmp_path / "model").glob("[!.]*")} == files
+
+
+def test_a_download_that_stopped_inside_a_shard_fetches_no_byte_twice(mirror, line, files, tmp_path):
+    weights, places = files["model.safetensors"], {"HF_HOME": str(tmp_path), "HF_ENDPOINT": mirror}
+    command = [sys.executable, "-m", "spa_rl", "download", "lab/tiny", "--out", tmp_path / "model"]
+    for line.bytes_left, status in ((len(weights) // 2, 2), (math.inf, 0), (math.inf, 0)):
+        assert subprocess.run(command, env=os.environ | places).returncode == status
+    assert (tmp_path / "model" / "model.safetensors").read_bytes() == weights
+    assert line.bytes_sent == len(weights)
 
 
 def test_a_download_that_stopped_between_shards_is_not_taken_for_a_model(model, tmp_path, refused):

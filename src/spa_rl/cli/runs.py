@@ -33,7 +33,13 @@ def default_folder(recipe: str) -> Path:
 
 def pipeline_command(stage_command: str | None) -> Callable[..., None]:
     def command(
-        recipe: str, /, *overrides: str, out: Path | None = None, overwrite: Flag = False, dry_run: Flag = False
+        recipe: str,
+        /,
+        *overrides: str,
+        out: Path | None = None,
+        overwrite: Flag = False,
+        redo: Annotated[tuple[str, ...], Parameter(negative="", consume_multiple=False)] = (),
+        dry_run: Flag = False,
     ) -> None:
         """
         Parameters
@@ -47,6 +53,8 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             The run's folder. By default, runs/ and the recipe's name.
         overwrite
             Redo finished stages whose settings have changed.
+        redo
+            Run this stage again though nothing has changed, and then those that depend on it. It may be repeated.
         dry_run
             Print the recipe as resolved, and stop.
         """
@@ -58,7 +66,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
 
         from spa_rl.pipeline import run_pipeline
 
-        if run_pipeline(settings, folder, stage_command, overwrite):
+        if run_pipeline(settings, folder, stage_command, overwrite, redo):
             baseline = "Baseline (SFT)" if settings.uses_sft else "Baseline"
             _show(folder / "eval_baseline", folder / "eval", baseline, "Final (PPO)")
 

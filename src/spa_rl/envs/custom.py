@@ -1,7 +1,7 @@
 """A user's own environment, as a task set. `docs/environments.md` has what its class must do."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ from spa_rl.config import TaskSettings
 from spa_rl.envs import grounding, user_code
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.splits import Splits
+from spa_rl.envs.time_limit import within
 from spa_rl.errors import UserError
 from spa_rl.formats.experts import plain_dialogue
 
@@ -35,7 +36,7 @@ class CustomTasks:
         return self._count
 
     def open(self, task: int) -> "_CustomEnv":
-        return _CustomEnv(self._kind, task, f"{self._name}, on task {task},")
+        return _CustomEnv(self._kind, task, f"{self._name}, on task {task},", self._settings.step_seconds)
 
     def tasks_matching(self, first_observation: str) -> None:
         """Tasks that open alike may differ in what they hide."""
@@ -70,8 +71,8 @@ class CustomTasks:
 class _CustomEnv:
     source, preamble = None, ()
 
-    def __init__(self, kind: Any, task: int, who: str) -> None:
-        self._who, self._seen = who, hashlib.sha256()
+    def __init__(self, kind: Any, task: int, who: str, seconds: float) -> None:
+        self._who, self._seconds, self._seen = who, seconds, hashlib.sha256()
         self._env = self._call("its constructor", lambda: kind(task))
 
     @property
@@ -87,13 +88,16 @@ class _CustomEnv:
         result = self._call("step", lambda: self._env.step(reply))
         if not isinstance(result, tuple) or len(result) not in (3, 4):
             raise UserError(f"{self._who} returned {result!r:.80} from step. Return (observation, reward, done).")
-        observation, given, done, valid = (*result, True)[:4]
+        observation, given, done, fourth = (*result, True)[:4]
+        info = fourth if isinstance(fourth, Mapping) else {"valid": fourth}
         if (reward := user_code.as_reward(given)) is None:
             raise UserError(f"{self._who} gave {given!r:.80} as a reward. Give a finite number.")
         if reward and not done:
             raise UserError(f"{self._who} gave a reward before the end. Add them up, and give the sum when done.")
-        check = grounding.well_formed(reply) if valid else grounding.unparseable(None)
-        return Step(self._observed("step", observation), check, reward, bool(done))
+        check = grounding.well_formed(reply) if info.get("valid", True) else grounding.unparseable(None)
+        said = info.get("success", info.get("is_success"))
+        success = None if said is None else bool(said)
+        return Step(self._observed("step", observation), check, reward, bool(done), success=success)
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
@@ -108,8 +112,8 @@ class _CustomEnv:
 
     def _call(self, what: str, work: Callable[[], Any]) -> Any:
         try:
-            return work()
+            return within(self._seconds, f"{self._who} in {what},", work)
         except OSError:
             raise  # A harness error, after which the episode is tried again.
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(f"{self._who} raised {error!r} in {what}, at {user_code.place_of(error)}.") from error

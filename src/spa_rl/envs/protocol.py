@@ -15,6 +15,8 @@ class Step:
     done: bool = False
     # Why an episode that is done earned less than it could.
     shortfalls: Sequence[str] = ()
+    # Whether it reached the goal, where the reward does not tell.
+    success: bool | None = None
 
 
 class Env(Protocol):

@@ -9,6 +9,7 @@ from pathlib import Path
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.errors import UserError
 from spa_rl.files import read_json
+from spa_rl.formats.dialogues import task_number
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class Splits:
 
 
 def read_ids(path: Path, n_tasks: int | None = None) -> list[int]:
-    ids = read_json(path)
-    if not (isinstance(ids, list) and ids and all(type(task) is int and task >= 0 for task in ids)):
+    given = read_json(path)
+    ids = [task for entry in given if (task := task_number(entry)) is not None] if isinstance(given, list) else []
+    if not ids or len(ids) < len(given):
         raise UserError(f"{path} must hold a JSON list of task ids, such as [17, 4].")
     if repeated := [task for task, count in Counter(ids).items() if count > 1]:
         raise UserError(f"{path} lists task {repeated[0]} more than once. Remove the repeats.")

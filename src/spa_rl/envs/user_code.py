@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import modulefinder
 import sys
 import traceback
 from functools import cache
@@ -27,6 +28,14 @@ def fingerprint(reference: str) -> str:
     return f"{name}@{digest(file)}"
 
 
+def modules_beside(reference: str) -> list[Path]:
+    """Those in the file's folder that it imports, directly or not, and at any depth of its code."""
+    file = _split(reference)[0].resolve()
+    finder = modulefinder.ModuleFinder([str(file.parent)])
+    finder.run_script(str(file))
+    return sorted({Path(path) for module in finder.modules.values() if (path := vars(module)["__file__"])} - {file})
+
+
 def as_reward(value: Any) -> float | None:
     """None if it is no finite number."""
     try:
@@ -50,11 +59,11 @@ def _import(file: Path, content: str) -> ModuleType:
     sys.path.append(str(file.parent))  # For the modules beside it.
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"Importing {file} raised {error!r}. Run it with python to see where.") from error
     return module
 
 
-def place_of(error: Exception) -> str:
+def place_of(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{frame.filename}, line {frame.lineno}"

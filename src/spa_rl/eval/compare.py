@@ -46,7 +46,10 @@ class Evaluation:
             warn(f"{folder} does not name its shop, so check that yourself. Its episodes with no purchase count as 0.")
             return cls(folder, metrics_with_sources(episodes), episodes, identified=False)
         metrics = validate(_Metrics, read_json(folder / METRICS_FILE), str(folder / METRICS_FILE)).model_dump()
-        return cls(folder, metrics, read_episodes(folder))
+        episodes = read_episodes(folder)
+        if len(episodes) < metrics.get("n_episodes", 0) + metrics.get("n_harness_errors", 0):
+            raise UserError(f"{folder / EPISODES_FILE} is cut short. Restore it from a copy, or evaluate again.")
+        return cls(folder, metrics, episodes)
 
 
 def compare(folder_a: Path, folder_b: Path) -> dict[str, Any]:
@@ -84,15 +87,27 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
 
     scores = paired_difference(*means("avg_reward"))
     changes["avg_reward"] = {key: scores[key] for key in ("delta", "ci_low", "ci_high")}
+    unlike = _unlike_sampling(a, b) if a.identified and b.identified else None
     return {
         "version": 1,
         **scores,
+        "uplift": scores["uplift"] and not unlike,
+        "unlike_sampling": unlike,
         "n_unpaired": len(a.tasks) - len(tasks),
         "success_test": sign_test(*means("task_completion_rate")),
         "changes": changes,
         "a": a.metrics,
         "b": b.metrics,
     }
+
+
+def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:
+    """Such a comparison can be wanted, but its difference is not the models' alone."""
+    first, second = (side.episodes[0].temperature for side in (a, b))
+    if first == second:
+        return None
+    warn(f"{a.folder} was played at temperature {first:g}, and {b.folder} at {second:g}.")
+    return f"one was played at temperature {first:g}, and the other at {second:g}"
 
 
 def _totals(episodes: Sequence[Episode]) -> list[tuple[float, int]]:

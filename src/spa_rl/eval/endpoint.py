@@ -47,6 +47,7 @@ class _Chat:
     """An engine and its codec, in which a whole message is one id."""
 
     stop_ids = frozenset({_END})
+    reply_opening = ""
 
     def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
         if not url.startswith(("http://", "https://")):

@@ -19,7 +19,7 @@ def _checks(episode: Episode) -> list[Grounding]:
 # Each is the mean of what the episodes give, less any None.
 FIGURES: dict[str, Callable[[Episode], Iterable[float | None]]] = {
     "avg_reward": lambda episode: [episode.outcome],
-    "task_completion_rate": lambda episode: [episode.outcome == 1],
+    "task_completion_rate": lambda episode: [episode.succeeded],
     "purchase_rate": lambda episode: [episode.ending == "finished"],
     "avg_steps": lambda episode: [len(episode.turns)],
     "avg_task_duration_sec": lambda episode: [episode.seconds],
@@ -48,7 +48,7 @@ def compute_metrics(all_episodes: Sequence[Episode]) -> dict[str, Any]:
         "n_harness_errors": len(all_episodes) - len(episodes),
     }
     means = {key: mean_of_known(value for one in episodes for value in of(one)) for key, of in FIGURES.items()}
-    tries = [(len(group), sum(episode.outcome == 1 for episode in group)) for group in groups]
+    tries = [(len(group), sum(episode.succeeded for episode in group)) for group in groups]
     fewest = min((n_rollouts for n_rollouts, _ in tries), default=0)
     sizes = [k for k in range(1, fewest + 1) if k == fewest or k.bit_count() == 1]
     return counts | means | {"pass_at": {str(k): fmean(pass_at(k, *task) for task in tries) for k in sizes}}

@@ -1,5 +1,7 @@
 """A comparison in words and as a table, for the terminal, for Markdown and for the report."""
 
+import html
+import re
 from typing import Any
 
 from spa_rl.eval.statistics import SMALLEST_GAIN
@@ -62,6 +64,8 @@ def verdict(comparison: dict[str, Any]) -> str:
     text = f"Score {delta:+.1f} points, paired 95% interval {low:+.1f} to {high:+.1f}. "
     if comparison["n_unpaired"]:
         text += f"{comparison['n_unpaired']} tasks with a harness error are left out. "
+    if unlike := comparison.get("unlike_sampling"):
+        return text + f"No gain can be claimed: {unlike}."
     if comparison["uplift"]:
         return text + "This is a gain."
     return text + f"No gain can be claimed: that needs {100 * SMALLEST_GAIN:.0f} points and an interval above 0."
@@ -76,7 +80,13 @@ def small_print(comparison: dict[str, Any]) -> str:
 
 def markdown(rows: list[list[str]]) -> str:
     lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(map(_as_text, line)) + " |" for line in lines)
+
+
+def _as_text(cell: str) -> str:
+    """An underscore inside a word is no markup, so run names stay readable."""
+    escaped = re.sub(r"[\\|`*\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.splitlines()))
+    return html.escape(escaped, quote=False)
 
 
 def _find(metrics: Any, path: tuple[str, ...]) -> float | None:

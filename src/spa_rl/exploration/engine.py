@@ -48,6 +48,10 @@ class Codec(Protocol):
     @property
     def stop_ids(self) -> frozenset[int]: ...
 
+    @property
+    def reply_opening(self) -> str:
+        """What the template has already written of each reply: a think block's start, or nothing."""
+
     def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]: ...
 
     def reply_text(self, reply_ids: list[int]) -> str: ...

@@ -144,9 +144,9 @@ class Player:
 
     def _advance(self, play: _Play, sample: Sample) -> None:
         assert play.env
-        state, reply = play.env.state, self.renderer.reply_text(sample.token_ids)
+        reply = self.renderer.reply_text(sample.token_ids)
         try:
-            step = play.env.step(reply)
+            state, step = play.env.state, play.env.step(self.renderer.reply_opening + reply)
         except OSError as error:
             play.fail(error)
             return
@@ -165,7 +165,7 @@ class Player:
         )
         play.episode.last_observation = step.observation
         if step.done:
-            play.episode.shortfalls = list(step.shortfalls)
+            play.episode.shortfalls, play.episode.success = list(step.shortfalls), step.success
             play.end("finished", step.reward)
         elif len(play.episode.turns) == self.settings.max_turns:
             play.end("max_turns", 0.0)

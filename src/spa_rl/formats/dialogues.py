@@ -85,9 +85,15 @@ class Recorded(BaseModel):
 
     @property
     def task(self) -> int | None:
-        """17, "17" and "webshop_17" are the same task."""
-        number = re.fullmatch(r"(?:\D*[_\-/ ])?(\d{1,18})", str(self.id).strip())
-        return int(number[1]) if number else None
+        return task_number(self.id)
+
+
+def task_number(name: object) -> int | None:
+    """17, 17.0, "17", "webshop_17" and "webshop_[17]" are the same task."""
+    if not isinstance(name, str | int | float):
+        return None
+    number = re.fullmatch(r"(?:\D+[_\-/ :#])?[\[(]?([0-9]{1,18})(?:\.0+)?[\])]?", str(name).strip())
+    return int(number[1]) if number else None
 
 
 class _Step(BaseModel):

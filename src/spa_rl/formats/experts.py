@@ -13,12 +13,18 @@ DEMONSTRATIONS_FILE = "webshop_sft.json"
 ReadDialogue = Callable[[list[Message]], list[Turn]]
 
 
-def read_experts(path: Path, read_dialogue: ReadDialogue, skipped: list[str] | None = None) -> Iterator[Episode]:
+def read_experts(
+    path: Path, read_dialogue: ReadDialogue, skipped: list[str] | None = None, for_task_files: bool = False
+) -> Iterator[Episode]:
+    """Tasks from files have system messages of their own, and numbers that only we know."""
+
     def episode(value: Any) -> Episode:
         record = Recorded.model_validate(value)
         turns = recorded_turns(record, read_dialogue)
         if not all(turn.reply for turn in turns if turn.trained):
             raise ValueError("one of its replies is empty")
+        if for_task_files:
+            return Episode(task=None, turns=turns, preamble=[said for said in record.messages if said.role == "system"])
         return Episode(task=record.task, turns=turns)
 
     return read_records(path, episode, skipped)

@@ -217,11 +217,14 @@ def is_training_file(value: dict[str, Any]) -> bool:
 
 
 def read_training_file(path: Path) -> list[Episode]:
-    """It is one record, however many episodes it holds."""
+    """One record may hold all the episodes."""
     return [episode for episodes in read_records(path, training_episodes, longest=math.inf) for episode in episodes]
 
 
 def training_episodes(value: dict[str, Any]) -> list[Episode]:
+    if is_training_file(value) and all(isinstance(text, str) for text in value["prompt"]):
+        # SPA-RL also has a flattened layout, with a record for each episode.
+        value = {key: [column] for key, column in value.items()}
     data = _TrainingFile.model_validate(value)
     nothing = [None] * len(data.prompt)
     columns = (data.prompt, data.response, data.reward, data.id or nothing, data.sampled or nothing)

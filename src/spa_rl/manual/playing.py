@@ -32,7 +32,8 @@ def evaluate() -> None:
         _play(run, "eval", out)
         preamble, lines = load_renderer(run, model).prompt.preamble, []
         for episode in read_episodes(out):
-            write_json(out / f"{episode.task}.json", evaluated_record(preamble, episode))
+            name = f"{episode.task}_{episode.rollout}" if episode.rollout else episode.task
+            write_json(out / f"{name}.json", evaluated_record(preamble, episode))
             figures = {
                 "task": episode.task,
                 "reward": episode.outcome,

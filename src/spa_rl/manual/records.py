@@ -84,7 +84,8 @@ def make_training_file() -> None:
     if left_out:
         warn(f"{left_out.total()} of {len(dialogues)} records are left out: {format_figures(left_out)}.")
 
-    chosen = sample_for_ppo(kept, settings)
+    dialogue_of = {id(dialogue.episode): dialogue for dialogue in kept}
+    chosen = [dialogue_of[id(episode)] for episode in sample_for_ppo([one.episode for one in kept], run.recipe)]
     add_rewards((dialogue.episode for dialogue in chosen), settings)
     write_json(flags.output, training_file(chosen, flags.template), indent=None)
     checks = [turn.grounding for dialogue in dialogues for turn in dialogue.episode.turns if turn.grounding]

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from spa_rl.console import say, warn
+from spa_rl.eval.metrics import compute_metrics
 from spa_rl.exploration.sampler import Sampler
 from spa_rl.ppo.rounds import require_playable
 from spa_rl.run import Run, Summary
@@ -18,6 +18,8 @@ class DevChecks:
     run: Run
     sampler: Sampler | None
     keep_policy: Callable[[], None]
+    # The evaluation's when training began. Changing that later must not undo the training.
+    temperature: float
     scores: dict[int, float] = field(default_factory=dict)
 
     def check(self, number: int, gradient_share: float | None = None) -> Summary:
@@ -25,15 +27,15 @@ class DevChecks:
             return {}
         run = self.run
         tasks = ranks.on_main(lambda: run.dev_tasks)
-        episodes = self.sampler.play(tasks, run.recipe.eval.temperature, run.seed("dev"), number)
+        episodes = self.sampler.play(tasks, self.temperature, run.seed("dev"), number)
         require_playable(episodes)
-        outcomes = [episode.outcome for episode in episodes if episode.outcome is not None]
-        self.scores[number] = score = fmean(outcomes)
+        metrics = compute_metrics(episodes)
+        self.scores[number] = score = metrics["avg_reward"]
         groups = "" if gradient_share is None else f", and {gradient_share:.0%} of groups gave a gradient"
         say(f"  round {number}: dev score {score:.3f}{groups}")
         if score == max(self.scores.values()):
             self.keep_policy()
-        return {"dev_score": score, "dev_success": fmean(outcome == 1 for outcome in outcomes)}
+        return {"dev_score": score, "dev_success": metrics["task_completion_rate"]}
 
     def conclude(self) -> Summary:
         if not self.scores:
@@ -41,4 +43,5 @@ class DevChecks:
         best = max(reversed(self.scores), key=self.scores.__getitem__)
         if best == 0:
             warn("Every PPO checkpoint did worse on dev than the baseline, so the final model is the baseline.")
-        return {"best_round": best, "dev_score_before": self.scores[0], "dev_score": self.scores[best]}
+        scores = {"dev_score_before": self.scores[0], "dev_score": self.scores[best]}
+        return {"best_round": best, **scores, "dev_temperature": self.temperature}

@@ -54,7 +54,7 @@ def task_pool(run: Run) -> list[int]:
     pool = [
         group[0].task
         for group in groups.values()
-        if group[0].task is not None and low <= fmean(episode.outcome == 1 for episode in group) <= high
+        if group[0].task is not None and low <= fmean(episode.succeeded for episode in group) <= high
     ]
     if not pool:
         raise UserError(

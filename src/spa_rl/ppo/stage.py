@@ -77,7 +77,7 @@ class _Training:
         self._live = LiveRounds(run, sampler, pool) if sampler and settings.live_rounds else None
         self._rewards = LiveRewards(run, self._rng) if self._live else None
         self._guards = Guards(run.recipe.guards)
-        self.dev = DevChecks(run, sampler, lambda: self.save_policy(self._best))
+        self.dev = DevChecks(run, sampler, lambda: self.save_policy(self._best), run.recipe.eval.temperature)
         self.n_episodes, self.number, self.n_seen, self._n_live = sum(sizes), 0, 0, 0
 
     def next_round(self) -> bool:
@@ -150,6 +150,7 @@ class _Training:
             "counts": [self.number, self.n_seen, self._n_live],
             "kl_weight": self._trainer.kl_weight,
             "dev": list(self.dev.scores.items()),
+            "dev_temperature": self.dev.temperature,
             "guards": self._guards.history.model_dump(),
             "live": self._live and self._live.state(),
         }
@@ -162,6 +163,7 @@ class _Training:
         _copy(folder / "best", self._best)
         self.number, self.n_seen, self._n_live = state["counts"]
         self._trainer.kl_weight, self.dev.scores = state["kl_weight"], dict(state["dev"])
+        self.dev.temperature = state.get("dev_temperature", self.dev.temperature)
         self._guards.history = self._guards.history.model_validate(state["guards"])
 
     def conclude(self) -> Summary:

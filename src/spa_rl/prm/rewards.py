@@ -2,12 +2,10 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
-from spa_rl.config import RewardSettings
-from spa_rl.episode import Episode, Grounding
-
-Item = TypeVar("Item")
+from spa_rl.config import Recipe, RewardSettings
+from spa_rl.episode import Episode, Grounding, by_task
+from spa_rl.errors import UserError
 
 _SAMPLE_SEED = 42
 
@@ -47,10 +45,40 @@ def add_rewards(episodes: Iterable[Episode], settings: RewardSettings) -> None:
             turn.reward = reward
 
 
-def sample_for_ppo(episodes: list[Item], settings: RewardSettings) -> list[Item]:
-    if settings.max_episodes is None or len(episodes) <= settings.max_episodes:
+def samples_groups(recipe: Recipe) -> bool:
+    """An episode that is compared with the others of its task gives no gradient without them."""
+    return recipe.rewards.max_episodes is not None and (recipe.ppo.advantage != "gae" or recipe.ppo.dynamic_sampling)
+
+
+def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
+    most, rng = recipe.rewards.max_episodes, random.Random(_SAMPLE_SEED)
+    if most is None or len(episodes) <= most:
         return episodes
-    return random.Random(_SAMPLE_SEED).sample(episodes, settings.max_episodes)
+    if not samples_groups(recipe):
+        return rng.sample(episodes, most)
+    groups, chosen = list(by_task(episodes).values()), list[Episode]()
+    for group in rng.sample(groups, len(groups)):
+        if len(chosen) + len(group) <= most:
+            chosen += group
+    if not chosen:
+        raise UserError(f"rewards.max_episodes is {most}, which is less than one task's episodes. Raise it.")
+    return chosen
+
+
+def why_estimator_is_idle(recipe: Recipe) -> str | None:
+    """The settings under which it is trained, and yet can change no advantage."""
+    rewards, ppo = recipe.rewards, recipe.ppo
+    if rewards.credit != "progress":
+        return None
+    if not rewards.progress_weight:
+        return "rewards.progress_weight is 0"
+    if not rewards.match_outcome:
+        return None
+    if recipe.tasks.train or recipe.rollout.max_turns == 1:
+        return "an episode has one turn, and rewards.match_outcome gives that the outcome"
+    if ppo.advantage == "grpo" or (ppo.advantage == "gigpo" and not ppo.gigpo_weight):
+        return "the advantage sees only an episode's sum, and rewards.match_outcome fixes that"
+    return None
 
 
 def idling_pays(settings: RewardSettings) -> bool:

@@ -32,7 +32,7 @@ def add_progress(
 
 def reward_exploration(run: Run, out: Path) -> Summary:
     explored = explored_episodes(run)
-    episodes = sample_for_ppo(explored, run.recipe.rewards)
+    episodes = sample_for_ppo(explored, run.recipe)
     if run.recipe.rewards.credit == "progress":
         estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
         add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "scoring")

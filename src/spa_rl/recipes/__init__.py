@@ -19,7 +19,11 @@ def recipe_names() -> list[str]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        settings = tomllib.loads(read_text(path))
+        flatten(settings)
+        return settings
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply. No key has more than three parts.") from error
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
 
@@ -54,8 +58,10 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     elif text.startswith(("[", "{", '"')):
         try:
             settings[name] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError as error:
-            raise UserError(f'The value of {key} is not valid TOML: {text}. A list looks like ["a", "b"].') from error
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise UserError(
+                f'The value of {key} is not valid TOML: {text:.200}. A list looks like ["a", "b"].'
+            ) from error
     else:
         settings[name] = text  # The key's type decides whether this is a number.
 

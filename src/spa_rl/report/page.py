@@ -1,7 +1,6 @@
 """Gathering what a run's folder holds so far, and writing the page."""
 
 import json
-import tomllib
 from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
@@ -15,6 +14,7 @@ from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.tables import small_print, verdict
 from spa_rl.eval.yardsticks import table_rows
 from spa_rl.files import read_json, read_text, write_text
+from spa_rl.recipes import read_toml
 from spa_rl.records import EPISODES_FILE
 from spa_rl.report import charts
 from spa_rl.report.viewer import causes_of, viewer_data
@@ -61,7 +61,7 @@ def _describe(folder: Path) -> dict[str, Any]:
             for cause, _ in sum(causes.values(), Counter()).most_common()
         },
         "viewer": viewer_data(sides, _optional(progress), _lines(folder, "ppo", EPISODES_FILE), unfinished),
-        "facts": {"seed": tomllib.loads(recipe).get("seed")}
+        "facts": {"seed": read_toml(folder / "recipe.toml").get("seed")}
         | {key: metrics[key] for key in _IDENTITY if key in metrics}
         | {name: ", ".join(sorted({one.libraries[name] for one in records.values()})) for name in _libraries(records)},
         "seconds": {name: record.seconds for name, record in records.items()},

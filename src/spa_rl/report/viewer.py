@@ -14,7 +14,7 @@ def causes_of(episode: Episode, unfinished: str) -> list[str]:
     """Why it earned less than 1. There may be several."""
     if episode.outcome is None:
         return ["harness error"]
-    if episode.outcome >= 1:
+    if episode.succeeded:
         return []
     causes = [*episode.shortfalls, *[unfinished] * (episode.ending != "finished")]
     if any(turn.grounding and not turn.grounding.parseable for turn in episode.turns):

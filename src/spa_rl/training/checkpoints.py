@@ -14,7 +14,8 @@ from pydantic import BaseModel
 
 from spa_rl import world
 from spa_rl.console import say
-from spa_rl.errors import UserError
+from spa_rl.damage import lengths_in, require_whole
+from spa_rl.errors import STOP_ASKED, UserError
 from spa_rl.files import read_json, validate, write_json
 from spa_rl.folders import RESUME, flush
 from spa_rl.training import ranks
@@ -33,6 +34,7 @@ class _Record(BaseModel):
     # In bytes. What they gained after the checkpoint will be written again.
     logs: dict[str, int]
     state: dict[str, Any]
+    lengths: dict[str, int] = {}
 
 
 class Checkpoints:
@@ -76,6 +78,7 @@ class Checkpoints:
         if not self._stopping and world.IS_MAIN:
             os.write(2, b"\nSaving when this step ends. Ctrl-C stops at once.\n")
         self._stopping = True
+        STOP_ASKED.set()
 
     def _save(self, step: int, write: Callable[[Path], dict[str, Any] | None]) -> None:
         draft, folder = self._out / RESUME / "draft", self._out / RESUME / f"step-{step}"
@@ -96,7 +99,8 @@ class Checkpoints:
 
     def _finish(self, draft: Path, folder: Path, step: int, state: dict[str, Any]) -> None:
         logs = {path.name: path.stat().st_size for path in self._out.glob("*.jsonl")}
-        write_json(draft / _RECORD_FILE, _Record(step=step, ranks=world.SIZE, logs=logs, state=state).model_dump())
+        record = _Record(step=step, ranks=world.SIZE, logs=logs, state=state, lengths=lengths_in(draft))
+        write_json(draft / _RECORD_FILE, record.model_dump())
         flush(self._out)
         draft.rename(folder)
         if self.latest:
@@ -104,7 +108,7 @@ class Checkpoints:
 
     def _roll_back(self) -> Path | None:
         saved = sorted((self._out / RESUME).glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")))
-        record = _read_record(saved[-1]) if saved else None
+        record = self._read_whole(saved[-1]) if saved else None
         if record and record.ranks != world.SIZE:
             raise UserError(
                 f"{saved[-1]} was saved by {record.ranks} ranks, and there are {world.SIZE} now. "
@@ -115,6 +119,17 @@ class Checkpoints:
         for log in self._out.glob("*.jsonl"):
             os.truncate(log, record.logs.get(log.name, 0) if record else 0)
         return saved[-1] if saved else None
+
+    def _read_whole(self, folder: Path) -> _Record:
+        remedy = f"Restore it from a copy, or delete {self._out} to start the stage again."
+        for part in (folder, *filter(Path.is_dir, folder.rglob("*"))):
+            require_whole(part, {}, remedy)
+        record = _read_record(folder)
+        require_whole(folder, record.lengths, remedy)
+        for name, size in record.logs.items():
+            if (log := self._out / name).exists() and log.stat().st_size < size:
+                raise UserError(f"{log} is cut short or damaged. {remedy}")
+        return record
 
 
 def train_in_steps(

@@ -1,7 +1,7 @@
 """Recorded episodes made ready for training: held-out tasks removed, tokenised, and counted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import product
 from pathlib import Path
@@ -21,7 +21,7 @@ def select_experts(run: Run, out: Path) -> Summary:
     counts: Summary = {}
     if run.recipe.reads_expert_file:
         with skipping(run.recipe.skip_bad_records) as skipped:
-            experts = read_experts(run.expert_file, run.tasks.read_dialogue, skipped)
+            experts = read_experts(run.expert_file, run.tasks.read_dialogue, skipped, bool(run.recipe.tasks.train))
             kept, counts = leave_out_held_out(run, experts, run.expert_file)
         counts["skipped_bad_records"] = len(skipped or ())
     if run.recipe.teacher_agent:
@@ -64,7 +64,7 @@ def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> t
     counts = Counter(records=0, left_out_test=0, left_out_dev=0, left_out_same_wording=0, not_in_shop=0)
     for episode in episodes:
         counts["records"] += 1
-        by_wording = run.tasks.tasks_matching(episode.turns[0].observation)
+        by_wording = _tasks_worded_like(run, episode)
         if episode.task in held_out:
             counts["left_out_test" if episode.task in splits.test else "left_out_dev"] += 1
         elif held_out.intersection(by_wording or ()):
@@ -78,6 +78,13 @@ def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> t
     if counts["not_in_shop"]:
         warn(f"{counts['not_in_shop']} records of {source} match none of the tasks. They are kept.")
     return kept, {**counts, "kept": len(kept)}
+
+
+def _tasks_worded_like(run: Run, episode: Episode) -> Sequence[int] | None:
+    if not run.recipe.tasks.train:
+        return run.tasks.tasks_matching(episode.turns[0].observation)
+    # A task's question may follow worked examples.
+    return [task for turn in episode.turns for task in run.tasks.tasks_matching(turn.observation) or ()]
 
 
 def build_prompt(run: Run) -> Prompt:

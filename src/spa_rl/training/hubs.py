@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from spa_rl.damage import require_whole
 from spa_rl.errors import UserError
-from spa_rl.files import read_json
+from spa_rl.files import digest, read_json
 
 MODELSCOPE_PREFIX = "modelscope:"
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -11,7 +12,7 @@ _WEIGHTS = ["*.safetensors"]
 
 
 def fetch_model(name: str, weights: bool = True, into: Path | None = None) -> Path:
-    """The folder that holds the model. A hub's client resumes its downloads and keeps a cache."""
+    """The folder that holds the model. A hub's client keeps a cache, unless the files go `into` a folder."""
     if Path(name).is_dir():
         return require_model(Path(name), weights)
     try:
@@ -28,7 +29,14 @@ def require_model(folder: Path, weights: bool = True) -> Path:
     for name in ["config.json", *(_weight_files(folder) if weights else [])]:
         if not (folder / name).is_file():
             raise UserError(f"Cannot load the model {folder}: it has no {name}. Check the path, or make it again.")
+    require_whole(folder, {}, "Delete it, and download, copy or make the model again.")
     return folder
+
+
+def model_digest(folder: Path) -> str:
+    """Of the files that a hub would give us. Reading 8 billion weights takes some seconds."""
+    files = {path for pattern in _DESCRIPTION + _WEIGHTS for path in folder.glob(pattern)}
+    return digest(*sorted(path for path in files if path.name != "stage.json"))
 
 
 def _weight_files(folder: Path) -> list[str]:
@@ -40,12 +48,38 @@ def _download(name: str, patterns: list[str], into: str | None) -> str:
     if not name.startswith(MODELSCOPE_PREFIX):
         import huggingface_hub
 
-        return str(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_dir=into))
+        if into is None:
+            return str(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        huggingface_hub.snapshot_download(name, allow_patterns=_DESCRIPTION, local_dir=into)
+        _download_shards(name, Path(into))
+        return into
     import modelscope
 
     return str(
         modelscope.snapshot_download(name.removeprefix(MODELSCOPE_PREFIX), allow_patterns=patterns, local_dir=into)
     )
+
+
+def _download_shards(name: str, into: Path) -> None:
+    """Hugging Face's own client throws a partly fetched file away."""
+    from huggingface_hub import RepoFile, hf_hub_url, list_repo_tree
+    from huggingface_hub.utils import build_hf_headers
+
+    from spa_rl.downloading import SourceError, download, forget
+
+    def is_whole(path: Path, shard: RepoFile) -> bool:
+        if not path.is_file() or path.stat().st_size != shard.size:
+            return False
+        return shard.lfs is None or shard.lfs.sha256.startswith(digest(path))
+
+    for shard in list_repo_tree(name):
+        target, draft = into / shard.path, into / f"{shard.path}.partial"
+        if isinstance(shard, RepoFile) and target.suffix == ".safetensors" and not is_whole(target, shard):
+            download(hf_hub_url(name, shard.path), draft, build_hf_headers())
+            if not is_whole(draft, shard):
+                forget(draft)
+                raise SourceError(f"{shard.path} differs from its size or checksum")
+            draft.replace(target)
 
 
 def _first_line(error: Exception) -> str:

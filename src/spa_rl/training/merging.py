@@ -6,9 +6,10 @@ import torch
 from peft import PeftModel
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from spa_rl.chat import Renderer
+from spa_rl.damage import require_whole
 from spa_rl.errors import UserError
 from spa_rl.training.models import load_model
 
@@ -17,13 +18,24 @@ def merge(base: str | Path, adapter: Path, out: Path, dtype: torch.dtype, render
     """Write a plain Hugging Face model. It is done in RAM, and leaves the GPUs free."""
     if not (adapter / "adapter_model.safetensors").is_file():
         raise UserError(f"{adapter} has no adapter_model.safetensors. Name a LoRA checkpoint's folder.")
+    require_whole(adapter, {}, "Restore it from a copy, or train it again.")
     model = load_model(base, dtype, device=torch.device("cpu"))
     try:
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     except (RuntimeError, ValueError) as error:
         raise UserError(f"{adapter} does not fit {base}. Name the model that it was trained on.") from error
-    folded(adapted).save_pretrained(out)
+    merged = folded(adapted)
+    _add_stop_tokens(merged.generation_config, renderer)
+    merged.save_pretrained(out)
     renderer.save(out)
+
+
+def _add_stop_tokens(settings: GenerationConfig, renderer: Renderer) -> None:
+    """Other tools stop where this file says. A base model's may not name the token that ends a turn."""
+    own = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else settings.eos_token_id or []
+    if missing := sorted(renderer.stop_ids.difference(own)):
+        settings.eos_token_id = [*own, *missing]
+        settings._from_model_config = False  # Or transformers would make them anew from config.json.
 
 
 @torch.no_grad()

@@ -48,6 +48,17 @@ class _RawProduct(BaseModel):
     pricing: list[float]
     customization_options: dict[str, list[_OptionValue] | None]
 
+    @field_validator("asin", mode="before")
+    @classmethod
+    def _missing_is_nan(cls, asin: object) -> object:
+        """As the official files spell it."""
+        return "nan" if asin is None else asin
+
+    @field_validator("full_description", "small_description", "product_category", mode="before")
+    @classmethod
+    def _missing_is_empty(cls, text: object) -> object:
+        return "" if text is None else text
+
     @field_validator("pricing", mode="before")
     @classmethod
     def _read_prices(cls, text: object) -> list[float]:

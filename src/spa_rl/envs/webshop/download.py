@@ -4,18 +4,17 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Sequence
-from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-import httpx
 from huggingface_hub import hf_hub_url
 
-from spa_rl.console import progress, say, warn
+from spa_rl.console import say, warn
+from spa_rl.downloading import SourceError, download, forget
 from spa_rl.envs.webshop.catalogue import ATTRIBUTES_FILE, HUMAN_GOALS_FILE, PRODUCTS_FILE, small_twin
 from spa_rl.envs.webshop.storefront import is_url
 from spa_rl.errors import UserError
-from spa_rl.files import MEGABYTE, first_and_last
+from spa_rl.files import first_and_last
 
 Size = Literal["full", "1k"]
 
@@ -26,11 +25,6 @@ _FILES: dict[Size, tuple[str, ...]] = {
 }
 _DATA_SET = "YWZBrandon/webshop-data"
 _ID_LIST_SOURCE = "https://raw.githubusercontent.com/WangHanLinHenry/SPA-RL-Agent/main/eval_agent/data/webshop"
-_ATTEMPTS, _TIMEOUT_SECONDS = 4, 30
-
-
-class _SourceError(Exception):
-    """One source could not give one file."""
 
 
 def gather_files(out: Path, size: Size, sources: Sequence[str]) -> None:
@@ -61,11 +55,11 @@ def _gather(target: Path, sources: Sequence[str]) -> str | None:
     for source in (str(target.parent), *(sources or [_public_source(target.name)])):
         try:
             if is_url(source):
-                _download(f"{source.rstrip('/')}/{target.name}", draft)
+                download(f"{source.rstrip('/')}/{target.name}", draft)
             else:
                 _take(Path(source), target.name, draft)
             _require_json(draft)
-        except _SourceError as error:
+        except SourceError as error:
             failures.append(f"{source}: {error}")
         else:
             draft.replace(target)
@@ -83,7 +77,7 @@ def _public_source(name: str) -> str:
 def _take(source: Path, name: str, draft: Path) -> None:
     """From anywhere under a folder, or from any zip there."""
     if found := sorted(path for path in source.rglob(name) if path.is_file()):
-        _forget(draft)
+        forget(draft)
         try:
             draft.hardlink_to(found[0].resolve())  # Gigabytes need no second copy.
         except OSError:
@@ -94,67 +88,17 @@ def _take(source: Path, name: str, draft: Path) -> None:
             with zipfile.ZipFile(path) as archive:
                 for member in archive.namelist():
                     if PurePosixPath(member.replace("\\", "/")).name == name:
-                        _forget(draft)
+                        forget(draft)
                         with archive.open(member) as packed, draft.open("wb") as stream:
                             shutil.copyfileobj(packed, stream)
                         return
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             warn(f"{path} is not a whole zip ({error}).")
-    raise _SourceError("not there")
-
-
-def _download(url: str, draft: Path) -> None:
-    """Gives up only after several attempts in a row that got no further."""
-    failures = furthest = 0
-    while True:
-        try:
-            return _continue(url, draft)
-        except httpx.HTTPError as error:
-            reached = draft.stat().st_size if draft.exists() else 0
-            failures, furthest = (1, reached) if reached > furthest else (failures + 1, furthest)
-            if failures == _ATTEMPTS:
-                raise _SourceError(repr(error)) from error
-
-
-def _continue(url: str, draft: Path) -> None:
-    """A part is continued only from the address and the version that began it."""
-    origin = _origin_of(draft)
-    address, _, version = origin.read_text().partition("\n") if origin.exists() else ("", "", "")
-    have = draft.stat().st_size if draft.exists() and address == url else 0
-    headers = {"Accept-Encoding": "identity"}
-    if have:
-        headers |= {"Range": f"bytes={have}-"} | ({"If-Range": version} if version else {})
-    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response:
-        if have and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            _forget(draft)
-            return _continue(url, draft)
-        if response.is_server_error:
-            response.raise_for_status()
-        if not response.is_success:
-            raise _SourceError(f"HTTP {response.status_code}")
-        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-            _forget(draft)
-            have = 0
-        origin.write_text(f"{url}\n{response.headers.get('ETag') or response.headers.get('Last-Modified', '')}")
-        total = have + int(response.headers.get("Content-Length", 0))
-        with draft.open("ab") as stream, progress(f"{draft.stem} (MB)", total // MEGABYTE or None) as reach:
-            for block in response.iter_bytes():
-                stream.write(block)
-                reach(stream.tell() // MEGABYTE)
-    origin.unlink()
+    raise SourceError("not there")
 
 
 def _require_json(draft: Path) -> None:
     """A dead link often answers with a web page."""
     if first_and_last(draft) not in (b"[]", b"{}"):
-        _forget(draft)
-        raise _SourceError("what it has is not whole JSON")
-
-
-def _origin_of(draft: Path) -> Path:
-    return draft.with_suffix(".origin")
-
-
-def _forget(draft: Path) -> None:
-    draft.unlink(missing_ok=True)
-    _origin_of(draft).unlink(missing_ok=True)
+        forget(draft)
+        raise SourceError("what it has is not whole JSON")

@@ -1,0 +1,92 @@
+"""Calling a user's code, which may never return."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from spa_rl.console import warn
+from spa_rl.errors import STOP_ASKED
+
+Result = TypeVar("Result")
+
+_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_WARN = 0.2, 60
+# A trainer that is asked to stop first ends its round and saves. It does not wait longer than this for one call.
+_SECONDS_OF_GRACE = 10
+# Ignored by default, so one that comes late does no harm. Users' code may need SIGALRM for itself.
+_NUDGE = signal.SIGURG
+
+
+class _Interrupted(BaseException):
+    """No `Exception`, so that a user's loop of retries does not swallow it."""
+
+
+def within(seconds: float, what: str, work: Callable[[], Result]) -> Result:
+    """Past the limit it raises `TimeoutError`, which is an `OSError` and so a harness error."""
+    in_main = threading.current_thread() is threading.main_thread()
+    return (_interrupting if in_main else _abandoning)(seconds, what, work)
+
+
+def _interrupting(seconds: float, what: str, work: Callable[[], Result]) -> Result:
+    """The work stays in the main thread, which libraries that use signals need."""
+    ended: Future[None] = Future()
+    reasons: list[BaseException] = []
+    working = True
+
+    def watch() -> None:
+        if reason := _wait_for(ended, seconds, what):
+            reasons.append(reason)
+            while not ended.done():
+                signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
+                wait([ended], _SECONDS_BETWEEN_LOOKS)
+
+    def interrupt(*_: object) -> None:
+        if reasons and working:
+            raise _Interrupted
+
+    usual = signal.signal(_NUDGE, interrupt)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        with suppress(_Interrupted):
+            try:
+                return work()
+            finally:
+                working = False
+        raise reasons[0]
+    finally:
+        ended.set_result(None)
+        signal.signal(_NUDGE, usual)
+
+
+def _abandoning(seconds: float, what: str, work: Callable[[], Result]) -> Result:
+    """Python cannot stop a thread. One that is a daemon at least lets the run go on, and end."""
+    ended: Future[Result] = Future()
+
+    def do() -> None:
+        try:
+            ended.set_result(work())
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=do, daemon=True).start()
+    if reason := _wait_for(ended, seconds, what):
+        raise reason
+    return ended.result()
+
+
+def _wait_for(ended: Future[Any], seconds: float, what: str) -> BaseException | None:
+    """None if it ends, or else the reason for giving up on it."""
+    started, warned = time.monotonic(), False
+    while not wait([ended], _SECONDS_BETWEEN_LOOKS).done:
+        waited = time.monotonic() - started
+        if waited > seconds:
+            return TimeoutError(f"{what} took longer than tasks.step_seconds ({seconds:g})")
+        if waited > _SECONDS_OF_GRACE and STOP_ASKED.is_set():
+            return KeyboardInterrupt()
+        if waited > _SECONDS_TO_WARN and not warned:
+            warn(f"{what} has taken {_SECONDS_TO_WARN} seconds so far. tasks.step_seconds allows it {seconds:g}.")
+            warned = True
+    return None
