@@ -37,9 +37,9 @@ from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.prm.estimator import squared_error
 from spa_rl.training import ranks, sharding
+from spa_rl.training.forward import trained_logprobs
 from spa_rl.training.models import compute_dtype, lora_config, prepare_for_training
 from spa_rl.training.optimiser import Optimiser, trainable
-from spa_rl.training.packing import Pack
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 16_000}
 SHAPES = {"qwen3-8b": QWEN3_8B, "small": QWEN3_8B | SMALL | {"num_attention_heads": 4, "num_key_value_heads": 1}}
@@ -108,12 +108,11 @@ def planned_bytes(training: Training) -> int:
 
 def sft(config: Qwen3Config, tokens: int) -> Job:
     settings, episodes, model = settings_of("sft"), random_episodes(config, tokens), random_model(config)
-    get_peft_model(model, lora_config(settings.lora, lora_dropout=settings.lora_dropout))
+    get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
     optimiser = Optimiser(model, settings, 100)
 
     def loss(episode: Plain) -> dict[str, torch.Tensor]:
-        pack, targets = Pack.predicting_replies([episode])
-        return {"loss": -pack.logprobs(model, model, targets).mean()}
+        return {"loss": -trained_logprobs(model, model, [episode]).mean()}
 
     def step() -> int:
         optimiser.step(episodes, loss)

@@ -4,7 +4,7 @@ import torch
 from transformers import Qwen3ForCausalLM
 
 from spa_rl.config import PretrainSettings, RolloutSettings
-from spa_rl.episode import Message
+from spa_rl.episode import Episode, Message, Turn
 from spa_rl.exploration.local_engine import LocalEngine
 from spa_rl.exploration.rollouts import Player, in_task_order
 from spa_rl.pretrain.stage import tiny_config
@@ -23,6 +23,21 @@ def untrained_model(renderer, hidden_size=32, **options):
     config.update({"num_key_value_heads": 2, "initializer_range": 0.2} | options)
     torch.manual_seed(0)
     return Qwen3ForCausalLM(config)
+
+
+def related_episodes(rng, count, vocabulary=3):
+    """Each takes some turns of an earlier one, so there are twins, prefixes, and long and short branches."""
+
+    def tokens(most):
+        return rng.choices(range(vocabulary), k=rng.randint(1, most))
+
+    episodes = []
+    for _ in range(count):
+        turns = rng.choice(episodes).turns[: rng.randint(0, 4)] if episodes else []
+        for _ in range(rng.randint(0 if turns else 1, 2)):
+            turns = [*turns, Turn(observation="", reply="", context_ids=tokens(25), reply_ids=tokens(5))]
+        episodes.append(Episode(task=0, turns=turns))
+    return episodes
 
 
 def make_player(model, renderer, tasks, max_context=2048, **settings):

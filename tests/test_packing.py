@@ -4,31 +4,16 @@ import random
 
 import pytest
 import torch
+from helpers import related_episodes
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.config import ModelSettings
-from spa_rl.episode import Episode, Turn
 from spa_rl.training import heads
 from spa_rl.training.batches import plan_passes
 from spa_rl.training.models import prepare_for_training
 from spa_rl.training.optimiser import trainable
 from spa_rl.training.packing import Pack
-
-
-def related_episodes(rng, count):
-    """Each takes some turns of an earlier one, so there are twins, prefixes, and long and short branches."""
-
-    def tokens(most):
-        return rng.choices(range(3), k=rng.randint(1, most))
-
-    episodes = []
-    for _ in range(count):
-        turns = rng.choice(episodes).turns[: rng.randint(0, 4)] if episodes else []
-        for _ in range(rng.randint(0 if turns else 1, 2)):
-            turns = [*turns, Turn(observation="", reply="", context_ids=tokens(25), reply_ids=tokens(5))]
-        episodes.append(Episode(task=0, turns=turns))
-    return episodes
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -72,9 +57,9 @@ def test_a_model_that_has_seen_a_pack_still_respects_a_padding_mask(model):
 
 @pytest.mark.parametrize("n_ranks", [1, 4])
 @pytest.mark.parametrize("budget", [1, 100, 100_000])
-def test_passes_hold_every_episode_once_within_the_budget_and_evenly(budget, n_ranks):
+def test_passes_hold_every_episode_once_within_the_budget_and_evenly(model, budget, n_ranks):
     episodes = related_episodes(random.Random(0), 200)
-    passes = plan_passes(episodes, budget, n_ranks)
+    passes = plan_passes(model, episodes, budget, n_ranks)
     assert sorted(number for part in passes for number in part) == list(range(200))
     sizes = [len(Pack.predicting_replies([episodes[number] for number in part])[0].token_ids) for part in passes]
     assert all(size <= budget or len(part) == 1 for size, part in zip(sizes, passes, strict=True))

@@ -29,7 +29,7 @@ def _training(kind, work: Workload, config, settings: dict, *inputs, **options) 
         model=work.model,
         args=config(tempfile.gettempdir(), **_QUIET | settings),
         processing_class=work.renderer.tokenizer,
-        peft_config=lora_config(LoraSettings(), task_type="CAUSAL_LM"),
+        peft_config=lora_config(work.model, LoraSettings(), task_type="CAUSAL_LM"),
         **options,
     )
     trainer.remove_callback(PrinterCallback)

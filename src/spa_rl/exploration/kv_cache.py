@@ -16,12 +16,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from spa_rl.training.attention import attend_to, model_inputs
+from spa_rl.training.heads import apply_head
+from spa_rl.training.lean_layers import make_lean
 
 GROWTH_TOKENS = 256
 # Keys that attention reads in about the time that starting it takes.
 _NUMBERS_WORTH_A_CALL = {"cpu": 30_000, "cuda": 10_000_000}
 # Room for this many times the tokens, since growing means copying.
 _RESERVED = {"cpu": 8, "cuda": 1}
+_EMPTY = -1
 
 
 class Chunk(NamedTuple):
@@ -36,7 +39,7 @@ class Chunk(NamedTuple):
         return self.start + len(self.token_ids)
 
 
-class Copy(NamedTuple):
+class _Copy(NamedTuple):
     """Keys and values that a slot takes from another, which holds the same tokens up to there."""
 
     source: int
@@ -45,13 +48,40 @@ class Copy(NamedTuple):
 
 
 class SlotCache:
-    def __init__(self, n_slots: int) -> None:
-        self._n_slots, self._longest = n_slots, 0
-        self._layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, feature]
+    """For the fast path. A start that episodes share is computed once, and copied."""
 
-    def append(self, model: PreTrainedModel, chunks: Sequence[Chunk], copies: Sequence[Copy] = ()) -> Tensor:
-        """Returns each chunk's last hidden state. Chunks of one token come first. Copies may be of new tokens."""
-        self._chunks, self._copies = chunks, copies
+    def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
+        make_lean(model)
+        self._model, self._n_slots, self._longest = model, n_slots, 0
+        self._layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, feature]
+        # What each slot holds, or will hold after the next pass.
+        self._tokens = np.full((n_slots, 0), _EMPTY, np.int32)
+        self._copies: list[_Copy] = []
+
+    def begin(self, slot: int, prompt: list[int], max_tokens: int) -> Chunk:
+        if (missing := len(prompt) + max_tokens - self._tokens.shape[1]) > 0:
+            self._tokens = np.pad(self._tokens, ((0, 0), (0, missing + GROWTH_TOKENS)), constant_values=_EMPTY)
+        # The last token is always computed, for its logits.
+        wanted = np.array([*prompt[:-1], _EMPTY - 1], np.int32)
+        held = int((self._tokens[slot, : len(prompt)] != wanted).argmax())
+        others = [slot, *np.flatnonzero(self._tokens[:, held] == wanted[held]).tolist()]
+        common = (self._tokens[others, : len(prompt)] != wanted).argmax(1)
+        source, start = others[common.argmax()], int(common.max())
+        if start > held:
+            self._copies.append(_Copy(source, slot, slice(held, start)))
+        self._tokens[slot, held : len(prompt)] = prompt[held:]
+        return Chunk(slot, start, prompt[start:])
+
+    def follow(self, last: Chunk, token: int) -> Chunk:
+        self._tokens[last.slot, last.end] = token
+        return Chunk(last.slot, last.end, [token])
+
+    def forget(self, slot: int) -> None:
+        self._tokens[slot] = _EMPTY
+
+    def next_logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Chunks of one token come first. Copies may be of tokens that are new in this pass."""
+        model, self._chunks = self._model, chunks
         self._n_set, self._longest = self._longest, max(self._longest, *(chunk.end for chunk in chunks))
         slots, starts, token_ids = zip(*chunks, strict=True)
         lengths = np.array([len(own) for own in token_ids])
@@ -62,7 +92,9 @@ class SlotCache:
         self.read = torch.as_tensor(ends - 1, device=model.device)
         self._n_single = sum(len(chunk.token_ids) == 1 for chunk in chunks)
         self._singles: _Singles | None = None
-        return model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0, self.read]
+        hidden = model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0, self.read]
+        self._copies = []
+        return apply_head(model.get_output_embeddings(), hidden)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, last: bool) -> Tensor:
         stored = self._storage(layer, key)

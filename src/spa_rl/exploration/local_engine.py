@@ -1,20 +1,32 @@
-"""Continuous batching in this process. No token goes through the model twice, nor a start that episodes share."""
+"""Continuous batching in this process. An episode keeps its cache between turns, so no token is computed twice."""
 
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from spa_rl.exploration.engine import Request, Sample
-from spa_rl.exploration.kv_cache import GROWTH_TOKENS, Chunk, Copy, SlotCache
-from spa_rl.training.heads import apply_head
-from spa_rl.training.lean_layers import make_lean
+from spa_rl.exploration.kv_cache import Chunk, SlotCache
+from spa_rl.exploration.plain_cache import PlainCache
+from spa_rl.training.families import takes_fast_path
 
-_EMPTY = -1
+
+class _Cache(Protocol):
+    """What the model has seen of each episode, in a numbered slot."""
+
+    def begin(self, slot: int, prompt: list[int], max_tokens: int) -> Chunk:
+        """The part of the prompt that the model has yet to see."""
+
+    def follow(self, last: Chunk, token: int) -> Chunk: ...
+
+    def forget(self, slot: int) -> None: ...
+
+    def next_logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Shows the model the chunks. Returns the logits after each, in fp32."""
 
 
 @dataclass
@@ -31,32 +43,20 @@ class LocalEngine:
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
         self._model, self.capacity, self._was_training = model, n_slots, model.training
-        self._cache = SlotCache(n_slots)
+        self._cache = self._empty_cache()
         self._slots: dict[Hashable, int] = {}
-        # What each slot holds, or will hold after the next pass.
-        self._tokens = np.full((n_slots, 0), _EMPTY, np.int32)
         self._replies: list[_Reply] = []
-        self._copies: list[Copy] = []
+
+    def _empty_cache(self) -> _Cache:
+        return SlotCache(self._model, self.capacity) if takes_fast_path(self._model.config) else PlainCache(self._model)
 
     def submit(self, request: Request) -> None:
         if not self._slots:
             self._was_training = self._model.training
-            make_lean(self._model.eval())
+            self._model.eval()
         if request.key not in self._slots:
             self._slots[request.key] = min(set(range(self.capacity)) - set(self._slots.values()))
-        slot, prompt = self._slots[request.key], request.prompt_ids
-        if (missing := len(prompt) + request.max_tokens - self._tokens.shape[1]) > 0:
-            self._tokens = np.pad(self._tokens, ((0, 0), (0, missing + GROWTH_TOKENS)), constant_values=_EMPTY)
-        # The last token is always computed, for its logits.
-        wanted = np.array([*prompt[:-1], _EMPTY - 1], np.int32)
-        held = int((self._tokens[slot, : len(prompt)] != wanted).argmax())
-        others = [slot, *np.flatnonzero(self._tokens[:, held] == wanted[held]).tolist()]
-        common = (self._tokens[others, : len(prompt)] != wanted).argmax(1)
-        source, start = others[common.argmax()], int(common.max())
-        if start > held:
-            self._copies.append(Copy(source, slot, slice(held, start)))
-        self._tokens[slot, held : len(prompt)] = prompt[held:]
-        unseen = Chunk(slot, start, prompt[start:])
+        unseen = self._cache.begin(self._slots[request.key], request.prompt_ids, request.max_tokens)
         self._replies.append(_Reply(request, random.Random(request.seed), Sample([], []), unseen))
 
     @torch.inference_mode()
@@ -64,21 +64,20 @@ class LocalEngine:
         finished: dict[Hashable, Sample] = {}
         while self._replies and not finished:
             replies = sorted(self._replies, key=lambda reply: len(reply.unseen.token_ids) > 1)
-            hidden = self._cache.append(self._model, [reply.unseen for reply in replies], self._copies)
-            self._replies, self._copies = [], []
+            self._replies = []
             tokens, logprobs = _draw(
-                apply_head(self._model.get_output_embeddings(), hidden),
+                self._cache.next_logits([reply.unseen for reply in replies]),
                 [reply.request.temperature for reply in replies],
                 [reply.stream.random() for reply in replies],
             )
             for reply, token, logprob in zip(replies, tokens, logprobs, strict=True):
-                request, sample, slot, end = reply.request, reply.sample, reply.unseen.slot, reply.unseen.end
+                request, sample = reply.request, reply.sample
                 sample.token_ids.append(token)
                 sample.logprobs.append(logprob)
                 if token in request.stop_ids or len(sample.token_ids) == request.max_tokens:
                     finished[request.key] = sample
                 else:
-                    reply.unseen, self._tokens[slot, end] = Chunk(slot, end, [token]), token
+                    reply.unseen = self._cache.follow(reply.unseen, token)
                     self._replies.append(reply)
         return finished
 
@@ -86,10 +85,10 @@ class LocalEngine:
         """Not between a `submit` and its `collect`, which may copy from this slot."""
         if key not in self._slots:
             return
-        self._tokens[self._slots.pop(key)] = _EMPTY
+        self._cache.forget(self._slots.pop(key))
         if not self._slots:
             # A trainer gets its model and the memory back.
-            self._cache = SlotCache(self.capacity)
+            self._cache = self._empty_cache()
             self._model.train(self._was_training)
 
 

@@ -18,7 +18,7 @@ from spa_rl.exploration.vllm_servers import Server, find_program, free_port
 from spa_rl.planning.machine import find_gpus
 from spa_rl.planning.memory import GIB
 from spa_rl.run import Run
-from spa_rl.training.checks import check_model
+from spa_rl.training.checks import examine_model
 from spa_rl.training.hubs import MODELSCOPE_PREFIX
 from spa_rl.training.layout import TRAINERS, check_trainer, count_servers
 
@@ -114,8 +114,7 @@ def check_layout(run: Run, stages: Stages) -> str:
 def check_named_model(run: Run, stages: Stages) -> str:
     if not run.recipe.model.name:
         return "a tiny one that the run builds"
-    check_model(run.recipe.model.name, run.recipe)
-    return run.recipe.model.name
+    return examine_model(run.recipe.model.name, run.recipe)
 
 
 def check_ports(run: Run, stages: Stages) -> str:

@@ -12,22 +12,29 @@ from spa_rl.console import warn
 from spa_rl.errors import UserError
 from spa_rl.planning import checks
 from spa_rl.planning.machine import find_gpus, free_disk, total_ram
-from spa_rl.planning.memory import GIB, QWEN3_8B
+from spa_rl.planning.memory import GIB, QWEN3_8B, Shape
 from spa_rl.planning.needs import STAGES, Planner
 from spa_rl.pretrain.stage import tiny_config
 from spa_rl.run import Run
 from spa_rl.stages import plan
 from spa_rl.training.checks import read_config
 
+_NO_PLAN = (
+    "The memory plan is for dense Qwen, Llama and Mistral on the fast path. It cannot tell whether this one fits."
+)
+
 
 def require_ready(run: Run, stages: list[str]) -> None:
     """The plan is an estimate for the longest episodes, so it only warns."""
     for check in checks.BEFORE_A_RUN.values():
         check(run, stages)
-    if run.recipe.hardware.gpu_gib:
-        for row in _plan(run, _planner(run)):
-            if not row["fits"] and row["stage"] in stages:
-                warn(f"By the plan of `spa-rl doctor`, the {row['stage']} stage may not fit. {_advice(row)}")
+    if not run.recipe.hardware.gpu_gib:
+        return
+    if not (planner := _planner(run)):
+        warn(_NO_PLAN)
+    for row in _plan(run, planner) if planner else ():
+        if not row["fits"] and row["stage"] in stages:
+            warn(f"By the plan of `spa-rl doctor`, the {row['stage']} stage may not fit. {_advice(row)}")
 
 
 def examine(run: Run) -> dict[str, Any]:
@@ -39,10 +46,11 @@ def examine(run: Run) -> dict[str, Any]:
             findings[name] = {"ok": False, "found": str(error)}
     report: dict[str, Any] = {"checks": findings, "stages": []}
     try:
-        planner = _planner(run)
+        if not (planner := _planner(run)):
+            findings["Plan"] = {"ok": True, "found": _NO_PLAN}
     except UserError as error:
-        findings["Plan"] = {"ok": False, "found": str(error)}
-    else:
+        planner, findings["Plan"] = None, {"ok": False, "found": str(error)}
+    if planner:
         rows = list(_plan(run, planner))
         report |= {"stages": rows, "gpu_gib": _gib(planner.card or 0), "ram_gib": _gib(planner.ram)}
         ram, has_ram = max(row["ram_gib"] for row in rows), _gib(total_ram())
@@ -85,13 +93,14 @@ def _stages(run: Run) -> list[str]:
     return [stage.name for stage in plan(run.recipe) if stage.name in STAGES]
 
 
-def _planner(run: Run) -> Planner:
+def _planner(run: Run) -> Planner | None:
     """For the cards that are here or, if there are none, for the machine that the recipe describes."""
     hardware, gpus = run.recipe.hardware, find_gpus()[: run.recipe.hardware.devices]
     card, ram = min((gpu.memory for gpu in gpus), default=None), total_ram()
     if not gpus and hardware.gpu_gib:
         card, ram = int(hardware.gpu_gib * GIB), int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
-    return Planner(_config(run), card, ram)
+    config = _config(run)
+    return Planner(config, card, ram) if Shape.describes(config) else None
 
 
 def _config(run: Run) -> PretrainedConfig:
@@ -102,10 +111,7 @@ def _config(run: Run) -> PretrainedConfig:
         )
     if name.endswith("Qwen3-8B") and not Path(name).is_dir():
         return Qwen3Config(**QWEN3_8B)
-    config = read_config(name)
-    if not all(hasattr(config, key) for key in ("intermediate_size", "num_key_value_heads")):
-        raise UserError(f"The memory plan covers decoders shaped like Qwen3 and Llama, and {name} is not one.")
-    return config
+    return read_config(name)
 
 
 def _plan(run: Run, planner: Planner) -> Iterator[dict[str, Any]]:

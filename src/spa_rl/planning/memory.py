@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from spa_rl.exploration.kv_cache import GROWTH_TOKENS
+from spa_rl.training.families import takes_fast_path
 from spa_rl.training.heads import LOGITS_CHUNK
 from spa_rl.training.sharding import BUCKET
 from spa_rl.training.streamed_adam import CHUNK
@@ -44,6 +45,10 @@ class Shape:
     normalises_heads: bool
     # Bytes in a number: 2 for bf16.
     width: int
+
+    @staticmethod
+    def describes(config: Any) -> bool:
+        return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and takes_fast_path(config)
 
     @classmethod
     def of(cls, config: Any, width: int) -> Shape:

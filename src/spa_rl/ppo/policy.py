@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from spa_rl import world
-from spa_rl.training.heads import apply_head, logprobs_of
+from spa_rl.training.forward import logprobs_and_states
+from spa_rl.training.heads import apply_head
 from spa_rl.training.models import lora_config, save_adapter
-from spa_rl.training.packing import Pack
 from spa_rl.training.ranks import DEVICE
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 class Policy(torch.nn.Module):
     def __init__(self, model: PreTrainedModel, lora: LoraSettings) -> None:
         super().__init__()
-        self.adapted = get_peft_model(model, lora_config(lora, task_type="CAUSAL_LM"))
-        self.value_head = torch.nn.Linear(model.config.hidden_size, 1, device=DEVICE)
+        self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM"))
+        self.value_head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=DEVICE)
         for parameter in self.value_head.parameters():
             torch.nn.init.zeros_(parameter)
 
@@ -38,10 +38,7 @@ class Policy(torch.nn.Module):
 
     def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
         """A log-probability for each reply token, at its sampling temperature, and a value for each turn."""
-        pack, targets = Pack.predicting_replies(episodes)
-        hidden = pack.hidden_states(self.language_model)
-        temperatures = [episode.temperature for episode in episodes for _ in range(episode.n_reply_tokens)]
-        logprobs = logprobs_of(self.language_model, hidden, targets, torch.tensor(temperatures, device=DEVICE))
+        logprobs, hidden = logprobs_and_states(self.language_model, episodes)
         starts = list(accumulate((len(turn.reply_ids) for episode in episodes for turn in episode.turns), initial=0))
         # Detached, so that fitting values cannot disturb the policy.
         return logprobs, apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]

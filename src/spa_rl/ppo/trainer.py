@@ -53,9 +53,9 @@ class PpoTrainer:
     def train_round(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> dict[str, float]:
         """Update on episodes that have step rewards. Returns the round's figures."""
         settings, experiences = self._settings, self.assess(episodes, live, stale)
-        updates = []
+        model, updates = self._policy.language_model, []
         for batch in self._batches(experiences):
-            passes = plan_passes([experience.episode for experience in batch], settings.micro_batch_tokens)
+            passes = plan_passes(model, [experience.episode for experience in batch], settings.micro_batch_tokens)
             parts = [[batch[number] for number in numbers] for numbers in passes]
             updates.append(self.optimiser.step(parts, partial(self._figures, batch)))
         figures = {name: fmean(update[name] for update in updates) for name in updates[0] if name != "mismatch"}
@@ -70,7 +70,7 @@ class PpoTrainer:
 
     def assess(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> list[Experience]:
         """It makes only the passes whose figures are needed and not on record."""
-        parts = micro_batches(episodes, self._settings.micro_batch_tokens)
+        parts = micro_batches(self._policy.language_model, episodes, self._settings.micro_batch_tokens)
         ordered = [episode for part in parts for episode in part]
         recorded = [torch.tensor(episode.logprobs, device=DEVICE) if episode.logprobs else None for episode in ordered]
         on_record = all(episode.logprobs for episode in ordered)

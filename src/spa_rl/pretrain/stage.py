@@ -62,7 +62,7 @@ def pretrain(run: Run, out: Path) -> Summary:
     def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
         if isinstance(batch, Tensor):
             return optimiser.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
-        parts = micro_batches(batch, settings.micro_batch_tokens)
+        parts = micro_batches(model, batch, settings.micro_batch_tokens)
         return optimiser.step(parts, partial(_loss, model, settings.page_weight, batch))
 
     rng = run.rng("copying")

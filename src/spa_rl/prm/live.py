@@ -27,7 +27,7 @@ class LiveRewards:
         if rate := run.recipe.ppo.estimator_learning_rate:
             # A LoRA and the head, because a second model's whole optimiser does not fit beside the policy.
             prepare_for_training(self._estimator, run.recipe.model)
-            get_peft_model(self._estimator, lora_config(run.recipe.ppo.lora))
+            get_peft_model(self._estimator, lora_config(self._estimator, run.recipe.ppo.lora))
             self._estimator.score.requires_grad_(True)
             steady = {"schedule": "constant_with_warmup", "warmup_steps": 1, "zero_stage": 0, "learning_rate": rate}
             self._optimiser = Optimiser(self._estimator, run.recipe.prm.model_copy(update=steady), total_steps=1)

@@ -22,7 +22,7 @@ def add_progress(
     estimator: PreTrainedModel, episodes: Sequence[Episode], micro_batch_tokens: int, label: str | None = None
 ) -> None:
     """Fill in each turn's `progress`, on every rank."""
-    parts = micro_batches(episodes, micro_batch_tokens)
+    parts = micro_batches(estimator, episodes, micro_batch_tokens)
     results = ranks.share_out(lambda part: [turns.tolist() for turns in progress(estimator, part)], parts, label)
     for part, estimates in zip(parts, results, strict=True):
         for episode, turn_progress in zip(part, estimates, strict=True):

@@ -43,7 +43,7 @@ def fit_estimator(
     model = new_estimator(run.baseline_model, torch.float32 if exact else compute_dtype(run.recipe.model))
     prepare_for_training(model, run.recipe.model)
     # peft puts the adapter into `model` itself, and freezes the rest.
-    adapted = settings.lora and get_peft_model(model, lora_config(settings.lora))
+    adapted = settings.lora and get_peft_model(model, lora_config(model, settings.lora))
     model.score.requires_grad_(True)
 
     steps = count_batches(len(training), settings.batch_size, settings.epochs)
@@ -52,7 +52,7 @@ def fit_estimator(
     update = partial(train_step, model, optimiser, settings=settings)
     train_in_steps(optimiser, out, settings.checkpoint_minutes, track(batches, "estimator", steps), update)
 
-    parts = micro_batches(validation, settings.micro_batch_tokens)
+    parts = micro_batches(model, validation, settings.micro_batch_tokens)
     predicted = optimiser.read(lambda part: predictions(model, part).tolist(), parts, "validating")
     errors = regression_errors(
         np.concatenate(predicted).tolist(), [episode.outcome or 0.0 for part in parts for episode in part]

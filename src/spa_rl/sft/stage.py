@@ -39,14 +39,15 @@ def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any)
     if options["deepspeed"]:
         sharding.start_deepspeed()
     set_seed(run.seed("sft"))
+    model = load_model(base, compute_dtype(run.recipe.model))
     trainer = PackedTrainer(
         episodes,
         settings.batch_size,
         settings.micro_batch_tokens,
-        model=load_model(base, compute_dtype(run.recipe.model)),
+        model=model,
         args=_on_one_device(SFTConfig(**options)),
         processing_class=renderer.tokenizer,
-        peft_config=lora_config(settings.lora, lora_dropout=settings.lora_dropout, task_type="CAUSAL_LM"),
+        peft_config=lora_config(model, settings.lora, lora_dropout=settings.lora_dropout, task_type="CAUSAL_LM"),
     )
     trainer.remove_callback(PrinterCallback)
     with Checkpoints(out, settings.checkpoint_minutes) as checkpoints:

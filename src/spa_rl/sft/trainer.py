@@ -1,4 +1,4 @@
-"""trl's trainer on packed episodes, with the loss on replies alone."""
+"""trl's trainer on our own passes, with the loss on replies alone."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from spa_rl import world
 from spa_rl.episode import Episode
 from spa_rl.training import ranks
 from spa_rl.training.batches import micro_batches
-from spa_rl.training.packing import Pack
+from spa_rl.training.forward import trained_logprobs
 
 
 class PackedTrainer(SFTTrainer):
@@ -46,7 +46,7 @@ class PackedTrainer(SFTTrainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
-        dealt, losses = ranks.deal(micro_batches(inputs["episodes"], self._pass_tokens)), []
+        dealt, losses = ranks.deal(micro_batches(self.model, inputs["episodes"], self._pass_tokens)), []
         for number, (part, counts) in enumerate(dealt, 1):
             last = number == len(dealt)
             self.accelerator.gradient_state._set_sync_gradients(last)
@@ -57,8 +57,7 @@ class PackedTrainer(SFTTrainer):
         return torch.stack(losses).sum()
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
-        pack, targets = Pack.predicting_replies(inputs["episodes"])
-        return -pack.logprobs(model, self.model, targets).sum() * inputs["weight"]
+        return -trained_logprobs(model, self.model, inputs["episodes"]).sum() * inputs["weight"]
 
 
 class _Shuffle(Sampler[int]):

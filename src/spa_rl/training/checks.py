@@ -1,43 +1,68 @@
 """Mistakes that would stop a trainer, found without reading any weights."""
 
+import json
+
 import torch
-from transformers import AutoConfig, AutoModelForTokenClassification, PretrainedConfig
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from spa_rl.config import Recipe
+from spa_rl.console import say
 from spa_rl.errors import UserError
+from spa_rl.training.families import describe_path
 from spa_rl.training.hubs import fetch_model
+from spa_rl.training.models import load_config, unusable
+
+# Under these names peft also adapts a mixture's stacked experts, which take no dropout and are lost in a bf16 merge.
+_NAMES_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj")
 
 
 def read_config(name: str) -> PretrainedConfig:
-    try:
-        return AutoConfig.from_pretrained(fetch_model(name, weights=False), trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise _unusable(name, error) from error
+    return load_config(fetch_model(name, weights=False))
 
 
 def check_model(name: str, recipe: Recipe) -> None:
-    """Refuse a model that cannot serve the recipe."""
+    say(examine_model(name, recipe))
+
+
+def examine_model(name: str, recipe: Recipe) -> str:
+    """Refuse a model that cannot serve the recipe. Returns how it will be run."""
     config = read_config(name)
     try:
         with torch.device("meta"):
-            estimator = AutoModelForTokenClassification.from_config(config)
+            model = AutoModelForCausalLM.from_config(config)
     except ValueError as error:
-        raise _unusable(name, error) from error
-    # The engine attends to the whole episode, so a sliding window is a limit too.
-    for limit in filter(None, (getattr(config, key, None) for key in ("max_position_embeddings", "sliding_window"))):
-        if recipe.model.max_context > limit:
-            raise UserError(f"{name} reads {limit} tokens. Lower model.max_context from {recipe.model.max_context}.")
-    layers = {
-        path.rpartition(".")[2]
-        for path, module in estimator.base_model.named_modules()
-        if isinstance(module, torch.nn.Linear)
-    }
-    for section, lora in (("sft", recipe.sft.lora), ("prm", recipe.prm.lora), ("ppo", recipe.ppo.lora)):
-        if lora and not (lora.modules and layers.issuperset(lora.modules)):
-            raise UserError(f"{section}.lora.modules is {lora.modules}. Choose from {name}'s: {sorted(layers)}.")
+        raise unusable(name, error) from error
+    _check_context(name, config.get_text_config(), recipe.model.max_context)
+    _check_lora(name, _adaptable_layers(model), recipe)
+    return f"{name} {describe_path(model.config)}."
 
 
-def _unusable(name: str, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot load the model {name} ({str(error).splitlines()[0]}). Set model.name to a chat model such as Qwen3."
+def _check_context(name: str, config: PretrainedConfig, max_context: int) -> None:
+    limit, reason = getattr(config, "max_position_embeddings", None), ""
+    positions = getattr(config, "rope_parameters", None) or {}
+    if positions.get("rope_type") == "longrope":
+        # Past that, a trainer would see the episode's start otherwise than the sampler did.
+        limit, reason = positions["original_max_position_embeddings"], " before it rescales every position"
+    if limit and 0 < limit < max_context:
+        raise UserError(f"{name} reads {limit} tokens{reason}. Lower model.max_context from {max_context}.")
+
+
+def _adaptable_layers(model: PreTrainedModel) -> list[str]:
+    has_experts = any("experts" in path and weight.dim() == 3 for path, weight in model.named_parameters())
+    paths = [path.split(".") for path, module in model.get_decoder().named_modules() if type(module) is torch.nn.Linear]
+    return sorted(
+        {".".join(path[-2:]) if has_experts and path[-1] in _NAMES_OF_EXPERTS else path[-1] for path in paths}
     )
+
+
+def _check_lora(name: str, layers: list[str], recipe: Recipe) -> None:
+    in_use = {"sft": recipe.uses_sft, "prm": recipe.rewards.credit == "progress", "ppo": True}
+    wrong = {
+        f"{section}.lora.modules": lora.modules
+        for section, used in in_use.items()
+        if used and (lora := getattr(recipe, section).lora) and not (lora.modules and set(lora.modules) <= set(layers))
+    }
+    if wrong:
+        key, modules = next(iter(wrong.items()))
+        every = " ".join(f"'{key}={json.dumps(layers, separators=(',', ':'))}'" for key in wrong)
+        raise UserError(f"{key} is {modules}. Choose from the linear layers of {name}. For all of them, add {every}")

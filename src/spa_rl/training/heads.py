@@ -1,5 +1,7 @@
 """From hidden states to log-probabilities and scalars, in fp32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +19,25 @@ def apply_head(head: torch.nn.Module, hidden: Tensor) -> Tensor:
     return head(hidden.to(next(head.parameters()).dtype)).float()
 
 
+@contextmanager
+def head_reading(model: PreTrainedModel, places: tuple[list[int], list[int]]) -> Iterator[list[Tensor]]:
+    """The model's own pass gives one row of logits, for these rows and positions. Yields the states that it read.
+
+    So whatever a family does to its logits, such as a bias, a scale or a soft cap, is still done.
+    """
+    read: list[Tensor] = []
+
+    def select(head: Any, inputs: tuple[Tensor]) -> Tensor:
+        read.append(inputs[0][places])
+        return read[-1][None].to(head.weight.dtype)
+
+    with model.get_output_embeddings().register_forward_pre_hook(select):
+        yield read
+    assert read, f"{type(model).__name__} computes its logits without calling its head"
+
+
 def logprobs_of(model: PreTrainedModel, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
+    """For the fast path, whose logits are a plain product with the head's weight."""
     head = model.get_output_embeddings()
     with forward_replaced(head, lambda states: token_logprobs(head.weight, states, targets, temperatures)):
         return head(hidden)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from spa_rl import world
 from spa_rl.errors import UserError
@@ -23,10 +24,26 @@ if TYPE_CHECKING:
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+# Rates that layers keep as plain numbers.
+_NOISE = re.compile(r"dropout|layerdrop|jitter_noise")
+
 
 def compute_dtype(settings: ModelSettings, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
     bf16 = on_gpu if settings.precision == "auto" else settings.precision == "bf16"
     return torch.bfloat16 if bf16 else torch.float32
+
+
+def load_config(folder: Path) -> PretrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise unusable(folder, error) from error
+
+
+def unusable(name: str | Path, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the model {name} ({str(error).splitlines()[0]}). Set model.name to a chat model such as Qwen3."
+    )
 
 
 def load_model(
@@ -37,9 +54,16 @@ def load_model(
     **options: Any,
 ) -> PreTrainedModel:
     try:
-        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, use_safetensors=True, **options)
+        model, found = kind.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **options
+        )
     except OSError as error:
         raise UserError(f"Cannot load the model {name} ({str(error).splitlines()[0]}). Check the path.") from error
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(
+            f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}, "
+            "which would be left random. Name a whole model of that kind."
+        )
     return model.to(device)
 
 
@@ -48,8 +72,9 @@ def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> Non
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        if isinstance(getattr(module, "attention_dropout", None), float):
-            module.attention_dropout = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and _NOISE.search(name):
+                setattr(module, name, 0.0)
     if settings.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     if compute_dtype(settings) == torch.bfloat16:
@@ -65,7 +90,11 @@ def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> 
         return type(decoder).forward(decoder, *inputs, **options)
 
 
-def lora_config(settings: LoraSettings, **options: Any) -> LoraConfig:
+def lora_config(model: PreTrainedModel, settings: LoraSettings, **options: Any) -> LoraConfig:
+    if model.config.get_text_config() is not model.config:
+        # A vision tower's layers have the same names, and would never get a gradient.
+        decoder = next(path for path, module in model.named_modules() if module is model.get_decoder())
+        options["exclude_modules"] = rf"(?!{re.escape(decoder)}\.).*"
     return LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
 
 

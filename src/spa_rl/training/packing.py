@@ -31,6 +31,13 @@ def shared_lengths(sorted_rows: Sequence[Sequence[int]]) -> list[int]:
     return lengths
 
 
+def before_tokens(rows: Sequence[list[int]], spans: Sequence[Sequence[range]]) -> tuple[list[list[int]], Tensor]:
+    """Each row's positions that predict a token of its spans, and all those tokens."""
+    wanted = [[position - 1 for span in own for position in span] for own in spans]
+    targets = [row[position + 1] for row, positions in zip(rows, wanted, strict=True) for position in positions]
+    return wanted, torch.tensor(targets, device=DEVICE)
+
+
 class Pack:
     """A tree of tokens, laid out as one row. Results come for the `wanted` positions, episode by episode."""
 
@@ -62,11 +69,10 @@ class Pack:
 
     @classmethod
     def predicting_replies(cls, episodes: Sequence[Episode]) -> tuple[Pack, Tensor]:
-        """It wants the position before each reply token. Those tokens come with it."""
-        wanted = [[position - 1 for span in episode.trained_spans for position in span] for episode in episodes]
+        """It wants the position before each token of a trained reply. Those tokens come with it."""
         rows = [episode.token_ids for episode in episodes]
-        targets = [row[position + 1] for row, positions in zip(rows, wanted, strict=True) for position in positions]
-        return cls(rows, wanted), torch.tensor(targets, device=DEVICE)
+        wanted, targets = before_tokens(rows, [episode.trained_spans for episode in episodes])
+        return cls(rows, wanted), targets
 
     def hidden_states(self, model: PreTrainedModel) -> Tensor:
         make_lean(model)
