@@ -74,7 +74,7 @@ def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
             token_ids=random.Random(number).choices(range(config.vocab_size), k=tokens),
             reply_spans=spans,
             trained_spans=spans,
-            turns=[Plain(reply_ids=[0] * reply)] * TURNS,
+            turns=[Plain(reply_ids=[0] * reply, logprobs=[], trained=True)] * TURNS,
             n_tokens=tokens,
             n_reply_tokens=reply * TURNS,
             step_rewards=[0.1] * TURNS,
@@ -83,7 +83,6 @@ def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
             rollout=0,
             temperature=1.0,
             policy_version=1,
-            logprobs=[],
         )
         for number in range(2 * world.SIZE)
     ]

@@ -48,6 +48,14 @@ def test_gigpo_equals_a_worked_example():
     )
 
 
+@pytest.mark.parametrize(("divide", "size"), [(False, 0.5), (True, 1)])
+def test_gigpo_adds_nothing_to_grpo_on_a_task_of_one_turn(divide, size):
+    # Task b has one longer episode, so its first turns are compared too.
+    rewards, states = [[1], [0], [1], [0, 0]], [["asked"], ["asked"], ["asked"], ["asked", "again"]]
+    found = advantages.gigpo("aabb", rewards, states, gamma=0.5, step_weight=1, divide_by_std=divide)
+    assert found == [[size], [-size], [2 * size], [-2 * size, -size]]
+
+
 def test_choosing_an_option_changes_the_state_though_not_the_page(tasks, shop):
     env, goal = tasks.open(0), shop.goal(0)
     env.step(f"Action: search[{shop.product(goal.asin).title}]")

@@ -1,5 +1,7 @@
 import copy
+import math
 import random
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from spa_rl.chat import Prompt
 from spa_rl.config import LoraSettings, ModelSettings, PpoSettings
+from spa_rl.episode import Episode, Turn
+from spa_rl.errors import UserError
 from spa_rl.ppo.policy import Policy
 from spa_rl.ppo.trainer import PpoTrainer
 from spa_rl.training.merging import folded, merge
@@ -94,6 +98,63 @@ def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler
     assert figures["clipped_share"] == 0
 
 
+@pytest.mark.parametrize("loss", ["token", "gspo"])
+@pytest.mark.parametrize("source", [{}, {"live": True, "stale": True}], ids=["stored", "stale"])
+@pytest.mark.parametrize("cap", [1000, 1.5])
+def test_off_policy_the_kl_and_its_gradient_are_those_of_the_policys_own_tokens(policy, source, loss, cap):
+    # The sampler chose evenly, so one episode for each token is an exact sample of it.
+    size, context = policy.language_model.config.vocab_size, [5, 6, 7]
+    said = {"observation": "", "reply": "", "context_ids": context, "logprobs": [-math.log(size)], "reward": 0.0}
+    episodes = [
+        Episode(task=0, turns=[Turn(reply_ids=[token], **said)], temperature=1, policy_version=1)
+        for token in range(size)
+    ]
+    for weight in trainable(policy):
+        weight.data.normal_(std=0.05)
+    own = policy.adapted(torch.tensor([context])).logits[0, -1].log_softmax(-1)
+    with policy.adapted.disable_adapter(), torch.no_grad():
+        reference = policy.adapted(torch.tensor([context])).logits[0, -1].log_softmax(-1)
+    gap = reference - own
+    expected = own.detach().exp().clamp(max=cap / size) @ (gap.expm1() - gap)
+    assert 1.5 < size * own.exp().max() < 1000
+
+    settings = PpoSettings(advantage="grpo", loss=loss, kl_weight=1, importance_cap=cap)
+    trainer = PpoTrainer(policy, settings, 1, random.Random(0))
+    experiences = trainer.assess(episodes, **source)
+    figures = trainer._figures(experiences, experiences)
+    assert figures["kl"].item() == pytest.approx(expected.item(), rel=1e-3)
+    gradients = (torch.autograd.grad(one, trainable(policy.adapted)) for one in (figures["loss"], expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["token", "gspo"])
+@pytest.mark.parametrize("its_logprobs", [[], [-9.0] * 6], ids=["written", "sampled"])
+def test_a_turn_that_is_not_trained_is_a_time_step_whose_tokens_are_in_no_loss(policy, sample, loss, its_logprobs):
+    episodes = sample(tasks=[0, 1], temperature=0.7)
+    episodes[1].turns.pop()
+    torch.nn.init.normal_(policy.value_head.weight, std=0.1)
+    trainer = PpoTrainer(policy, PpoSettings(loss=loss), 1, random.Random(0))
+    values, whole = policy(episodes)[1], trainer.assess(episodes)
+    gains = [turn.advantage for episode in episodes for turn in episode.turns]
+    for turn in (episodes[0].turns[1], episodes[1].turns[0]):
+        turn.trained, turn.logprobs = False, its_logprobs
+
+    torch.testing.assert_close(policy(episodes)[1], values)
+    experiences = trainer.assess(episodes)
+    turns = [turn for episode in episodes for turn in episode.turns]
+    assert [turn.advantage for turn in turns] == pytest.approx(gains)
+    figures, trained = trainer._figures(experiences, experiences), [turn for turn in turns if turn.trained]
+    shares = [1 if loss == "gspo" else len(turn.reply_ids) for turn in trained]
+    assert figures["policy_loss"].item() == pytest.approx(-fmean([one.advantage for one in trained], shares), abs=1e-4)
+    assert figures["mismatch"] < 1e-4 and figures["kl"] < 1e-7
+    errors = policy([one.episode for one in whole])[1] - torch.cat([one.returns for one in whole])
+    torch.testing.assert_close(figures["value_loss"], errors.square().mean() / 2)
+
+    episodes[1].turns[1].trained = False
+    with pytest.raises(UserError, match="trained=false"):
+        trainer.assess(episodes)
+
+
 @pytest.mark.parametrize(("target", "factor"), [(None, 1), (1e-9, 1.5), (100, 1 / 1.5)])
 def test_the_kl_weight_follows_its_target(policy, sample, target, factor):
     episodes = sample()
@@ -120,7 +181,7 @@ def test_no_pass_is_made_for_a_figure_that_is_on_record_or_unused(policy, sample
 def test_the_samplers_figures_give_the_update_that_a_pass_of_the_trainer_would(policy, sample):
     episodes, twin = sample(tasks=[0] * 4), copy.deepcopy(policy)
     for model, stale in ((policy, False), (twin, True)):
-        train(model, episodes, live=True, stale=stale, advantage="grpo", passes=2)
+        train(model, episodes, live=True, stale=stale, advantage="grpo", passes=2, kl_weight=0)
     torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
 
 

@@ -29,11 +29,18 @@ def gigpo(
     step_weight: float,
     divide_by_std: bool,
 ) -> list[list[float]]:
-    """GRPO's, plus a turn's discounted return against those of its task's turns that start from the same state."""
+    """GRPO's, plus a turn's discounted return against those of its task's turns that start from the same state.
+
+    Where all of a task's episodes have one turn, that would be GRPO's comparison over again, so nothing is added.
+    """
     pools = [(task, state) for task, turns in zip(tasks, states, strict=True) for state in turns]
     returns = [value for turns in rewards for value in discounted_returns(turns, gamma)]
-    by_step = iter(against_peers(pools, returns, divide_by_std))
-    return [[whole + step_weight * next(by_step) for whole in turns] for turns in grpo(tasks, rewards, divide_by_std)]
+    has_steps = {task for task, turns in zip(tasks, rewards, strict=True) if len(turns) > 1}
+    by_step = (
+        step_weight * relative if task in has_steps else 0.0
+        for (task, _), relative in zip(pools, against_peers(pools, returns, divide_by_std), strict=True)
+    )
+    return [[whole + next(by_step) for whole in turns] for turns in grpo(tasks, rewards, divide_by_std)]
 
 
 def discounted_returns(rewards: Sequence[float], gamma: float) -> list[float]:

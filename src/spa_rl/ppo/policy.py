@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,11 +37,15 @@ class Policy(torch.nn.Module):
         return self.adapted.get_base_model()
 
     def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
-        """A log-probability for each reply token, at its sampling temperature, and a value for each turn."""
+        """A log-probability for each token of a trained reply, at its sampling temperature, and every turn's value."""
         logprobs, hidden = logprobs_and_states(self.language_model, episodes)
-        starts = list(accumulate((len(turn.reply_ids) for episode in episodes for turn in episode.turns), initial=0))
+        turns = [turn for episode in episodes for turn in episode.turns]
+        starts = list(accumulate((len(turn.reply_ids) for turn in turns), initial=0))
+        trained = [
+            at for turn, span in zip(turns, pairwise(starts), strict=True) if turn.trained for at in range(*span)
+        ]
         # Detached, so that fitting values cannot disturb the policy.
-        return logprobs, apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
+        return logprobs[trained], apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
 
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode]) -> Tensor:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from spa_rl.errors import UserError
 from spa_rl.ppo import advantages, objectives
 from spa_rl.ppo.policy import Policy
 from spa_rl.training.batches import chunks, micro_batches, plan_passes
@@ -28,16 +29,21 @@ _USUAL_CLIPS = {"token": objectives.Clip(0.2, 0.2), "gspo": objectives.Clip(3e-4
 
 @dataclass
 class Experience:
-    """An episode, and the figures that stay fixed while a round trains on it."""
+    """An episode, and the figures that stay fixed while a round trains on it.
+
+    A turn that is not `trained` is a time step like any other, with a value and a reward. Its tokens are in no loss.
+    """
 
     episode: Episode
     # Under the policy that sampled it, and the one that the clip holds the update near.
-    sampler_logprobs: Tensor  # [reply tokens]
-    old_logprobs: Tensor  # [reply tokens]
+    sampler_logprobs: Tensor  # [trained tokens]
+    old_logprobs: Tensor  # [trained tokens]
     # None without a KL term.
     reference_logprobs: Tensor | None
-    advantages: Tensor  # [turns]
+    advantages: Tensor  # [trained turns]
     returns: Tensor  # [turns]
+    # Whether another policy than the one that began the round may have sampled it.
+    off_policy: bool
 
 
 class PpoTrainer:
@@ -72,11 +78,13 @@ class PpoTrainer:
         """It makes only the passes whose figures are needed and not on record."""
         parts = micro_batches(self._policy.language_model, episodes, self._settings.micro_batch_tokens)
         ordered = [episode for part in parts for episode in part]
-        recorded = [torch.tensor(episode.logprobs, device=DEVICE) if episode.logprobs else None for episode in ordered]
-        on_record = all(episode.logprobs for episode in ordered)
+        if not all(map(_trained_lengths, ordered)):
+            raise UserError("Every turn of one of PPO's episodes has trained=false. Remove that episode.")
+        recorded = [_recorded_logprobs(episode) for episode in ordered]
+        on_record = all(logprobs is not None for logprobs in recorded)
 
         def by_episode(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-            return torch.cat(list(outputs)).to(DEVICE).split([episode.n_reply_tokens for episode in ordered])
+            return torch.cat(list(outputs)).to(DEVICE).split([sum(_trained_lengths(episode)) for episode in ordered])
 
         # GSPO's clip is narrower than the rounding between a sampler and a trainer.
         clip_to_current = self._by_turn or (live and (stale or not on_record))
@@ -97,14 +105,17 @@ class PpoTrainer:
 
         experiences = []
         columns = ordered, recorded, current, references, *self._targets(ordered, values)
-        for episode, sampler, now, reference, *targets in zip(*columns, strict=True):
+        for episode, sampler, now, reference, gains, returns in zip(*columns, strict=True):
             if sampler is None:
                 # The reference sampled a stored episode, and the policy as it stands a live one.
                 sampler = now if live else reference
-            for turn, advantage in zip(episode.turns, targets[0], strict=True):
+            for turn, advantage in zip(episode.turns, gains, strict=True):
                 turn.advantage = advantage
             old = now if clip_to_current else sampler
-            experiences.append(Experience(episode, sampler, old, reference, *map(sampler.new_tensor, targets)))
+            targets = [turn.advantage for turn in episode.turns if turn.trained], returns
+            experiences.append(
+                Experience(episode, sampler, old, reference, *map(sampler.new_tensor, targets), stale or not live)
+            )
         return experiences
 
     def _batches(self, experiences: Sequence[Experience]) -> Iterator[Sequence[Experience]]:
@@ -138,8 +149,8 @@ class PpoTrainer:
         """A micro-batch's share of the batch's means."""
         n_turns = sum(len(experience.returns) for experience in batch)
         n_tokens = sum(len(experience.old_logprobs) for experience in batch)
-        n_units = n_turns if self._by_turn else n_tokens
-        reply_lengths = [len(turn.reply_ids) for experience in part for turn in experience.episode.turns]
+        n_units = sum(len(experience.advantages) for experience in batch) if self._by_turn else n_tokens
+        reply_lengths = [length for experience in part for length in _trained_lengths(experience.episode)]
 
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(experience, name) for experience in part])
@@ -162,8 +173,25 @@ class PpoTrainer:
             "clipped_share": (self._clip(ratios) != ratios).sum() / n_units,
         }
         if part[0].reference_logprobs is not None:
-            figures["kl"] = in_units(objectives.kl_to_reference(logprobs, joined("reference_logprobs"))).sum() / n_units
+            kl = objectives.kl_to_reference(logprobs, joined("reference_logprobs"))
+            if part[0].off_policy:
+                # The estimator is a mean over the policy's own tokens. With constant weights, so is its gradient.
+                drift = logprobs.detach() - joined("sampler_logprobs")
+                kl = kl * objectives.importance_weights(drift, self._settings.importance_cap)
+            figures["kl"] = in_units(kl).sum() / n_units
         loss = figures["policy_loss"] + self.kl_weight * figures.get("kl", 0)
         if self._has_critic:
             figures["value_loss"] = objectives.value_loss(values, joined("returns")).sum() / n_turns
         return figures | {"loss": loss + figures.get("value_loss", 0)}
+
+
+def _trained_lengths(episode: Episode) -> list[int]:
+    return [len(span) for span in episode.trained_spans]
+
+
+def _recorded_logprobs(episode: Episode) -> Tensor | None:
+    """The sampler's, if it gave one for every trained token."""
+    turns = [turn for turn in episode.turns if turn.trained]
+    if any(len(turn.logprobs) != len(turn.reply_ids) for turn in turns):
+        return None
+    return torch.tensor([logprob for turn in turns for logprob in turn.logprobs], device=DEVICE)
