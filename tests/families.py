@@ -47,6 +47,7 @@ PLAIN = {
     "qwen3-next": ("qwen3_next", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}),
     "qwen3-moe with a router's loss": ("qwen3_moe", _EXPERTS | {"output_router_logits": True}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "router_jitter_noise": 0.1}),
+    "phi-moe": ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.5}),
     "gemma-2": (
         "gemma2",
         {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4, **_WINDOW},

@@ -1,6 +1,5 @@
 """Every family, on whichever path it takes, against transformers' plain pass over one episode at a time."""
 
-import copy
 import json
 import random
 import re
@@ -11,7 +10,12 @@ import torch
 from families import FAMILIES, FAST, save_tiny_model
 from helpers import generate, plain_logprobs, ppo_log, related_episodes, summary
 from safetensors.torch import load_file, save_file
-from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import (
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForTokenClassification,
+)
 from trl import SFTConfig
 
 from spa_rl.cli import main
@@ -52,13 +56,14 @@ def offered_settings(message):
 
 
 def policy_and_plain_copy(folder):
-    model = load_model(folder, torch.float32)
+    model, untouched = (load_model(folder, torch.float32) for _ in range(2))
+    prepare_for_training(model, ModelSettings(gradient_checkpointing=True))
     names = {path.rpartition(".")[2] for path, _ in model.named_modules()}
-    policy = Policy(model, LoraSettings(rank=2, modules=sorted(names & {"q_proj", "v_proj", "qkv_proj", "out_proj"})))
+    lora = LoraSettings(rank=2, modules=sorted(names & {"q_proj", "v_proj", "qkv_proj", "out_proj"}))
+    policy, plain = Policy(model, lora), Policy(untouched, lora).eval()
     for weight in trainable(policy):
         weight.data.normal_(std=0.05)
-    plain = copy.deepcopy(policy).eval()
-    prepare_for_training(model, ModelSettings(gradient_checkpointing=True))
+    plain.load_state_dict(policy.state_dict())
     return policy, plain
 
 
@@ -105,6 +110,7 @@ def test_sfts_loss_and_gradients_are_transformers(family, episodes, qwen3_tokeni
 
 def test_sampling_over_several_turns_is_transformers(family):
     policy, plain = policy_and_plain_copy(family[1])
+    modes = [module.training for module in policy.modules()]
     engine, rng = LocalEngine(policy.language_model, 2), random.Random(0)
     episodes = [Episode(task=0, temperature=temperature) for temperature in (TEMPERATURE, 0)]
     for _ in range(2):
@@ -118,6 +124,9 @@ def test_sampling_over_several_turns_is_transformers(family):
     engine.release(1)
     [sample] = generate(engine, [Request(2, [1, 2, 7], 2, frozenset(), 1.0, 0)])
     turn = Turn(observation="", reply="", context_ids=[1, 2, 7], reply_ids=sample.token_ids, logprobs=sample.logprobs)
+
+    engine.release(0)
+    assert [module.training for module in policy.modules()] == modes
 
     for episode in (*episodes, Episode(task=0, temperature=1.0, turns=[turn])):
         expected = plain_logprobs(plain.adapted, episode)
@@ -159,6 +168,12 @@ def test_positions_that_depend_on_an_episodes_length_are_refused(tmp_path):
     check_model(str(tmp_path), recipe_with(["o_proj"], 512))
     with pytest.raises(UserError, match="reads 512 tokens before it rescales"):
         check_model(str(tmp_path), recipe_with(["o_proj"], 513))
+
+
+def test_a_layer_that_peft_cannot_adapt_is_refused_before_training(tmp_path):
+    AutoConfig.for_model("mamba", num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"peft cannot adapt .*out_proj.* Change sft\.lora\.modules"):
+        check_model(str(tmp_path), recipe_with(["in_proj", "out_proj"]))
 
 
 def test_a_weight_that_a_folder_lacks_is_not_left_random(tmp_path):

@@ -42,7 +42,8 @@ class LocalEngine:
     """Caches live no longer than their episodes, so the weights may change between episodes."""
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
-        self._model, self.capacity, self._was_training = model, n_slots, model.training
+        self._model, self.capacity = model, n_slots
+        self._in_training: list[torch.nn.Module] = []
         self._cache = self._empty_cache()
         self._slots: dict[Hashable, int] = {}
         self._replies: list[_Reply] = []
@@ -52,7 +53,7 @@ class LocalEngine:
 
     def submit(self, request: Request) -> None:
         if not self._slots:
-            self._was_training = self._model.training
+            self._in_training = [module for module in self._model.modules() if module.training]
             self._model.eval()
         if request.key not in self._slots:
             self._slots[request.key] = min(set(range(self.capacity)) - set(self._slots.values()))
@@ -89,7 +90,8 @@ class LocalEngine:
         if not self._slots:
             # A trainer gets its model and the memory back.
             self._cache = self._empty_cache()
-            self._model.train(self._was_training)
+            for module in self._in_training:
+                module.training = True
 
 
 def _draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:

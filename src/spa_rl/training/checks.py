@@ -3,14 +3,15 @@
 import json
 
 import torch
+from peft import get_peft_model
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
-from spa_rl.config import Recipe
+from spa_rl.config import LoraSettings, Recipe
 from spa_rl.console import say
 from spa_rl.errors import UserError
 from spa_rl.training.families import describe_path
 from spa_rl.training.hubs import fetch_model
-from spa_rl.training.models import load_config, unusable
+from spa_rl.training.models import load_config, lora_config, unusable
 
 # Under these names peft also adapts a mixture's stacked experts, which take no dropout and are lost in a bf16 merge.
 _NAMES_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj")
@@ -33,7 +34,7 @@ def examine_model(name: str, recipe: Recipe) -> str:
     except ValueError as error:
         raise unusable(name, error) from error
     _check_context(name, config.get_text_config(), recipe.model.max_context)
-    _check_lora(name, _adaptable_layers(model), recipe)
+    _check_lora(name, model, recipe)
     return f"{name} {describe_path(model.config)}."
 
 
@@ -55,14 +56,22 @@ def _adaptable_layers(model: PreTrainedModel) -> list[str]:
     )
 
 
-def _check_lora(name: str, layers: list[str], recipe: Recipe) -> None:
+def _check_lora(name: str, model: PreTrainedModel, recipe: Recipe) -> None:
     in_use = {"sft": recipe.uses_sft, "prm": recipe.rewards.credit == "progress", "ppo": True}
-    wrong = {
+    asked = {
         f"{section}.lora.modules": lora.modules
         for section, used in in_use.items()
-        if used and (lora := getattr(recipe, section).lora) and not (lora.modules and set(lora.modules) <= set(layers))
+        if used and (lora := getattr(recipe, section).lora)
     }
+    layers = _adaptable_layers(model)
+    wrong = {key: modules for key, modules in asked.items() if not (modules and set(modules) <= set(layers))}
     if wrong:
         key, modules = next(iter(wrong.items()))
         every = " ".join(f"'{key}={json.dumps(layers, separators=(',', ':'))}'" for key in wrong)
         raise UserError(f"{key} is {modules}. Choose from the linear layers of {name}. For all of them, add {every}")
+    together = LoraSettings(modules=sorted({module for modules in asked.values() for module in modules}))
+    try:
+        with torch.device("meta"):
+            get_peft_model(model, lora_config(model, together))
+    except ValueError as error:
+        raise UserError(f"peft cannot adapt {name} ({error}). Change {' and '.join(asked)}.") from error

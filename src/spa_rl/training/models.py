@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from peft import LoraConfig, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spa_rl import world
 from spa_rl.errors import UserError
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-
-# Rates that layers keep as plain numbers.
-_NOISE = re.compile(r"dropout|layerdrop|jitter_noise")
 
 
 def compute_dtype(settings: ModelSettings, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
@@ -69,20 +67,23 @@ def load_model(
 
 
 def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> None:
-    """Dropout goes off, so that a forward pass repeats the sampler's probabilities."""
+    """Dropout and routers' noise go off, so that a forward pass repeats the sampler's probabilities."""
+    model.train()
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         for name, value in vars(module).items():
-            if isinstance(value, float) and _NOISE.search(name):
+            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
                 setattr(module, name, 0.0)
+        if isinstance(module, GradientCheckpointingLayer):
+            # Its parts behave as in sampling. The layer itself is checkpointed only in training mode.
+            module.eval().training = True
     if settings.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     if compute_dtype(settings) == torch.bfloat16:
         # Weights that train may be kept in fp32, since bf16 rounds a small update away.
         decoder = model.get_decoder()
         decoder.forward = partial(_forward_in_bf16, decoder)
-    model.train()
 
 
 def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> Any:
