@@ -120,15 +120,14 @@ def test_sampling_over_several_turns_is_transformers(family):
             engine.submit(Request(key, episode.token_ids, 3 + key, frozenset(), episode.temperature, key))
         for key, sample in (engine.collect() | engine.collect()).items():
             episodes[key].turns[-1].reply_ids, episodes[key].turns[-1].logprobs = sample.token_ids, sample.logprobs
-    # The second slot now serves another episode, which must see nothing of the last.
+    # Neither a slot that was freed nor one that starts over may keep anything of what it held.
     engine.release(1)
-    [sample] = generate(engine, [Request(2, [1, 2, 7], 2, frozenset(), 1.0, 0)])
-    turn = Turn(observation="", reply="", context_ids=[1, 2, 7], reply_ids=sample.token_ids, logprobs=sample.logprobs)
-
-    engine.release(0)
+    for sample in generate(engine, [Request(key, [1, 2, 7], 2, frozenset(), 1.0, key) for key in (0, 2)]):
+        turn = Turn(observation="", reply="", context_ids=[1, 2, 7], reply_ids=sample.token_ids)
+        episodes.append(Episode(task=0, temperature=1, turns=[turn.model_copy(update={"logprobs": sample.logprobs})]))
     assert [module.training for module in policy.modules()] == modes
 
-    for episode in (*episodes, Episode(task=0, temperature=1.0, turns=[turn])):
+    for episode in episodes:
         expected = plain_logprobs(plain.adapted, episode)
         tokens = [token for turn in episode.turns for token in turn.reply_ids]
         assert episode.logprobs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=2e-4)
