@@ -112,9 +112,9 @@ class PpoTrainer:
             for turn, advantage in zip(episode.turns, gains, strict=True):
                 turn.advantage = advantage
             old = now if clip_to_current else sampler
-            targets = [turn.advantage for turn in episode.turns if turn.trained], returns
+            trained = sampler.new_tensor([turn.advantage for turn in episode.turns if turn.trained])
             experiences.append(
-                Experience(episode, sampler, old, reference, *map(sampler.new_tensor, targets), stale or not live)
+                Experience(episode, sampler, old, reference, trained, sampler.new_tensor(returns), stale or not live)
             )
         return experiences
 
