@@ -22,6 +22,10 @@ from spa_rl.run import Run
 from spa_rl.training.experts import select_experts
 
 
+def actions_of(transcript):
+    return tuple(turn.grounding.action for turn in transcript.turns)
+
+
 def item_page(**options):
     pieces = [piece for name, labels in options.items() for piece in [("text", name), *(("option", x) for x in labels)]]
     return Page("item", "", pieces, [text for role, text in pieces if role == "option"], {})
@@ -65,14 +69,25 @@ def test_browse_tries_the_results_in_order_and_always_buys_in_time(shop, max_tur
     rng = random.Random(0)
     plays = [play_agent("browse", shop.visit(0), max_turns, rng) for _ in range(300)]
     assert all(play.session.page.done for play in plays)
-    replies = Counter(tuple(turn.reply for turn in play.turns) for play in plays)
-    assert replies.most_common(1)[0][0] == tuple(turn.reply for turn in play_agent("copy", shop.visit(0), 8, rng).turns)
+    replies = Counter(actions_of(play) for play in plays)
+    assert replies.most_common(1)[0][0] == actions_of(play_agent("copy", shop.visit(0), 8, rng))
 
     session = shop.visit(0)
     session.act(plays[0].turns[0].grounding.action)
-    clicks = [f"Action: click[{listing.asin}]" for listing in session.listings]
+    clicks = [f"click[{listing.asin}]" for listing in session.listings]
     opened = [[reply for reply in episode if reply in clicks] for episode in replies]
     assert all(own == clicks[: len(own)] for own in opened) and max(map(len, opened)) > 1
+
+
+def test_browse_says_what_it_saw_but_leaves_as_often_either_way(tmp_path):
+    generate_shop(tmp_path, 60, 0, n_adverts=6)
+    shop, rng, leaves = Shop(tmp_path), random.Random(0), {True: [], False: []}
+    for task in range(600):
+        turns = play_agent("browse", shop.visit(task), 15, rng).turns
+        worked = turns[2].grounding.valid
+        assert turns[3].reply.startswith("Thought: That is chosen." if worked else "Thought: That is not offered.")
+        leaves[worked].append("< Prev" in turns[3].reply)
+    assert all(0.17 < sum(left) / len(left) < 0.33 for left in leaves.values())
 
 
 def test_adverts_mislead_copy_and_leave_the_tasks_as_they_were(shop, tmp_path):

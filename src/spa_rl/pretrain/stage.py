@@ -113,15 +113,15 @@ def _loss(
     model: PreTrainedModel, page_weight: float, whole: Sequence[Episode], part: Sequence[Episode]
 ) -> dict[str, Tensor]:
     """The part's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
+    n_replies = sum(len(span) for episode in whole for span in episode.trained_spans)
     if not page_weight:
         pack, targets = Pack.predicting_replies(part)
         logprobs = logprobs_of(model, pack.hidden_states(model), targets)
-        return {"loss": -logprobs.sum() / sum(len(span) for episode in whole for span in episode.trained_spans)}
-    n_replies = sum(episode.n_reply_tokens for episode in whole)
+        return {"loss": -logprobs.sum() / n_replies}
     n_others = sum(episode.n_tokens for episode in whole) - n_replies
     rows, weights = [episode.token_ids for episode in part], []
     for episode in part:
-        replies = {position for span in episode.reply_spans for position in span}
+        replies = {position for span in episode.trained_spans for position in span}
         weights += [1 / n_replies if at in replies else page_weight / n_others for at in range(1, episode.n_tokens)]
     hidden = Pack(rows, [range(len(row) - 1) for row in rows]).hidden_states(model)
     logprobs = logprobs_of(model, hidden, torch.tensor([token for row in rows for token in row[1:]], device=DEVICE))

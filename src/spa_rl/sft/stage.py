@@ -62,7 +62,7 @@ def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any)
         "left_out_too_long": len(experts) - len(fitting),
         "left_out_by_max_episodes": len(fitting) - len(episodes),
         "tokens": sum(episode.n_tokens for episode in episodes),
-        "reply_tokens": sum(episode.n_reply_tokens for episode in episodes),
+        "reply_tokens": sum(len(span) for episode in episodes for span in episode.trained_spans),
         "mean_loss": fmean(losses) if losses else None,
         **sharding.describe(trainer.model_wrapped),
     }

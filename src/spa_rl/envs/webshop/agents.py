@@ -61,7 +61,7 @@ def _routes(session: Session, max_turns: int) -> Iterator[tuple[list[Move], floa
                 break
             product = shop.product(shop.listing(document).asin)
             values = _best_values(goal, product, spare_turns)
-            moves = [
+            moves: list[Move] = [
                 ("I will search for what is wanted.", search),
                 *[("Nothing here fits best.", "click[Next >]")] * (rank // RESULTS_PER_PAGE),
                 ("This product fits.", f"click[{product.asin}]"),

@@ -33,8 +33,8 @@ def copy(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
 def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
     """A teacher for RL, which cannot learn a move that is never tried.
 
-    It searches as `copy` does, and clicks each `name: value` of the instruction, offered or not. After each, at random,
-    it leaves the product for the next result.
+    It searches as `copy` does, and clicks each `name: value` of the instruction, offered or not. It remarks on
+    whether that worked and then, at random and whatever it saw, may leave the product for the next result.
     """
     wanted = without_price(visit.page.instruction)
     yield None, search_for(wanted)
@@ -43,15 +43,19 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
     for result in results:
         yield None, f"click[{result}]"
         turns_left -= 1
+        remark = None
         for value in _STATED_VALUE.findall(wanted)[: max(turns_left - 1, 0)]:
-            yield None, f"click[{value}]"
+            is_offered = visit.page.offers(value.lower())
+            yield remark, f"click[{value}]"
             turns_left -= 1
+            # A tiny model learns to ignore what no reply depends on, and RL could not then make use of it.
+            remark = "That is chosen." if is_offered else "That is not offered."
             if turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < _CHANCE_OF_LEAVING:
-                yield None, "click[< Prev]"
+                yield remark, "click[< Prev]"
                 turns_left -= 1
                 break
         else:
-            yield None, "click[Buy Now]"
+            yield remark, "click[Buy Now]"
             return
 
 

@@ -36,10 +36,10 @@ _PASSAGES = (
     rf"(?<=\[SEP\] )(?<!Instruction: \[SEP\] ){_FIELD}(?= \[SEP\] )",
     r"(?<=click\[).+(?=\])",
     r"(?<=[a-z]: )(?<!Action: )(?<!Thought: )(?<!Instruction: )(?:(?!, and |\]| \[SEP\] ).)+",
-    # How a compact page opens, and a reply with no thought.
+    # How a compact page opens, and a reply with a short thought or none.
     r"Observation:\n(?:The same page|The option is chosen)\.",
     r"Observation:\nBack to Search \[SEP\] (?:< Prev|Page 1 \(Total results: 50\) \[SEP\] Next >)",
-    r"Action: (?:search|click)\[",
+    r"(?:Thought: .{1,24}\n)?Action: (?:search|click)\[",
 )
 
 
