@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from test_readers import CONTAINERS
 
 from spa_rl import records
-from spa_rl.envs.verifiable.maths import find_answer
-from spa_rl.envs.verifiable.programs import find_code
+from spa_rl.envs.verifiable.code.finding import find_code
+from spa_rl.envs.verifiable.maths.finding import find_answer
 from spa_rl.envs.webshop.actions import split_action, well_formed
 from spa_rl.envs.webshop.analysis import analyse
 from spa_rl.envs.webshop.dialogue import find_action

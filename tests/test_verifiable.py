@@ -68,7 +68,7 @@ def test_three_schemas_convert_to_one_file(tmp_path, suffix):
     files = [write(tmp_path / f"{number}", [record]) for number, record in enumerate(records)]
     main(["data", "convert", *map(str, files), "--out", str(tmp_path / f"all{suffix}")])
     tasks = read_tasks([tmp_path / f"all{suffix}"])
-    assert tasks == read_tasks(files)
+    assert [task.model_dump() for task in tasks] == [task.model_dump() for task in read_tasks(files)]
     assert [(task.data_source, task.reward_model.ground_truth) for task in tasks][1:] == [
         ("math", "2"),
         ("openai/gsm8k", "3"),

@@ -107,12 +107,15 @@ class ShopSettings(Section):
 class TaskSettings(Section):
     train: Annotated[list[Path], _OneOrMore] = []
     test: Annotated[list[Path], _OneOrMore] = []
+    prompt_column: str | None = None
+    answer_column: str | None = None
     environment: str | None = None
     test_tasks: Size = 500
     dev_tasks: Size = 200
     rewards: Annotated[list[Annotated[str, Field(pattern=r".=.")]], _OneOrMore] = []
     format_reward: Annotated[float, Field(lt=1)] = 0.0
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
+    packages: Annotated[list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]], _OneOrMore] = []
     code_seconds: Annotated[float, Field(gt=0, le=3600)] = 10.0
     code_memory_mb: Annotated[int, Field(ge=64, le=1 << 20)] = 1024
     step_seconds: Annotated[float, Field(gt=0, le=86400)] = 600.0

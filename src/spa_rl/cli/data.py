@@ -6,8 +6,8 @@ from pathlib import Path
 from cyclopts import App
 
 from spa_rl.cli.runs import Flag
-from spa_rl.config import Recipe
-from spa_rl.console import format_figures, say, track
+from spa_rl.config import Recipe, TaskSettings
+from spa_rl.console import format_figures, say, track, warn
 from spa_rl.errors import UserError
 from spa_rl.recipes import with_overrides
 from spa_rl.records import read_records, skipping
@@ -16,13 +16,15 @@ app = App(name="data", help="Check, convert or export episodes and tasks.")
 
 
 @app.command
-def check(file: Path, /, *, shop: str | None = None, skip_bad: Flag = False, json: Flag = False) -> None:
+def check(file: Path, /, *overrides: str, shop: str | None = None, skip_bad: Flag = False, json: Flag = False) -> None:
     """Read episodes or tasks as a run would, and count what is there.
 
     Parameters
     ----------
     file
         JSON, JSON Lines, Parquet, Arrow, gzip of any, or a folder of them.
+    overrides
+        Recipe settings as key=value, such as tasks.answer_column=target.
     shop
         Also replay each episode on this shop, and name those whose pages differ.
     skip_bad
@@ -33,7 +35,8 @@ def check(file: Path, /, *, shop: str | None = None, skip_bad: Flag = False, jso
     from spa_rl.envs.webshop.storefront import open_storefront
     from spa_rl.formats.checking import check_file
 
-    figures = check_file(file, skip_bad, open_storefront(shop) if shop else None)
+    settings = with_overrides(Recipe(), overrides).tasks
+    figures = check_file(file, skip_bad, open_storefront(shop) if shop else None, settings)
     if json:
         print(json_module.dumps(figures, indent=2))
         return
@@ -42,22 +45,29 @@ def check(file: Path, /, *, shop: str | None = None, skip_bad: Flag = False, jso
 
 
 @app.command
-def convert(*files: Path, out: Path, skip_bad: Flag = False) -> None:
+def convert(
+    *files: Path, out: Path, prompt_column: str | None = None, answer_column: str | None = None, skip_bad: Flag = False
+) -> None:
     """Bring task files to verl's schema, as one file.
 
     Parameters
     ----------
     files
-        In verl's schema, EasyR1's or GSM8K's own.
+        In verl's schema, or with a column of prompts and one of answers.
     out
         A new .parquet, .jsonl or .json file.
+    prompt_column
+        The column of prompts, if its name is not a usual one.
+    answer_column
+        The same for answers.
     skip_bad
         Count bad records and go on.
     """
     from spa_rl.formats.export import convert_tasks
 
+    settings = TaskSettings(prompt_column=prompt_column, answer_column=answer_column)
     with skipping(skip_bad) as skipped:
-        say(f"Wrote {convert_tasks(files, out, skipped)} tasks to {out}")
+        say(f"Wrote {convert_tasks(files, out, settings, skipped)} tasks to {out}")
 
 
 @app.command
@@ -80,7 +90,7 @@ def export(episodes: Path, /, *, out: Path, skip_bad: Flag = False) -> None:
 
 
 def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
-    """Print the reward of each reply, one a line.
+    """Print the reward of each reply, one a line. Why one earned less than 1 goes to standard error.
 
     Parameters
     ----------
@@ -89,22 +99,28 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
     replies
         JSON Lines of {"reply": ...}, one for each task, in order.
     overrides
-        Recipe settings as key=value, such as tasks.rewards=*=mine.py:score.
+        Recipe settings as key=value, such as tasks.rewards=*=mine.py:score. With prompt.thinking=true, a reply
+        starts inside its think block. model.name gives the tokenizer for a reward that counts tokens.
     """
     from spa_rl.envs.verifiable.grading import Grader
     from spa_rl.envs.verifiable.task_files import read_tasks
 
-    questions, answers = read_tasks([tasks]), list(read_records(replies, _reply))
+    recipe = with_overrides(Recipe(), overrides)
+    questions, answers = read_tasks([tasks], settings=recipe.tasks), list(read_records(replies, _reply))
     if len(questions) != len(answers):
         raise UserError(f"{tasks} has {len(questions)} tasks, and {replies} has {len(answers)} replies. Give one each.")
-    grader = Grader(questions, with_overrides(Recipe(), overrides).tasks)
-    for number, reply in enumerate(track(answers, "grading")):
+    grader = Grader(questions, recipe.tasks)
+    for number, reply in enumerate(track(_as_in_a_run(answers, recipe), "grading")):
         try:
-            print(grader.grade(number, reply).reward)
+            reward, answer, shortfall, detail = grader.grade(number, reply)
+            print(reward)
         except OSError as error:
             if isinstance(error, BrokenPipeError):
                 return
             raise UserError(f"Reply {number + 1} could not be graded, through no fault of its own: {error}") from error
+        if reward < 1:
+            why = ": ".join(filter(None, ["format error" if answer is None else shortfall, detail]))
+            say(f"Reply {number + 1} earned {reward:g}: {why}")
 
 
 def check_env(environment: str, /, *, max_turns: int = 10) -> None:
@@ -117,7 +133,6 @@ def check_env(environment: str, /, *, max_turns: int = 10) -> None:
     max_turns
         Replies in each trial episode.
     """
-    from spa_rl.config import TaskSettings
     from spa_rl.envs.custom import CustomTasks
 
     tasks = CustomTasks(TaskSettings(environment=environment))
@@ -131,3 +146,26 @@ def _reply(record: dict[str, object]) -> str:
     if not isinstance(reply := record.get("reply"), str):
         raise ValueError('it needs a "reply" that is text')
     return reply
+
+
+def _as_in_a_run(replies: list[str], recipe: Recipe) -> list[str]:
+    """With the think block that the chat template opened, and with their tokens if a model is named."""
+    from spa_rl.envs.replies import Reply
+
+    opened = ["<think>" in reply for reply in replies]
+    texts = replies
+    if recipe.prompt.thinking:
+        texts = [reply if own else f"<think>\n{reply}" for reply, own in zip(replies, opened, strict=True)]
+    elif any("</think>" in reply and not own for reply, own in zip(replies, opened, strict=True)):
+        warn("Replies close a think block that they did not open. Set prompt.thinking=true, or cut-off ones get paid.")
+    if not recipe.model.name:
+        return texts
+    from transformers import AutoTokenizer
+
+    from spa_rl.training.hubs import fetch_model
+
+    tokenizer = AutoTokenizer.from_pretrained(fetch_model(recipe.model.name, weights=False), trust_remote_code=False)
+    return [
+        Reply(text, tokenizer.encode(reply, add_special_tokens=False))
+        for text, reply in zip(texts, replies, strict=True)
+    ]

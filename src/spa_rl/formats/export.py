@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from spa_rl.config import TaskSettings
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.errors import UserError
 from spa_rl.files import whole_file
@@ -31,9 +33,10 @@ def export_episodes(source: Path, out: Path, skipped: list[str] | None) -> int:
     return _write(read_records(source, row, skipped), out, schema)
 
 
-def convert_tasks(sources: Iterable[Path], out: Path, skipped: list[str] | None) -> int:
+def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskSettings, skipped: list[str] | None) -> int:
     """A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON."""
-    rows = [task.model_dump() for source in sources for task in read_records(source, read_task, skipped)]
+    read = partial(read_task, settings=settings)
+    rows = [task.model_dump() for source in sources for task in read_records(source, read, skipped)]
     if out.suffix != ".parquet":
         return _write(iter(rows), out, None)
     import pyarrow as pa

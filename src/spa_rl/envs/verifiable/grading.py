@@ -1,49 +1,58 @@
-"""Which reward a task has, by its `data_source`, and what that gives a reply."""
+"""What a task's reward gives a reply, and why."""
 
-import inspect
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
-
-from pydantic import ValidationError
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from spa_rl.config import TaskSettings
+from spa_rl.console import warn
 from spa_rl.envs import user_code
-from spa_rl.envs.verifiable import maths, programs
-from spa_rl.envs.verifiable.sandbox import require_sandbox
+from spa_rl.envs.verifiable.choosing import maths_truth, no_reward_for, reward_of
+from spa_rl.envs.verifiable.code.cases import Tests
+from spa_rl.envs.verifiable.code.finding import find_code
+from spa_rl.envs.verifiable.code.programs import Tester
+from spa_rl.envs.verifiable.code.sandbox import Failed
+from spa_rl.envs.verifiable.maths.comparing import Comparer
+from spa_rl.envs.verifiable.maths.finding import find_answer
+from spa_rl.envs.verifiable.own_rewards import OwnReward
 from spa_rl.envs.verifiable.task_files import Task
-from spa_rl.errors import UserError, describe_invalid
+from spa_rl.errors import UserError
 
-_USUAL = [f"{pattern}=maths" for pattern in ("*gsm8k*", "*math*", "aime*", "amc*", "numina*")]
-_USUAL += [f"{pattern}=code" for pattern in ("*code*", "*humaneval*", "*mbpp*", "apps", "taco")]
-_BY_ABILITY = {"math": "maths", "maths": "maths", "code": "code", "coding": "code"}
+_PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
 
 
 class Grade(NamedTuple):
     reward: float
     # What was read from the reply. None is a format error.
     answer: str | None
+    # One of a few causes, by which a report counts, and then the particulars.
     shortfall: str | None = None
+    detail: str = ""
 
 
 class Grader:
     def __init__(self, tasks: Sequence[Task], settings: TaskSettings) -> None:
-        """It finds now what would stop the grading of any of the tasks."""
-        self._tasks, self._settings, self._comparer = tasks, settings, maths.Comparer()
+        """It finds now what would stop the grading of any of the tasks. `read_tasks` has checked their truths."""
+        self._tasks, self._settings, self._comparer = tasks, settings, Comparer()
         self._names = [self._choose(task) for task in tasks]
-        self._functions = {name: user_code.load(name) for name in set(self._names) - {"maths", "code"}}
+        self._own = {name: OwnReward(name, settings.step_seconds) for name in set(self._names) - {"maths", "code"}}
+        self._faults: set[str] = set()
+        unmarked, needs_pytest = [], False
         for number, (task, name) in enumerate(zip(tasks, self._names, strict=True)):
             truth = task.reward_model.ground_truth
-            try:
-                if name == "code":
-                    programs.Tests.of(truth)
-                elif name == "maths" and not (isinstance(truth, str | int | float) and str(truth).strip()):
-                    raise ValueError("a maths answer must be text or a number")
-            except ValueError as error:
-                reason = describe_invalid(error) if isinstance(error, ValidationError) else error
-                raise UserError(f"The ground_truth of {self._describe(number)} is unfit: {reason}.") from error
-        if "code" in self._names:
-            require_sandbox(settings)
+            if name == "code":
+                needs_pytest = needs_pytest or ("pytest" in str(truth) and Tests.of(truth).needs_pytest)
+            elif name != "maths":
+                self._own[name].check(task, self._describe(number))
+            elif len(str(truth)) > 60 and _PROSE.search(maths_truth(truth)):
+                unmarked.append(number)
+        if unmarked:
+            warn(
+                f"{len(unmarked)} maths tasks have a passage for a truth, with no \\boxed{{}} or #### in it, so only "
+                f"a copy of it earns 1. The first is {self._describe(unmarked[0])}."
+            )
+        if self.runs_code:
+            self._tester = Tester(settings, needs_pytest)
 
     @property
     def runs_code(self) -> bool:
@@ -51,53 +60,50 @@ class Grader:
 
     @property
     def fingerprints(self) -> list[str]:
-        names = set(self._names)
-        return sorted(user_code.fingerprint(name) if name in self._functions else name for name in names)
+        return sorted(user_code.fingerprint(name) if name in self._own else name for name in set(self._names))
 
     def grade(self, number: int, reply: str) -> Grade:
-        """A failure of the sandbox is an `OSError`."""
-        name, truth = self._names[number], self._tasks[number].reward_model.ground_truth
-        if name in self._functions:
-            return Grade(self._call(name, number, reply), reply)
-        answer = maths.find_answer(reply) if name == "maths" else programs.find_code(reply)
-        if answer is None:
-            return Grade(self._settings.format_reward, None)
-        if name == "code":
-            failure = programs.first_failure(answer, programs.Tests.of(truth), self._settings)
-        else:
-            equal = self._comparer.equal(answer, maths.find_answer(str(truth)) or str(truth))
-            failure = None if equal else "wrong answer"
-        return Grade(float(failure is None), answer, failure)
+        """From any thread. A failure of the sandbox, or a user's reward that takes too long, is an `OSError`."""
+        name = self._names[number]
+        if name in self._own:
+            reward, returned = self._own[name].score(self._tasks[number], reply, self._describe(number))
+            return Grade(reward, reply, detail=f"{name} returned {returned}")
+        return self._maths(number, reply) if name == "maths" else self._code(number, reply)
+
+    def _maths(self, number: int, reply: str) -> Grade:
+        if (answer := find_answer(reply)) is None:
+            return self._format_error(reply, "closed \\boxed{}, #### line, Answer: line or <answer>")
+        truth = maths_truth(self._tasks[number].reward_model.ground_truth)
+        try:
+            if self._comparer.equal(answer, truth):
+                return Grade(1.0, answer)
+        except TimeoutError:
+            return Grade(0.0, answer, "time limit", f"`{answer:.80}` is too costly to compare with `{truth:.80}`")
+        return Grade(0.0, answer, "wrong answer", f"it says `{answer:.80}`, and not `{truth:.80}`")
+
+    def _code(self, number: int, reply: str) -> Grade:
+        tests = Tests.of(self._tasks[number].reward_model.ground_truth)
+        if (code := find_code(reply, tests.function)) is None:
+            return self._format_error(reply, "closed block of Python")
+        try:
+            self._tester.test(code, tests, self._tasks[number])
+        except Failed as failure:
+            detail = failure.detail + ". tasks.packages can allow a package" * ("ModuleNotFound" in failure.detail)
+            if failure.shortfall == "faulty checker" and detail not in self._faults:
+                self._faults.add(detail)
+                warn(f"The checker of {self._describe(number)} pays no reply: {detail}.")
+            return Grade(0.0, code, failure.shortfall, detail)
+        return Grade(1.0, code)
+
+    def _format_error(self, reply: str, missing: str) -> Grade:
+        unclosed = "<think>" in reply.rpartition("</think>")[2]
+        detail = "its think block is not closed" if unclosed else f"it has no {missing}"
+        return Grade(self._settings.format_reward, None, detail=detail)
 
     def _choose(self, task: Task) -> str:
-        for rule in (*self._settings.rewards, *_USUAL):
-            pattern, _, name = rule.partition("=")
-            if fnmatchcase(task.data_source.lower(), pattern.lower()):
-                return name
-        if known := _BY_ABILITY.get((task.ability or "").lower()):
-            return known
-        raise UserError(
-            f"No reward is known for the data_source {task.data_source}. "
-            f"Set tasks.rewards={task.data_source}=maths, or =code, or =file.py:name."
-        )
-
-    def _call(self, name: str, number: int, reply: str) -> float:
-        task, function = self._tasks[number], self._functions[name]
-        truth = task.reward_model.ground_truth
-        known = {"data_source": task.data_source, "solution_str": reply, "ground_truth": truth}
-        known |= {"extra_info": task.extra_info, "reply": reply}
-        known |= {"reward_input": {"response": reply, "ground_truth": truth}}
-        try:
-            result: Any = function(
-                **{key: known[key] for key in inspect.signature(function).parameters if key in known}
-            )
-        except Exception as error:
-            where = f"{self._describe(number)}, at {user_code.place_of(error)}"
-            raise UserError(f"The reward {name} raised {error!r} on {where}.") from error
-        given = result.get("score", result.get("overall")) if isinstance(result, Mapping) else result
-        if (reward := user_code.as_reward(given)) is None:
-            raise UserError(f"The reward {name} returned {result!r:.80} on {self._describe(number)}. Return a number.")
-        return reward
+        if not (name := reward_of(task.data_source, task.ability, self._settings.rewards)):
+            raise UserError(no_reward_for(task.data_source))
+        return name
 
     def _describe(self, number: int) -> str:
         task = self._tasks[number]

@@ -1,10 +1,16 @@
-"""Task files in verl's schema, EasyR1's or GSM8K's own. All are brought to the first."""
+"""Task files in verl's schema, or as a column of prompts and one of answers. All are brought to the first."""
 
+import ast
+import json
+import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
+from spa_rl.config import TaskSettings
+from spa_rl.envs.verifiable.choosing import require_fit, reward_of
 from spa_rl.episode import Message
 from spa_rl.errors import UserError
 from spa_rl.formats.dialogues import Utterance, without_nulls
@@ -13,17 +19,34 @@ from spa_rl.records import read_records, skipping
 _HASHES = "\nWork step by step, and end with #### and the answer."
 _BOXED = "\nWork step by step, and end with the answer in \\boxed{}."
 _PICTURES = ("images", "image", "videos")
-_DIALOGUES = ("conversations", "agent_conversations", "messages", "turns")
+# Bare questions, to which we add how to answer. The others are whole prompts.
+_QUESTIONS = ("problem", "question")
+_PROMPTS = (*_QUESTIONS, "prompt", "messages")
+_ANSWERS = ("answer", "label", "ground_truth", "solution")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](?:role|content|from|value)["']\s*:""")
+_DEFAULTS = TaskSettings()
+
+
+def _parsed(text: str) -> Any:
+    """A table's cell holds a structure as JSON or, if pandas wrote it, as Python."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    raise ValueError(f"{text[:40]!r}... is neither valid JSON nor a Python literal")
+
+
+def _is_plain(prompt: Any) -> bool:
+    return isinstance(prompt, str) and not _MESSAGES_AS_TEXT.match(prompt)
 
 
 def _messages(prompt: Any) -> Any:
     if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    return (
-        prompt
-        if not isinstance(prompt, list)
-        else [said if isinstance(said, Message) else Utterance.model_validate(said).message for said in prompt]
-    )
+        prompt = {"role": "user", "content": prompt} if _is_plain(prompt) else _parsed(prompt)
+    if isinstance(prompt, dict):
+        prompt = [prompt]
+    return [Utterance.model_validate(said).message for said in prompt] if isinstance(prompt, list) else prompt
 
 
 class RewardModel(BaseModel):
@@ -35,8 +58,13 @@ class Task(BaseModel):
     data_source: str
     prompt: Annotated[list[Message], BeforeValidator(_messages), Field(min_length=1)]
     ability: str | None = None
-    reward_model: RewardModel
+    reward_model: Annotated[
+        RewardModel, BeforeValidator(lambda given: _parsed(given) if isinstance(given, str) else given)
+    ]
     extra_info: Any = None
+    # For rewards written for TRL, which get the row's columns as they are, and text where the prompt was text.
+    columns: dict[str, Any] = Field({}, exclude=True)
+    plain_prompt: bool = Field(False, exclude=True)
 
     @field_validator("prompt")
     @classmethod
@@ -46,37 +74,64 @@ class Task(BaseModel):
         return prompt
 
 
-def is_task(value: dict[str, Any]) -> bool:
-    fields = without_nulls(value)
-    return not any(key in fields for key in _DIALOGUES) and any(
-        key in fields for key in ("prompt", "problem", "question", "answer")
-    )
+def has_task_columns(value: dict[str, Any], settings: TaskSettings) -> bool:
+    return bool(without_nulls(value).keys() & {*_QUESTIONS, "prompt", "answer", "reward_model", settings.prompt_column})
 
 
-def read_task(value: dict[str, Any]) -> Task:
+def read_task(value: dict[str, Any], settings: TaskSettings = _DEFAULTS) -> Task:
     fields = without_nulls(value)
     if any(fields.get(key) for key in _PICTURES):
         raise ValueError("it has images, and images are not supported")
-    question, answer = fields.get("problem", fields.get("question")), fields.get("answer")
-    if "prompt" in fields and (question is None or "reward_model" in fields):
-        return Task.model_validate(fields)
-    if not isinstance(question, str) or not question.strip() or not isinstance(answer, str | int | float):
-        raise ValueError("it needs prompt and reward_model (verl), problem and answer (EasyR1), or question and answer")
-    gsm8k = "####" in str(answer)
-    return Task(
-        data_source=fields.get("data_source", "openai/gsm8k" if gsm8k else "math"),
-        prompt=[Message(role="user", content=question + (_HASHES if gsm8k else _BOXED))],
-        ability="math",
-        reward_model=RewardModel(ground_truth=str(answer).rpartition("####")[2].strip()),
-        extra_info={"question": question, "answer": str(answer)},
-    )
+    if "prompt" in fields and "reward_model" in fields:
+        asked, answered = settings.prompt_column or "prompt", settings.answer_column or "reward_model"
+    else:
+        asked = settings.prompt_column or next((key for key in _PROMPTS if key in fields), "")
+        answered = settings.answer_column or next((key for key in (*_ANSWERS, "reward_model") if key in fields), "")
+    if asked not in fields or answered not in fields:
+        raise ValueError(_missing_column(fields, settings))
+    prompt, truth = fields[asked], fields[answered]
+    task = {"prompt": prompt, "plain_prompt": _is_plain(prompt) and asked not in _QUESTIONS}
+    task["columns"] = {key: cell for key, cell in value.items() if key not in Task.model_fields}
+    if answered == "reward_model":
+        return Task.model_validate(fields | task)
+    if isinstance(truth, str | int | float):
+        truth = str(truth)
+    # In MATH's solutions, which have a box, hashes are a heading.
+    gsm8k = isinstance(truth, str) and "####" in truth and (answered == "answer" or "\\boxed" not in truth)
+    if asked in _QUESTIONS and not settings.prompt_column and _is_plain(prompt) and prompt.strip():
+        task["prompt"] += _HASHES if gsm8k else _BOXED
+    extra_info = fields.get("extra_info")
+    task["extra_info"] = (extra_info if isinstance(extra_info, dict) else {}) | {answered: truth}
+    if asked in _QUESTIONS:
+        task["extra_info"]["question"] = prompt
+    if isinstance(truth, str):
+        truth = (truth.rpartition("####")[2] if gsm8k else truth).strip()
+    task |= {"data_source": fields.get("data_source", "openai/gsm8k" if gsm8k else "math")}
+    return Task.model_validate(task | {"ability": "math", "reward_model": {"ground_truth": truth}})
 
 
-def read_tasks(paths: list[Path], skip_bad: bool = False) -> list[Task]:
+def read_gradable_task(value: dict[str, Any], settings: TaskSettings) -> Task:
+    task = read_task(value, settings)
+    require_fit(task.reward_model.ground_truth, reward_of(task.data_source, task.ability, settings.rewards))
+    return task
+
+
+def read_tasks(paths: list[Path], skip_bad: bool = False, settings: TaskSettings = _DEFAULTS) -> list[Task]:
     tasks: list[Task] = []
     with skipping(skip_bad) as skipped:
         for path in paths:
-            if not (found := list(read_records(path, read_task, skipped))):
+            if not (found := list(read_records(path, partial(read_gradable_task, settings=settings), skipped))):
                 raise UserError(f"{path} holds no tasks. Check the path.")
             tasks += found
     return tasks
+
+
+def _missing_column(fields: dict[str, Any], settings: TaskSettings) -> str:
+    has = f"It has {', '.join(fields) or 'no values':.200}"
+    for key in ("prompt_column", "answer_column"):
+        if (column := getattr(settings, key)) and column not in fields:
+            return f"it has no {column}, which tasks.{key} names. {has}"
+    return (
+        f"it needs prompt and reward_model, or one of {', '.join(_PROMPTS)} with one of {', '.join(_ANSWERS)}. "
+        f"{has}. tasks.prompt_column and tasks.answer_column can name others"
+    )

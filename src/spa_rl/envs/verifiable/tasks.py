@@ -20,9 +20,9 @@ class VerifiableTasks:
     read_dialogue = staticmethod(plain_dialogue)
 
     def __init__(self, settings: TaskSettings, skip_bad: bool) -> None:
-        test = read_tasks(settings.test, skip_bad)
+        test = read_tasks(settings.test, skip_bad, settings)
         self._tasks, self._n_test, self._n_dev = (
-            test + read_tasks(settings.train, skip_bad),
+            test + read_tasks(settings.train, skip_bad, settings),
             len(test),
             settings.dev_tasks,
         )
@@ -32,10 +32,12 @@ class VerifiableTasks:
         for number, task in enumerate(self._tasks):
             self._by_wording[_wording(task.prompt[-1].content)].append(number)
         asked = [(task.data_source, task.prompt, task.reward_model.ground_truth) for task in test]
+        # A key at its default adds nothing, so that runs from before it still resume.
+        packages = [f"packages {' '.join(sorted(settings.packages))}"] if settings.packages else []
         self.identity = {
             "test_set": hashlib.sha256(repr(asked).encode()).hexdigest()[:16],
-            "reward": ", ".join([*self._grader.fingerprints, f"format error {settings.format_reward:g}"]),
-        }
+            "reward": ", ".join([*self._grader.fingerprints, f"format error {settings.format_reward:g}", *packages]),
+        } | settings.model_dump(include={"prompt_column", "answer_column"}, exclude_none=True)
 
     def __len__(self) -> int:
         return len(self._tasks)

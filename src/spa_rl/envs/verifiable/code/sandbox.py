@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import secrets
 import selectors
 import shutil
@@ -10,17 +11,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from spa_rl.config import TaskSettings
+from spa_rl.envs.verifiable.code.packages import Packages
 from spa_rl.errors import UserError
 
 MOST_PROCESSES, MOST_BYTES = 16, 16 << 20
 _SECONDS_TO_START = 60
-_INSIDE = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
+_INSIDE = Path(__file__).resolve().with_name("inside")
+_ENTRY = f"import sys; sys.path.insert(0, {str(_INSIDE.parent)!r}); from inside.main import main; main()"
+# numpy would start a thread for each of the host's cores.
+_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 
@@ -28,20 +33,45 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 class Failed(Exception):
     """The code's own fault. A fault of the sandbox is an `OSError`."""
 
+    def __init__(self, shortfall: str, detail: str = "") -> None:
+        super().__init__(f"{shortfall}: {detail}" if detail else shortfall)
+        self.shortfall, self.detail = shortfall, detail
 
-def require_sandbox(settings: TaskSettings) -> None:
+
+def require_sandbox(settings: TaskSettings, packages: Packages) -> None:
+    most = resource.getrlimit(resource.RLIMIT_AS)[1]
+    if most != resource.RLIM_INFINITY and most < settings.code_memory_mb << 20:
+        raise UserError(f"This system allows a process {most >> 20} MB. Lower tasks.code_memory_mb to that.")
+    imports = "\n".join(f"import {module}" for module in packages.modules)
+    if not (failure := _failure_of(imports, settings, packages.paths)):
+        return
+    roomy = settings.model_copy(
+        update={"code_seconds": _SECONDS_TO_START, "code_memory_mb": most >> 20 if most > 0 else 4096}
+    )
+    if broken := _failure_of("", roomy, ()):
+        raise UserError(
+            f"Code tasks need a working sandbox: {broken}. Install bubblewrap (`apt install bubblewrap`), and "
+            "allow user namespaces. tasks.sandbox=none runs the model's code with all your rights instead."
+        )
+    if broken := _failure_of(imports, roomy, packages.paths):
+        raise UserError(f"tasks.packages cannot be imported in the sandbox ({broken}). Name what they need there too.")
+    key = "code_seconds" if "time limit" in failure else "code_memory_mb"
+    raise UserError(f"No program can even start with tasks.{key}={getattr(settings, key)} ({failure}). Raise it.")
+
+
+def _failure_of(code: str, settings: TaskSettings, packages: Sequence[Path]) -> str | None:
     try:
-        with sandboxed({"code": ""}, settings) as program:
+        with sandboxed({"code": code}, settings, packages) as program:
             program.output()
     except (OSError, Failed) as error:
-        raise UserError(
-            f"Code tasks need a working sandbox: {error}. Install bubblewrap (`apt install bubblewrap`), and "
-            "allow user namespaces. tasks.sandbox=none runs the model's code with all your rights instead."
-        ) from error
+        return str(error)
+    return None
 
 
 @contextmanager
-def sandboxed(job: dict[str, Any], settings: TaskSettings, stdin: str = "") -> Iterator["Program"]:
+def sandboxed(
+    job: dict[str, Any], settings: TaskSettings, packages: Sequence[Path], stdin: str = ""
+) -> Iterator["Program"]:
     with ExitStack() as stack:
         given = stack.enter_context(tempfile.TemporaryFile())
         given.write(stdin.encode())
@@ -50,7 +80,7 @@ def sandboxed(job: dict[str, Any], settings: TaskSettings, stdin: str = "") -> I
         for end in (our_out, our_in):
             stack.callback(os.close, end)
         walled = settings.sandbox == "bubblewrap"
-        command = [*(_walls() if walled else []), str(_PYTHON), "-I", "-S", "-X", "utf8", "-c", _INSIDE]
+        command = [*(_walls(packages) if walled else []), str(_PYTHON), "-I", "-S", "-X", "utf8", "-c", _ENTRY]
         try:
             process = subprocess.Popen(
                 [*command, json.dumps(_limits(settings)), str(their_in), str(their_out)],
@@ -58,7 +88,7 @@ def sandboxed(job: dict[str, Any], settings: TaskSettings, stdin: str = "") -> I
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=(their_in, their_out),
-                env={},
+                env=_ENVIRONMENT,
                 cwd="/" if walled else stack.enter_context(tempfile.TemporaryDirectory()),
                 start_new_session=True,
             )
@@ -68,7 +98,7 @@ def sandboxed(job: dict[str, Any], settings: TaskSettings, stdin: str = "") -> I
         stack.enter_context(process)
         stack.callback(_kill, process.pid)
         program = Program(process, our_out, our_in, stack.enter_context(selectors.DefaultSelector()))
-        program.start(job, settings.code_seconds)
+        program.start(job | {"path": sorted({str(path.parent) for path in packages})}, settings.code_seconds)
         yield program
 
 
@@ -104,7 +134,7 @@ class Program:
         self._pump(lambda: b"\n" in self._answers and not self._unsent)
         line, ended, self._answers[:] = self._answers.partition(b"\n")
         if not ended:
-            raise Failed("error")
+            raise self._error()
         return line.decode(errors="replace")
 
     def output(self) -> str:
@@ -112,10 +142,14 @@ class Program:
         self._pump(lambda: False)
         try:
             if self._process.wait(max(self._deadline - time.monotonic(), 0)):
-                raise Failed("error")
+                raise self._error()
         except subprocess.TimeoutExpired as error:
             raise Failed("time limit") from error
         return self._printed.decode(errors="replace")
+
+    def _error(self) -> Failed:
+        last_words = self._complaints[-1000:].decode(errors="replace").strip().rpartition("\n")[2]
+        return Failed("error", last_words or "it ended early, or with a status other than 0")
 
     def _pump(self, enough: Callable[[], bool]) -> None:
         while self._selector.get_map() and not enough():
@@ -137,7 +171,7 @@ class Program:
                 raise Failed("output limit")
 
 
-def _walls() -> list[str]:
+def _walls(packages: Sequence[Path]) -> list[str]:
     if not (program := shutil.which("bwrap")):
         raise OSError("bwrap is not on PATH")
     words = [program, "--die-with-parent", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
@@ -148,6 +182,8 @@ def _walls() -> list[str]:
     for path in (*map(Path, _SYSTEM), _PYTHON, Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")):
         if path.exists() and (str(path) in _SYSTEM or not path.is_relative_to("/usr")):
             words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
+    for path in (_INSIDE, *packages):
+        words += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
     for device in ("/dev/null", "/dev/urandom"):
         words += ["--dir", "/dev", "--dev-bind", device, device]
     return [*words, "--remount-ro", "/"]
