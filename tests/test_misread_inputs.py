@@ -5,8 +5,10 @@ import shutil
 from collections import Counter
 
 import pytest
-from helpers import load, summary
-from transformers import GenerationConfig
+import torch
+from helpers import load, summary, untrained_model
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, GenerationConfig
 
 from spa_rl.cli import main
 from spa_rl.envs.splits import read_ids
@@ -15,6 +17,7 @@ from spa_rl.episode import read_episodes
 from spa_rl.eval.tables import markdown
 from spa_rl.formats.dialogues import Recorded
 from spa_rl.formats.manual import read_training_file
+from spa_rl.training.merging import merge
 
 
 def write_lines(path, records):
@@ -29,7 +32,7 @@ def base(smoke_run, tmp_path):
 
 def test_with_task_files_an_experts_id_means_nothing_and_its_system_message_stays(base, tmp_path):
     def task(number):
-        return {"data_source": "math", "prompt": f"Double {number}.", "reward_model": {"ground_truth": 2 * number}}
+        return {"problem": f"Double {number}.", "answer": 2 * number}
 
     def expert(name, number):
         said = {"system": "Be exact.", "user": f"Double {number}.", "assistant": f"#### {2 * number}"}
@@ -73,6 +76,18 @@ def test_a_merged_model_stops_where_training_did(smoke_run, base, tmp_path):
     assert GenerationConfig.from_pretrained(tmp_path / "run" / "sft_merged").eos_token_id == [end + 1, end]
 
 
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "linear", "factor": 2.0}])
+def test_a_merged_model_has_the_same_positions_under_transformers_4(renderer, tmp_path, scaling):
+    positions = {"rope_type": "default", "rope_theta": 1e6} | (scaling or {})
+    model = untrained_model(renderer, rope_parameters=positions)
+    model.save_pretrained(tmp_path / "base")
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "merged", torch.float32, renderer)
+    config = load(tmp_path / "merged" / "config.json")
+    assert (config["rope_theta"], config.get("rope_scaling")) == (1e6, scaling)
+    assert AutoConfig.from_pretrained(tmp_path / "merged").rope_parameters == positions
+
+
 def test_a_template_that_refuses_a_system_turn_is_explained(smoke_run, base, tmp_path, refused):
     template = base / "chat_template.jinja"
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('only users speak first') }}{% endif %}"
@@ -87,7 +102,12 @@ def test_a_template_that_refuses_a_system_turn_is_explained(smoke_run, base, tmp
 def test_the_manuals_evaluation_keeps_a_file_for_each_rollout(step, smoke_run, tmp_path):
     settings = f"shop.path={smoke_run[0] / 'shop'} eval.tasks=2 eval.rollouts=2 eval.temperature=1"
     step(
-        "src/spa_rl/manual/__main__.py", "evaluate", SPA_RECIPE="smoke", SPA_SET=settings, MODEL_PATH=smoke_run[0] / "merged", SAVE_PATH="out"
+        "src/spa_rl/manual/__main__.py",
+        "evaluate",
+        SPA_RECIPE="smoke",
+        SPA_SET=settings,
+        MODEL_PATH=smoke_run[0] / "merged",
+        SAVE_PATH="out",
     )
     assert {path.stem for path in (tmp_path / "out").glob("[0-9]*.json")} == {"0", "0_1", "1", "1_1"}
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from spa_rl import world
 from spa_rl.config import Recipe
+from spa_rl.cores import own_cores
 from spa_rl.errors import UserError, run_command
 from spa_rl.processes import Child
 from spa_rl.run import Run, Summary
@@ -103,8 +104,7 @@ def _on_new_ranks(job: _Job, n_ranks: int) -> Summary:
 
 
 def _rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": max(cores // n_ranks, 1), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    defaults = {"OMP_NUM_THREADS": max(own_cores() // n_ranks, 1), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     if sys.platform == "linux":
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": n_ranks, "LOCAL_WORLD_SIZE": n_ranks}

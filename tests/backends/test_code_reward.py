@@ -125,7 +125,7 @@ def test_no_more_programs_run_at_once_than_there_are_cores_allowed(tmp_path):
     ],
 )
 def test_a_containers_quota_counts_as_its_cores(tmp_path, listing, files):
-    from spa_rl.envs.verifiable.code.cores import own_cores
+    from spa_rl.cores import own_cores
 
     assert own_cores(tmp_path) == len(os.sched_getaffinity(0))
     for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():

@@ -85,7 +85,7 @@ class _CustomEnv:
         return self._observed("reset", self._call("reset", lambda: self._env.reset()))
 
     def step(self, reply: str) -> Step:
-        result = self._call("step", lambda: self._env.step(reply))
+        result = self._call("step", lambda: self._env.step(str(reply)))
         if not isinstance(result, tuple) or len(result) not in (3, 4):
             raise UserError(f"{self._who} returned {result!r:.80} from step. Return (observation, reward, done).")
         observation, given, done, fourth = (*result, True)[:4]

@@ -10,6 +10,7 @@ from typing import Any
 from spa_rl.config import RolloutSettings
 from spa_rl.console import warn
 from spa_rl.envs.protocol import Env, TaskSet
+from spa_rl.envs.replies import Reply
 from spa_rl.episode import Ending, Episode, Turn
 from spa_rl.exploration.engine import Codec, Engine, Request, Sample
 from spa_rl.run import Summary, derive_seed
@@ -146,7 +147,7 @@ class Player:
         assert play.env
         reply = self.renderer.reply_text(sample.token_ids)
         try:
-            state, step = play.env.state, play.env.step(self.renderer.reply_opening + reply)
+            state, step = play.env.state, play.env.step(Reply(self.renderer.reply_opening + reply, sample.token_ids))
         except OSError as error:
             play.fail(error)
             return

@@ -20,7 +20,7 @@ from spa_rl.training.checkpoints import Checkpoints
 from spa_rl.training.experts import build_prompt, tokenise_fitting
 from spa_rl.training.hubs import fetch_model
 from spa_rl.training.log import log_figures
-from spa_rl.training.models import compute_dtype, load_model, lora_config, save_adapter
+from spa_rl.training.models import CHECKPOINTING, compute_dtype, load_model, lora_config, save_adapter
 
 
 def train_sft(run: Run, out: Path) -> Summary:
@@ -86,7 +86,7 @@ def _trainer_options(run: Run, out: Path) -> dict[str, Any]:
         "warmup_steps": settings.warmup_steps or settings.warmup_share,
         "weight_decay": settings.weight_decay,
         "max_grad_norm": settings.max_grad_norm,
-        "activation_checkpointing": run.recipe.model.gradient_checkpointing,
+        CHECKPOINTING: run.recipe.model.gradient_checkpointing,
         "deepspeed": sharding.deepspeed_config(settings, dtype) if settings.zero_stage else None,
         "ddp_find_unused_parameters": False,
         "use_cpu": ranks.DEVICE.type == "cpu",

@@ -1,6 +1,7 @@
 """trl's trainer on our own passes, with the loss on replies alone."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,18 @@ class PackedTrainer(SFTTrainer):
         options["args"].dataset_kwargs = {"skip_prepare_dataset": True}
         super().__init__(train_dataset=Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]}), **options)
         self._episodes, self._update_size, self._pass_tokens = episodes, batch_size, pass_tokens
-        self.loss_is_scaled_for_ga = True
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return _Updates(self._episodes, self._update_size, seed)
-
-    def get_resumed_dataloader(self, updates: "_Updates", n_done: int) -> "_Updates":
-        return _Updates(self._episodes, self._update_size, updates.order.seed, n_done)
+        n_updates = math.ceil(len(self._episodes) / self._update_size)
+        # Not by `set_epoch`, which does not reach a loader that was wrapped to skip what a resumed run has had.
+        order = _Shuffle(len(self._episodes), lambda: seed + self.state.global_step // n_updates)
+        return DataLoader(
+            list(self._episodes),  # type: ignore[arg-type]
+            batch_sampler=BatchSampler(order, self._update_size, drop_last=False),
+            collate_fn=lambda batch: {"episodes": batch},
+            generator=torch.Generator(),  # Or starting an epoch would draw from dropout's stream.
+        )
 
     def save_state_in(self, folder: Path) -> None:
         """A checkpoint of trl's own, which `train` resumes from, as the one folder inside `folder`."""
@@ -63,26 +68,11 @@ class PackedTrainer(SFTTrainer):
 class _Shuffle(Sampler[int]):
     """An epoch's order depends on the seed and the epoch alone, so a run can resume in it."""
 
-    def __init__(self, length: int, seed: int, start: int) -> None:
-        self._length, self.seed, self._start, self.epoch = length, seed, start, 0
+    def __init__(self, length: int, seed_now: Callable[[], int]) -> None:
+        self._length, self._seed_now = length, seed_now
 
     def __len__(self) -> int:
-        return self._length - self._start
+        return self._length
 
     def __iter__(self) -> Iterator[int]:
-        generator = torch.Generator().manual_seed(self.seed + self.epoch)
-        return iter(torch.randperm(self._length, generator=generator).tolist()[self._start :])
-
-
-class _Updates(DataLoader[Any]):
-    def __init__(self, episodes: Any, size: int, seed: int, n_done: int = 0) -> None:
-        self.order = _Shuffle(len(episodes), seed, n_done * size)
-        super().__init__(
-            episodes,
-            batch_sampler=BatchSampler(self.order, size, drop_last=False),
-            collate_fn=lambda batch: {"episodes": batch},
-            generator=torch.Generator(),  # Or starting an epoch would draw from dropout's stream.
-        )
-
-    def set_epoch(self, epoch: int) -> None:
-        self.order.epoch = epoch
+        return iter(torch.randperm(self._length, generator=torch.Generator().manual_seed(self._seed_now())).tolist())

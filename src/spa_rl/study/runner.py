@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from spa_rl.console import say
+from spa_rl.cores import own_cores
 from spa_rl.folders import locked
 from spa_rl.pipeline import run_stages, stage_summary
 from spa_rl.run import Run
@@ -64,7 +65,7 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
         for run in runs:
             _advance(run, stages)
         return
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // jobs, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(own_cores() // jobs, 1)))
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         try:
             list(pool.map(_advance, runs, [stages] * len(runs)))

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from spa_rl.chat import Renderer
 from spa_rl.damage import require_whole
 from spa_rl.errors import UserError
+from spa_rl.files import read_json, write_json
 from spa_rl.training.models import load_model
 
 
@@ -27,7 +28,19 @@ def merge(base: str | Path, adapter: Path, out: Path, dtype: torch.dtype, render
     merged = folded(adapted)
     _add_stop_tokens(merged.generation_config, renderer)
     merged.save_pretrained(out)
+    _add_older_rope_keys(out / "config.json")
     renderer.save(out)
+
+
+def _add_older_rope_keys(path: Path) -> None:
+    """transformers 4 ignores `rope_parameters`, and would take a `rope_theta` of 10,000 without a word."""
+    config = read_json(path)
+    scaling = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in scaling:
+        config["rope_theta"] = scaling.pop("rope_theta")
+        if scaling["rope_type"] != "default":
+            config["rope_scaling"] = scaling
+        write_json(path, config)
 
 
 def _add_stop_tokens(settings: GenerationConfig, renderer: Renderer) -> None:

@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+# transformers has renamed it, and GPU machines come with versions from before and after.
+CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(PreTrainedModel, "activation_checkpointing_enable")
+    else "gradient_checkpointing"
+)
+
 
 def compute_dtype(settings: ModelSettings, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
     bf16 = on_gpu if settings.precision == "auto" else settings.precision == "bf16"
@@ -79,7 +86,7 @@ def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> Non
             # Its parts behave as in sampling. The layer itself is checkpointed only in training mode.
             module.eval().training = True
     if settings.gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        getattr(model, f"{CHECKPOINTING}_enable")({"use_reentrant": False})
     if compute_dtype(settings) == torch.bfloat16:
         # Weights that train may be kept in fp32, since bf16 rounds a small update away.
         decoder = model.get_decoder()

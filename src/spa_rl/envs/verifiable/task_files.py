@@ -116,6 +116,11 @@ def read_gradable_task(value: dict[str, Any], settings: TaskSettings) -> Task:
     return task
 
 
+def bare_question(prompt: str) -> str:
+    """Less the request that we add, which an expert's record of the same question lacks."""
+    return prompt.removesuffix(_HASHES).removesuffix(_BOXED)
+
+
 def read_tasks(paths: list[Path], skip_bad: bool = False, settings: TaskSettings = _DEFAULTS) -> list[Task]:
     tasks: list[Task] = []
     with skipping(skip_bad) as skipped:

@@ -10,7 +10,7 @@ from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.verifiable.grading import Grader
-from spa_rl.envs.verifiable.task_files import Task, read_tasks
+from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
 from spa_rl.formats.experts import plain_dialogue
 
 
@@ -78,4 +78,4 @@ class _Question:
 
 
 def _wording(question: str) -> str:
-    return " ".join(question.split())
+    return " ".join(bare_question(question).split())

@@ -1,4 +1,4 @@
-"""How many programs may run at once. One that must share a core would run out of time unfairly."""
+"""The cores that we may use. A container sees all of its host's."""
 
 import os
 from collections.abc import Iterator
