@@ -113,7 +113,7 @@ def test_listed_tasks_give_splits_that_do_not_overlap(tasks):
     ("text", "message"),
     [
         ('{"a": 1}', "a JSON list"),
-        ('[1, "2"]', "a JSON list"),
+        ('[1, "two"]', "a JSON list"),
         ("[3, 1, 3]", "task 3 more than once"),
         ("[10]", "has 10"),
     ],

@@ -76,7 +76,8 @@ def test_a_second_process_on_the_same_folder_is_refused(tmp_path, refused):
 def test_a_newer_format_is_refused_by_name(unbroken, tmp_path, refused, name):
     run = shutil.copytree(unbroken[0], tmp_path / "run")
     text = (run / name).read_text()
-    (run / name).write_text(json.dumps(json.JSONDecoder().raw_decode(text)[0] | {"version": 7}))
+    first, end = json.JSONDecoder().raw_decode(text)
+    (run / name).write_text(json.dumps(first | {"version": 7}) + text[end:])
     if name.startswith("merged"):
         shutil.rmtree(run / "eval")
     message = refused(*COMMAND, "--out", run)

@@ -74,7 +74,7 @@ def test_browse_tries_the_results_in_order_and_always_buys_in_time(shop, max_tur
 
     session = shop.visit(0)
     session.act(plays[0].turns[0].grounding.action)
-    clicks = [f"click[{listing.asin}]" for listing in session.listings]
+    clicks = [f"click[{listing.asin.lower()}]" for listing in session.listings]
     opened = [[reply for reply in episode if reply in clicks] for episode in replies]
     assert all(own == clicks[: len(own)] for own in opened) and max(map(len, opened)) > 1
 
