@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import load, summary
 from launching import has_namespaces, isolated, run, two_machines
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from train_all import train_all
 
 from spa_rl.cli import main
@@ -175,7 +175,8 @@ def test_a_command_leads_a_launchers_ranks(source, tmp_path):
 
 def test_a_mistake_that_the_ranks_find_is_one_message(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "run")
-    (folder / "prm" / "model.safetensors").unlink()
+    # A whole file, so that only loading it shows what is wrong.
+    save_file({"stray": torch.zeros(1)}, folder / "prm" / "model.safetensors", {"format": "pt"})
     arguments = [
         "rewards",
         folder / "recipe.toml",
@@ -186,7 +187,7 @@ def test_a_mistake_that_the_ranks_find_is_one_message(source, tmp_path):
         "rewards.max_episodes=5",
     ]
     printed = run([sys.executable, "-m", "spa_rl", *map(str, arguments)], status=2)
-    assert printed.count("Error: Cannot load the model") == 1 and "Traceback" not in printed
+    assert printed.count("Error: ") == printed.count("would be left random") == 1 and "Traceback" not in printed
 
 
 def test_a_full_disk_during_a_checkpoint_is_one_message_and_leaves_the_last_one_good(
