@@ -70,7 +70,7 @@ def test_a_run_on_a_served_shop_has_the_same_splits_and_rollouts(url, shop_folde
 def test_a_teacher_demonstrates_the_same_on_a_served_shop(url, shop_folder, tmp_path):
     taught = []
     for place in (f"shop.path={shop_folder}", f"shop.url={url}"):
-        run = Run(load_recipe("demo", [place]), tmp_path)
+        run = Run(load_recipe("demo", [place, "teacher.rollouts=1"]), tmp_path)
         run.splits = Splits(test=[0], dev=[1], train=list(range(2, 12)), n_left_out=0)
         select_experts(run, tmp_path)
         taught.append(read_episodes(tmp_path))
