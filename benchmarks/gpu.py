@@ -29,17 +29,17 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, 
 SOURCE = Path(__file__).parents[1] / "src"
 sys.path.insert(0, str(SOURCE))
 
-from spa_rl import world
-from spa_rl.exploration.engine import Request
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.planning.memory import GIB, QWEN3_8B, Shape, Training, sampling
-from spa_rl.ppo.policy import Policy
-from spa_rl.ppo.trainer import PpoTrainer
-from spa_rl.prm.estimator import squared_error
-from spa_rl.training import ranks, sharding
-from spa_rl.training.forward import trained_logprobs
-from spa_rl.training.models import compute_dtype, lora_config, prepare_for_training
-from spa_rl.training.optimiser import Optimiser, trainable
+from spa_rl.models.estimator import squared_error
+from spa_rl.models.forward import trained_logprobs
+from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training
+from spa_rl.models.policy import Policy
+from spa_rl.optim import sharding
+from spa_rl.optim.optimizer import Optimiser, trainable
+from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape, Training, sampling
+from spa_rl.rollout.engine import Request
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.runtime import ranks, world
+from spa_rl.trainers.rl.learner import PpoTrainer
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 16_000}
 SHAPES = {"qwen3-8b": QWEN3_8B, "small": QWEN3_8B | SMALL | {"num_attention_heads": 4, "num_key_value_heads": 1}}

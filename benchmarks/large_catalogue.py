@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from spa_rl.console import track
 from spa_rl.envs.webshop.catalogue import ATTRIBUTES_FILE, HUMAN_GOALS_FILE, PRODUCTS_FILE, small_twin
-from spa_rl.files import read_json, write_json
+from spa_rl.runtime.console import track
+from spa_rl.runtime.files import read_json, write_json
 
 FULL_SIZE, _FULL_GOALS, _BYTES_PER_PRODUCT = 1_181_436, 12_087, 4650
 _KEPT_SHARE = 0.5

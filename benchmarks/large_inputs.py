@@ -14,7 +14,7 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
-from spa_rl.episode import read_episodes, write_episodes
+from spa_rl.data.episode import read_episodes, write_episodes
 
 
 def command(*arguments: object) -> dict[str, float]:

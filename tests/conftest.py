@@ -14,9 +14,9 @@ from types import SimpleNamespace
 import pytest
 
 from spa_rl.cli import main
+from spa_rl.data.experts import DEMONSTRATIONS_FILE, read_experts
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.formats.experts import DEMONSTRATIONS_FILE, read_experts
 
 
 @pytest.fixture(scope="session")
@@ -81,7 +81,7 @@ def qwen3_tokenizer(experts, tasks):
     """Qwen3's real chat template, and its think tokens, which are added but not special."""
     import trl
 
-    from spa_rl.pretrain.tokenizer import train_tokenizer
+    from spa_rl.models.tokenizer import train_tokenizer
 
     texts = [text for episode in experts[:100] for turn in episode.turns for text in (turn.observation, turn.reply)]
     tokenizer = train_tokenizer(texts, tasks.stock_phrases, 600)
@@ -94,7 +94,7 @@ def qwen3_tokenizer(experts, tasks):
 def renderer(qwen3_tokenizer):
     from helpers import PREAMBLE
 
-    from spa_rl.chat import Prompt, Renderer
+    from spa_rl.data.renderer import Prompt, Renderer
 
     return Renderer(qwen3_tokenizer, Prompt(preamble=PREAMBLE))
 

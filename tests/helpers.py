@@ -3,12 +3,12 @@ import json
 import torch
 from transformers import Qwen3ForCausalLM
 
-from spa_rl.config import PretrainSettings, RolloutSettings
-from spa_rl.episode import Episode, Message, Turn
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.exploration.rollouts import Player, in_task_order
-from spa_rl.pretrain.stage import tiny_config
-from spa_rl.training.log import read_log
+from spa_rl.config.recipe import PretrainSettings, RolloutSettings
+from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.rollout.worker import Player, in_task_order
+from spa_rl.runtime.log import read_log
+from spa_rl.trainers.pretrain.loop import tiny_config
 
 PREAMBLE = [
     Message(role="system", content="Be brief."),

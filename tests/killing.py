@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 CHECKPOINTS = [f"{stage}.checkpoint_minutes=1e-9" for stage in ("pretrain", "sft", "prm", "ppo")]
 _FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate")
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["spa_rl.pipeline", "spa_rl.cli", "killing"])
+_forks.set_forkserver_preload(["spa_rl.pipeline.runner", "spa_rl.cli", "killing"])
 
 
 def _run(arguments, folder, stage, count, signal_number, report):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from spa_rl.recipes import known_keys, load_recipe, recipe_names
+from spa_rl.config.loading import known_keys, load_recipe, recipe_names
 from spa_rl.study.design import Study
 
 

@@ -6,12 +6,12 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from spa_rl.cli import main
-from spa_rl.errors import UserError
-from spa_rl.planning import checks
-from spa_rl.planning.memory import GIB, QWEN3_8B, Shape
-from spa_rl.planning.needs import STAGES, Planner
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
+from spa_rl.config.loading import load_recipe
+from spa_rl.pipeline.doctor import checks
+from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape
+from spa_rl.pipeline.doctor.needs import STAGES, Planner
+from spa_rl.pipeline.run import Run
+from spa_rl.runtime.errors import UserError
 
 A100S = Planner(Qwen3Config(**QWEN3_8B), card=40 * GIB, ram=128 * GIB)
 

@@ -5,13 +5,13 @@ import pytest
 from scipy import stats
 
 from spa_rl.cli import main
+from spa_rl.data.episode import Episode, Turn, write_episodes
 from spa_rl.envs.grounding import ground, unparseable
-from spa_rl.episode import Episode, Turn, write_episodes
 from spa_rl.eval import statistics
 from spa_rl.eval.compare import compare
 from spa_rl.eval.metrics import compute_metrics
 from spa_rl.eval.statistics import paired_difference, sign_test
-from spa_rl.files import write_json
+from spa_rl.runtime.files import write_json
 
 SEARCH, CLICK, MISS = (
     ground("search", "a", True, True),

@@ -3,16 +3,16 @@ import json
 import pytest
 from helpers import load
 
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.experts import read_experts
 from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.episode import read_episodes
-from spa_rl.errors import UserError
-from spa_rl.formats.experts import read_experts
-from spa_rl.prm.estimator import new_estimator, progress
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
-from spa_rl.training.experts import select_experts
+from spa_rl.models.estimator import new_estimator, progress
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.experts import select_experts
+from spa_rl.runtime.errors import UserError
 
 RULES = [{"from": "human", "value": "You are web shopping."}, {"from": "gpt", "value": "OK"}]
 

@@ -19,18 +19,18 @@ from transformers import (
 from trl import SFTConfig
 
 from spa_rl.cli import main
-from spa_rl.config import LoraSettings, ModelSettings, Recipe
-from spa_rl.episode import Episode, Turn
-from spa_rl.errors import UserError
-from spa_rl.exploration.engine import Request
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.ppo.policy import Policy
-from spa_rl.prm.estimator import load_estimator, new_estimator, progress
-from spa_rl.sft.trainer import PackedTrainer
-from spa_rl.training.batches import plan_passes
-from spa_rl.training.checks import check_model
-from spa_rl.training.models import load_model, prepare_for_training, save_through_ram
-from spa_rl.training.optimiser import trainable
+from spa_rl.config.recipe import LoraSettings, ModelSettings, Recipe
+from spa_rl.data.episode import Episode, Turn
+from spa_rl.models.batches import plan_passes
+from spa_rl.models.checks import check_model
+from spa_rl.models.estimator import load_estimator, new_estimator, progress
+from spa_rl.models.loading import load_model, prepare_for_training, save_through_ram
+from spa_rl.models.policy import Policy
+from spa_rl.optim.optimizer import trainable
+from spa_rl.rollout.engine import Request
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.runtime.errors import UserError
+from spa_rl.trainers.sft.packed import PackedTrainer
 
 TEMPERATURE = 0.7
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from spa_rl.config import PpoSettings, Recipe
-from spa_rl.fingerprints import changed_keys
-from spa_rl.folders import RESUME, whole_folder
+from spa_rl.config.fingerprints import changed_keys
+from spa_rl.config.recipe import PpoSettings, Recipe
+from spa_rl.runtime.folders import RESUME, whole_folder
 from spa_rl.study.design import Study
 from spa_rl.study.folder_names import folder_name
 
@@ -46,6 +46,6 @@ def test_a_new_key_renames_a_studys_folder_only_when_it_is_set(monkeypatch):
         ppo: LaterPpo = LaterPpo()
 
     today = folder_name(Recipe(), ("ppo.",))
-    monkeypatch.setattr("spa_rl.fingerprints.Recipe", LaterRecipe)
+    monkeypatch.setattr("spa_rl.config.fingerprints.Recipe", LaterRecipe)
     assert folder_name(LaterRecipe(), ("ppo.",)) == today
     assert folder_name(LaterRecipe(ppo=LaterPpo(novelty=0)), ("ppo.",)) != today

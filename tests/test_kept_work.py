@@ -8,7 +8,7 @@ from helpers import load
 from killing import CHECKPOINTS, run_until
 
 from spa_rl.cli import main
-from spa_rl.episode import read_episodes
+from spa_rl.data.episode import read_episodes
 
 PASS_AT_K = ["--overwrite", "eval.rollouts=2", "eval.temperature=1"]
 

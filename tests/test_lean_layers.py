@@ -9,11 +9,11 @@ from helpers import untrained_model
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spa_rl.config import ModelSettings
-from spa_rl.training import heads, products
-from spa_rl.training.lean_layers import make_lean
-from spa_rl.training.models import prepare_for_training
-from spa_rl.training.optimiser import trainable
+from spa_rl.config.recipe import ModelSettings
+from spa_rl.models import heads, products
+from spa_rl.models.lean_layers import make_lean
+from spa_rl.models.loading import prepare_for_training
+from spa_rl.optim.optimizer import trainable
 
 
 @pytest.fixture(autouse=True)

@@ -7,15 +7,15 @@ import pytest
 from helpers import load, ppo_log, summary
 
 from spa_rl.cli import main
-from spa_rl.config import GuardSettings
+from spa_rl.config.loading import load_recipe
+from spa_rl.config.recipe import GuardSettings
+from spa_rl.credit.audit import calibration, placement
+from spa_rl.data.episode import Episode, Turn, by_task, read_episodes
 from spa_rl.envs.webshop.truth import true_progress
-from spa_rl.episode import Episode, Turn, by_task, read_episodes
-from spa_rl.ppo.guards import Guards
-from spa_rl.ppo.rounds import task_pool
-from spa_rl.prm.audit import calibration, placement
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
+from spa_rl.pipeline.run import Run
 from spa_rl.study.results import episodes_to_reach, margin
+from spa_rl.trainers.rl.guards import Guards
+from spa_rl.trainers.rl.rounds import task_pool
 
 MANUALS_REWARD = """rewards.grounding_weight=0.5 rewards.grounding_baseline=0 rewards.invalid_action_penalty=-0.2
 rewards.match_outcome=false""".split()

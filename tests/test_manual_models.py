@@ -9,7 +9,7 @@ import torch
 from helpers import load, make_player, play, untrained_model
 from safetensors.torch import load_file
 
-from spa_rl.formats.manual import explored_record, read_dialogues, read_training_file
+from spa_rl.manual.formats import explored_record, read_dialogues, read_training_file
 from spa_rl.manual.workspace import EXPLORATION, PLACES, SCORED, TRAINING_FILE, TRAJECTORIES, VALIDATION
 
 ONE_PROCESS = (

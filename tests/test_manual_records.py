@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from spa_rl.data.episode import Turn
 from spa_rl.envs.webshop.recorded import ground_recorded
-from spa_rl.episode import Turn
-from spa_rl.errors import UserError
-from spa_rl.formats.manual import read_dialogues, read_training_file
+from spa_rl.manual.formats import read_dialogues, read_training_file
 from spa_rl.manual.ppo_folders import print_checkpoint
 from spa_rl.manual.workspace import EXPLORATION, TRAINING_FILE, TRAJECTORIES, VALIDATION
+from spa_rl.runtime.errors import UserError
 
 START = "WebShop [SEP] Instruction: [SEP] a red hat [SEP] Search"
 HEADER = "Observation:\nInstruction: [SEP] a red hat [SEP] Back to Search [SEP] "

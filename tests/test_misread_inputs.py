@@ -11,13 +11,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, GenerationConfig
 
 from spa_rl.cli import main
+from spa_rl.data.dialogues import Recorded
+from spa_rl.data.episode import read_episodes
 from spa_rl.envs.splits import read_ids
 from spa_rl.envs.webshop.catalogue import ATTRIBUTES_FILE, PRODUCTS_FILE, Annotations, ProductReader
-from spa_rl.episode import read_episodes
 from spa_rl.eval.tables import markdown
-from spa_rl.formats.dialogues import Recorded
-from spa_rl.formats.manual import read_training_file
-from spa_rl.training.merging import merge
+from spa_rl.manual.formats import read_training_file
+from spa_rl.models.merging import merge
 
 
 def write_lines(path, records):

@@ -10,12 +10,12 @@ from helpers import make_player, play
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
-from spa_rl.config import LoraSettings, PpoSettings
-from spa_rl.ppo import advantages, objectives
-from spa_rl.ppo.objectives import Clip
-from spa_rl.ppo.policy import Policy
-from spa_rl.ppo.trainer import PpoTrainer
-from spa_rl.training.optimiser import trainable
+from spa_rl.algorithms import objectives, returns
+from spa_rl.algorithms.objectives import Clip
+from spa_rl.config.recipe import LoraSettings, PpoSettings
+from spa_rl.models.policy import Policy
+from spa_rl.optim.optimizer import trainable
+from spa_rl.trainers.rl.learner import PpoTrainer
 
 
 def approx_rows(*rows):
@@ -24,7 +24,7 @@ def approx_rows(*rows):
 
 def test_gae_equals_a_worked_example_with_a_zero_reward():
     # The deltas are 0.2 + 0.9 * 0.4 - 0.5 = 0.06, then 0 + 0.9 * 0.7 - 0.4 = 0.23, then 1 - 0.7 = 0.3.
-    found = advantages.gae([0.2, 0.0, 1.0], [0.5, 0.4, 0.7], gamma=0.9, lam=0.5)
+    found = returns.gae([0.2, 0.0, 1.0], [0.5, 0.4, 0.7], gamma=0.9, lam=0.5)
     assert found == pytest.approx([0.06 + 0.45 * 0.365, 0.23 + 0.45 * 0.3, 0.3])
 
 
@@ -32,7 +32,7 @@ def test_gae_equals_a_worked_example_with_a_zero_reward():
 def test_grpo_equals_a_worked_example(divide, size):
     # Task a returns 1 and 0.5. Task b's returns differ only by rounding, and c has no peer.
     rewards = [[0.25, 0.75], [0.1, 0.2], [0.5], [0.3], [1.0]]
-    assert advantages.grpo("ababc", rewards, divide) == [[size, size], [0, 0], [-size], [0], [0]]
+    assert returns.grpo("ababc", rewards, divide) == [[size, size], [0, 0], [-size], [0], [0]]
 
 
 def test_gigpo_equals_a_worked_example():
@@ -40,7 +40,7 @@ def test_gigpo_equals_a_worked_example():
     states = [["start", "item", "sized"], ["start", "item"], ["start", "other"], ["start", "item"]]
     # Task a's mean return is 0.5. At gamma 0.5, "start" is followed by 0.25, 0.2 and 0.05, and "item" by 0.5 and 0.4.
     start = [value - 0.5 / 3 for value in (0.25, 0.2, 0.05)]
-    assert advantages.gigpo("aaab", rewards, states, gamma=0.5, step_weight=2, divide_by_std=False) == approx_rows(
+    assert returns.gigpo("aaab", rewards, states, gamma=0.5, step_weight=2, divide_by_std=False) == approx_rows(
         [0.5 + 2 * start[0], 0.5 + 2 * 0.05, 0.5],
         [-0.1 + 2 * start[1], -0.1 - 2 * 0.05],
         [-0.4 + 2 * start[2], -0.4],
@@ -52,7 +52,7 @@ def test_gigpo_equals_a_worked_example():
 def test_gigpo_adds_nothing_to_grpo_on_a_task_of_one_turn(divide, size):
     # Task b has one longer episode, so its first turns are compared too.
     rewards, states = [[1], [0], [1], [0, 0]], [["asked"], ["asked"], ["asked"], ["asked", "again"]]
-    found = advantages.gigpo("aabb", rewards, states, gamma=0.5, step_weight=1, divide_by_std=divide)
+    found = returns.gigpo("aabb", rewards, states, gamma=0.5, step_weight=1, divide_by_std=divide)
     assert found == [[size], [-size], [2 * size], [-2 * size, -size]]
 
 

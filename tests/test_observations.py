@@ -5,12 +5,12 @@ import pytest
 from helpers import load
 
 import spa_rl.envs  # noqa: F401
+from spa_rl.data.episode import Episode
+from spa_rl.data.experts import read_experts
 from spa_rl.envs.webshop.pages import Style
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.episode import Episode
-from spa_rl.errors import UserError
-from spa_rl.formats.experts import read_experts
-from spa_rl.formats.manual import messages_of
+from spa_rl.manual.formats import messages_of
+from spa_rl.runtime.errors import UserError
 
 STYLES = [
     Style("compact"),

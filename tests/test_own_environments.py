@@ -8,9 +8,9 @@ import textwrap
 import pytest
 from helpers import make_player, play
 
-from spa_rl.chat import Prompt, Renderer
 from spa_rl.cli import main
-from spa_rl.config import TaskSettings
+from spa_rl.config.recipe import TaskSettings
+from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.metrics import compute_metrics
 

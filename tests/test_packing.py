@@ -8,12 +8,12 @@ from helpers import related_episodes
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spa_rl.config import ModelSettings
-from spa_rl.training import heads
-from spa_rl.training.batches import plan_passes
-from spa_rl.training.models import prepare_for_training
-from spa_rl.training.optimiser import trainable
-from spa_rl.training.packing import Pack
+from spa_rl.config.recipe import ModelSettings
+from spa_rl.models import heads
+from spa_rl.models.batches import plan_passes
+from spa_rl.models.loading import prepare_for_training
+from spa_rl.models.packing import Pack
+from spa_rl.optim.optimizer import trainable
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,9 +5,9 @@ from helpers import load, ppo_log, summary
 from safetensors.torch import load_file
 
 from spa_rl.cli import main
-from spa_rl.episode import read_episodes, write_episodes
-from spa_rl.exploration.rollouts import Player
-from spa_rl.recipes import load_recipe
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.episode import read_episodes, write_episodes
+from spa_rl.rollout.worker import Player
 
 STAGES = (
     "shop experts base sft sft_merged eval_baseline explore prm audit rewards ppo merged eval credit reference".split()

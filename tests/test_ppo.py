@@ -8,15 +8,15 @@ import torch
 from helpers import make_player, play
 from transformers import AutoModelForCausalLM
 
-from spa_rl.chat import Prompt
-from spa_rl.config import LoraSettings, ModelSettings, PpoSettings
-from spa_rl.episode import Episode, Turn
-from spa_rl.errors import UserError
-from spa_rl.ppo.policy import Policy
-from spa_rl.ppo.trainer import PpoTrainer
-from spa_rl.training.merging import folded, merge
-from spa_rl.training.models import prepare_for_training
-from spa_rl.training.optimiser import trainable
+from spa_rl.config.recipe import LoraSettings, ModelSettings, PpoSettings
+from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.renderer import Prompt
+from spa_rl.models.loading import prepare_for_training
+from spa_rl.models.merging import folded, merge
+from spa_rl.models.policy import Policy
+from spa_rl.optim.optimizer import trainable
+from spa_rl.runtime.errors import UserError
+from spa_rl.trainers.rl.learner import PpoTrainer
 
 
 @pytest.fixture

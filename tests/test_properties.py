@@ -10,15 +10,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from test_readers import CONTAINERS
 
-from spa_rl import records
+from spa_rl.cli.checking import check_file
+from spa_rl.data import records
+from spa_rl.data.episode import Episode, Turn
 from spa_rl.envs.verifiable.code.finding import find_code
 from spa_rl.envs.verifiable.maths.finding import find_answer
 from spa_rl.envs.webshop.actions import split_action, well_formed
 from spa_rl.envs.webshop.analysis import analyse
 from spa_rl.envs.webshop.dialogue import find_action
-from spa_rl.episode import Episode, Turn
-from spa_rl.errors import UserError
-from spa_rl.formats.checking import check_file
+from spa_rl.runtime.errors import UserError
 
 FUZZ = int(os.environ.get("SPA_RL_TEST_FUZZ", "0"))
 seeded = settings(

@@ -7,14 +7,14 @@ import pytest
 from helpers import load
 
 from spa_rl.cli import main
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.experts import read_experts
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.episode import read_episodes
-from spa_rl.errors import UserError
 from spa_rl.eval.compare import compare
-from spa_rl.formats.experts import read_experts
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
+from spa_rl.pipeline.run import Run
+from spa_rl.runtime.errors import UserError
 
 
 def run_on(shop_folder, *overrides):

@@ -11,13 +11,13 @@ import pytest
 from helpers import load, summary
 from pyarrow import ipc, parquet
 
-from spa_rl import records as reader
 from spa_rl.cli import main
-from spa_rl.episode import read_episodes
-from spa_rl.errors import UserError
-from spa_rl.formats.checking import check_file
-from spa_rl.formats.experts import read_experts
-from spa_rl.training.packing import Pack
+from spa_rl.cli.checking import check_file
+from spa_rl.data import records as reader
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.experts import read_experts
+from spa_rl.models.packing import Pack
+from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ import pytest
 from helpers import load
 
 from spa_rl.cli import main
+from spa_rl.data.episode import read_episodes
 from spa_rl.envs.webshop.dialogue import instruction_on
-from spa_rl.episode import read_episodes
-from spa_rl.eval import endpoint
 from spa_rl.eval.compare import compare
 from spa_rl.eval.tables import verdict
+from spa_rl.rollout import endpoint
 
 
 def viewer_data(page):

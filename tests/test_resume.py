@@ -11,10 +11,10 @@ from helpers import load
 from killing import CHECKPOINTS, assert_same_run, run_until
 
 from spa_rl.cli import main
+from spa_rl.data.episode import read_episodes
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.episode import read_episodes
-from spa_rl.folders import locked
+from spa_rl.runtime.folders import locked
 
 # Everything that has state is switched on.
 SETTINGS = """pretrain.steps=12 pretrain.copy_steps=3 sft.epochs=2 sft.batch_size=4 explore.tasks=6 rollout.max_turns=3

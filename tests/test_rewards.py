@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from spa_rl.config import RewardSettings
+from spa_rl.algorithms.shaping import step_rewards
+from spa_rl.config.recipe import RewardSettings
+from spa_rl.credit.validation import regression_errors, split_by_task
+from spa_rl.data.episode import Episode
 from spa_rl.envs.grounding import ground, unparseable
-from spa_rl.episode import Episode
-from spa_rl.prm.estimator import new_estimator, progress
-from spa_rl.prm.rewards import step_rewards
-from spa_rl.prm.stage import regression_errors, split_by_task
+from spa_rl.models.estimator import new_estimator, progress
 
 GOOD, IDLE, MISSING = (
     ground("click", "a", True, True),

@@ -7,10 +7,10 @@ from helpers import make_player, plain_logprobs, play, replies
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.eval.metrics import compute_metrics
-from spa_rl.exploration import kv_cache
-from spa_rl.exploration.engine import Request
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.exploration.rollouts import count_mishaps, in_task_order
+from spa_rl.rollout.engine import Request
+from spa_rl.rollout.engines.local import kv_cache
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.rollout.worker import count_mishaps, in_task_order
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])

@@ -24,7 +24,7 @@ from spa_rl.envs.webshop.actions import LONGEST_ACTION, split_action
 from spa_rl.envs.webshop.analysis import analyse
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture

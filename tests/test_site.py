@@ -16,18 +16,18 @@ from shop_sessions import play_rounds, serving, wander
 
 import spa_rl.envs  # noqa: F401
 from spa_rl.cli import main
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.experts import read_experts
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.webshop.pages import Style
 from spa_rl.envs.webshop.site import visits
 from spa_rl.envs.webshop.site.server import create_app
 from spa_rl.envs.webshop.storefront import open_storefront
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.episode import read_episodes
-from spa_rl.errors import UserError
-from spa_rl.formats.experts import read_experts
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
-from spa_rl.training.experts import select_experts
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.experts import select_experts
+from spa_rl.runtime.errors import UserError
 
 TOKEN = "a-secret-for-this-test"
 

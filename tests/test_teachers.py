@@ -9,17 +9,17 @@ from helpers import load, summary
 from transformers import AutoTokenizer
 
 from spa_rl.cli import main
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.episode import Episode, Turn, read_episodes
 from spa_rl.envs.webshop.agents import play_agent
 from spa_rl.envs.webshop.copying import copy, named_options
 from spa_rl.envs.webshop.generator import generate_shop
 from spa_rl.envs.webshop.pages import Page
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.episode import Episode, Turn, read_episodes
-from spa_rl.pretrain.swapping import Swapper
-from spa_rl.pretrain.tokenizer import train_tokenizer
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
-from spa_rl.training.experts import select_experts
+from spa_rl.models.tokenizer import train_tokenizer
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.experts import select_experts
+from spa_rl.trainers.pretrain.swapping import Swapper
 
 
 def actions_of(transcript):

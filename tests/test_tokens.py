@@ -8,12 +8,12 @@ from datasets import Dataset
 from helpers import PREAMBLE, make_player, play
 from trl import SFTConfig, SFTTrainer
 
-from spa_rl.chat import Prompt, Renderer
-from spa_rl.episode import Episode, Turn
-from spa_rl.errors import UserError
-from spa_rl.sft.trainer import PackedTrainer
-from spa_rl.training.experts import tokenise_fitting
-from spa_rl.training.packing import Pack
+from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.models.packing import Pack
+from spa_rl.pipeline.stages.experts import tokenise_fitting
+from spa_rl.runtime.errors import UserError
+from spa_rl.trainers.sft.packed import PackedTrainer
 
 TWO_TURNS = Episode(task=0, turns=[Turn(observation="page 1", reply="one"), Turn(observation="page 2", reply="two")])
 OPENING = (

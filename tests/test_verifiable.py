@@ -11,10 +11,10 @@ import pytest
 from helpers import load, summary
 
 from spa_rl.cli import main
-from spa_rl.config import TaskSettings
+from spa_rl.config.recipe import TaskSettings
+from spa_rl.data.episode import read_episodes
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task, read_tasks
-from spa_rl.episode import read_episodes
 
 EQUAL = [("1,000", "$1000.00"), ("1000", "1,000 dollars."), ("0.5", r"\frac{1}{2}"), ("1/2", "0.5"), ("-3", "-3.0")]
 EQUAL += [(r"2\sqrt{2}", r"\sqrt{8}"), ("1000", r"\$1{,}000")]
@@ -233,4 +233,4 @@ def test_the_trainers_the_rollout_loop_and_the_report_import_nothing_from_the_sh
     )
     program = "".join(f"import spa_rl.{name}\n" for name in modules) + "import sys; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert "spa_rl.exploration.rollouts" in imported and "webshop" not in imported
+    assert "spa_rl.rollout.worker" in imported and "webshop" not in imported

@@ -11,12 +11,12 @@ from peft import get_peft_model
 from torch import Tensor
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from spa_rl.exploration.engine import Request
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.training.forward import trained_logprobs
-from spa_rl.training.models import lora_config, prepare_for_training
-from spa_rl.training.optimiser import trainable
-from spa_rl.training.ranks import DEVICE
+from spa_rl.models.forward import trained_logprobs
+from spa_rl.models.loading import lora_config, prepare_for_training
+from spa_rl.optim.optimizer import trainable
+from spa_rl.rollout.engine import Request
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.runtime.ranks import DEVICE
 
 # The 8B model's width, and so its kernels, in few enough layers for three copies.
 SHAPE = SHAPES["qwen3-8b"] | {"num_hidden_layers": 4}

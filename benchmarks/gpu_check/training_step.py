@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.profiler import profile
 from transformers import PreTrainedModel, Qwen3Config
 
-from spa_rl.training.batches import micro_batches
-from spa_rl.training.forward import trained_logprobs
-from spa_rl.training.models import lora_config
-from spa_rl.training.optimiser import Optimiser
-from spa_rl.training.ranks import DEVICE
+from spa_rl.models.batches import micro_batches
+from spa_rl.models.forward import trained_logprobs
+from spa_rl.models.loading import lora_config
+from spa_rl.optim.optimizer import Optimiser
+from spa_rl.runtime.ranks import DEVICE
 
 CONFIG = Qwen3Config(**SHAPES["qwen3-8b" if ON_GPU else "small"])
 LENGTHS = range(1200, 4000, TURNS) if ON_GPU else range(64, 200, TURNS)

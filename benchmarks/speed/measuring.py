@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from spa_rl.chat import Prompt, Renderer
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.envs.webshop.tasks import compact_turns
-from spa_rl.episode import read_episodes
 from speed import rollouts, training
 from speed.workload import Workload
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from spa_rl.config import RolloutSettings
+from spa_rl.config.recipe import RolloutSettings
+from spa_rl.data.episode import Episode
 from spa_rl.envs.grounding import well_formed
 from spa_rl.envs.protocol import Step
-from spa_rl.episode import Episode
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.exploration.rollouts import Player, in_task_order
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.rollout.worker import Player, in_task_order
 from speed.workload import CONTEXT, Workload
 
 AT_ONCE = 32

@@ -9,12 +9,12 @@ from datasets import Dataset
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from spa_rl.config import LoraSettings, ModelSettings, PpoSettings, RewardSettings, SftSettings
-from spa_rl.ppo.policy import Policy
-from spa_rl.ppo.trainer import PpoTrainer
-from spa_rl.prm.rewards import add_rewards
-from spa_rl.sft.trainer import PackedTrainer
-from spa_rl.training.models import lora_config, prepare_for_training
+from spa_rl.algorithms.shaping import add_rewards
+from spa_rl.config.recipe import LoraSettings, ModelSettings, PpoSettings, RewardSettings, SftSettings
+from spa_rl.models.loading import lora_config, prepare_for_training
+from spa_rl.models.policy import Policy
+from spa_rl.trainers.rl.learner import PpoTrainer
+from spa_rl.trainers.sft.packed import PackedTrainer
 from speed import rollouts
 from speed.workload import Workload
 

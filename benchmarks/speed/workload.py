@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, Qwen3ForCausalLM
 
-from spa_rl.chat import Prompt, Renderer
-from spa_rl.config import PretrainSettings
+from spa_rl.config.recipe import PretrainSettings
+from spa_rl.data.episode import Episode, Message, read_episodes, write_episodes
+from spa_rl.data.experts import read_experts
+from spa_rl.data.records import read_records
+from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.envs.webshop.dialogue import read_dialogue
-from spa_rl.episode import Episode, Message, read_episodes, write_episodes
-from spa_rl.formats.experts import read_experts
-from spa_rl.pretrain.stage import tiny_config
-from spa_rl.pretrain.tokenizer import train_tokenizer
-from spa_rl.records import read_records
-from spa_rl.training.hubs import fetch_model
-from spa_rl.training.models import load_model
+from spa_rl.models.hubs import fetch_model
+from spa_rl.models.loading import load_model
+from spa_rl.models.tokenizer import train_tokenizer
+from spa_rl.trainers.pretrain.loop import tiny_config
 
 MODELS = {"tiny": None, "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CONTEXT = 16_384

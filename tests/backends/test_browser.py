@@ -10,11 +10,11 @@ from helpers import load
 from shop_sessions import serving
 
 from spa_rl.cli import main
+from spa_rl.data.episode import read_episodes, write_episodes
+from spa_rl.data.experts import read_experts
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.episode import read_episodes, write_episodes
-from spa_rl.formats.experts import read_experts
 
 LOCAL = ("http://127.0.0.1:", "file:", "data:")
 MARKUP = "\"'><img src=x onerror=alert(1)></button><script>alert(2)</script>{{7*7}}"

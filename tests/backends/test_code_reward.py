@@ -11,11 +11,11 @@ import pytest
 from program_styles import ADD, ADDS, FAULTY_CHECKERS, ONE_SUM, PRINTS, PROGRAMS, SUBTRACTS, fenced
 
 from spa_rl.cli import main
-from spa_rl.config import TaskSettings
+from spa_rl.config.recipe import TaskSettings
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.envs.verifiable.tasks import VerifiableTasks
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture(autouse=True)
@@ -125,7 +125,7 @@ def test_no_more_programs_run_at_once_than_there_are_cores_allowed(tmp_path):
     ],
 )
 def test_a_containers_quota_counts_as_its_cores(tmp_path, listing, files):
-    from spa_rl.cores import own_cores
+    from spa_rl.runtime.cores import own_cores
 
     assert own_cores(tmp_path) == len(os.sched_getaffinity(0))
     for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():

@@ -8,13 +8,13 @@ import torch
 from helpers import generate, plain_logprobs, play, replies
 from transformers import AutoModelForCausalLM
 
-from spa_rl.config import LoraSettings, Recipe, RolloutSettings
-from spa_rl.exploration.engine import Request
-from spa_rl.exploration.local_engine import LocalEngine
-from spa_rl.exploration.rollouts import Player
-from spa_rl.exploration.vllm_engine import VllmEngine
-from spa_rl.exploration.vllm_servers import open_servers
-from spa_rl.ppo.policy import Policy
+from spa_rl.config.recipe import LoraSettings, Recipe, RolloutSettings
+from spa_rl.models.policy import Policy
+from spa_rl.rollout.engine import Request
+from spa_rl.rollout.engines.local.engine import LocalEngine
+from spa_rl.rollout.engines.vllm.client import VllmEngine
+from spa_rl.rollout.engines.vllm.servers import open_servers
+from spa_rl.rollout.worker import Player
 
 IN_FLIGHT = 300
 

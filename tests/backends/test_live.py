@@ -5,7 +5,7 @@ import json
 from helpers import summary
 
 from spa_rl.cli import main
-from spa_rl.episode import read_episodes, write_episodes
+from spa_rl.data.episode import read_episodes, write_episodes
 
 SETTINGS = """model.max_context=2048 rollout.max_turns=2 rollout.max_reply_tokens=5 rollout.engine=vllm
 sft.max_episodes=4 explore.temperature=1 ppo.temperature=1 ppo.stored_epochs=0 ppo.batch_size=8 ppo.zero_stage=2

@@ -11,7 +11,7 @@ from shop_scale import build_lucene_index, compare_searches
 import spa_rl.envs  # noqa: F401
 from spa_rl.cli import main
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from train_all import train_all
 
 from spa_rl.cli import main
-from spa_rl.episode import read_episodes, write_episodes
+from spa_rl.data.episode import read_episodes, write_episodes
 
 PROGRAM = str(Path(__file__).with_name("train_all.py"))
 WEIGHTS = {

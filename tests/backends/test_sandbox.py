@@ -6,11 +6,11 @@ import socket
 
 import pytest
 
-from spa_rl.config import TaskSettings
+from spa_rl.config.recipe import TaskSettings
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.envs.verifiable.tasks import VerifiableTasks
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 KINDS = {
     "streams": {"inputs": ["1 2\n", "5 5\n"], "outputs": ["3\n", "10"]},

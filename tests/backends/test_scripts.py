@@ -7,9 +7,9 @@ import pytest
 from helpers import load
 from launching import ROOT, isolated, run
 
-from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.experts import DEMONSTRATIONS_FILE
 from spa_rl.manual.workspace import PLACES, SCORED, TRAINING_FILE
-from spa_rl.recipes import load_recipe
 
 TEST_IDS, TRAIN_IDS = [31, 7, 500], [100, 101, 102, 103, 104, 7]
 SMALLER = """hardware.gpu_gib= hardware.ram_gib= model.max_context=2048 shop.goals=synthetic shop.tagger=en_core_web_sm

@@ -13,11 +13,11 @@ import psutil
 import pytest
 from helpers import play, replies
 
-from spa_rl.config import Recipe, RolloutSettings
-from spa_rl.errors import UserError
-from spa_rl.exploration.rollouts import Player, in_task_order
-from spa_rl.exploration.vllm_engine import VllmEngine
-from spa_rl.exploration.vllm_servers import free_port, open_servers
+from spa_rl.config.recipe import Recipe, RolloutSettings
+from spa_rl.rollout.engines.vllm.client import VllmEngine
+from spa_rl.rollout.engines.vllm.servers import free_port, open_servers
+from spa_rl.rollout.worker import Player, in_task_order
+from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture

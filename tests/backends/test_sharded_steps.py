@@ -6,13 +6,13 @@ import pytest
 import torch
 from launching import ROOT, run
 
-from spa_rl.training.streamed_adam import CHUNK, StreamedAdamW
+from spa_rl.optim.streamed_adam import CHUNK, StreamedAdamW
 
 NOT_FINITE = """
 import sys, torch
-from spa_rl.config import PrmSettings
-from spa_rl.training.models import load_model
-from spa_rl.training.optimiser import Optimiser
+from spa_rl.config.recipe import PrmSettings
+from spa_rl.models.loading import load_model
+from spa_rl.optim.optimizer import Optimiser
 
 for sharding in ({"zero_stage": 2, "offload": "partial"}, {"zero_stage": 2}, {"zero_stage": 3}):
     model, ids = load_model(sys.argv[1], torch.bfloat16), torch.tensor([[5, 6, 7, 8]])

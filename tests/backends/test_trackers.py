@@ -6,15 +6,15 @@ import sys
 import pytest
 from launching import isolated, run
 
-from spa_rl import trackers
-from spa_rl.config import Recipe
+from spa_rl.config.recipe import Recipe
+from spa_rl.pipeline import trackers
 
 PROGRAM = """
 import sys
 from pathlib import Path
-from spa_rl.config import Recipe
-from spa_rl.trackers import tracking
-from spa_rl.training.log import log_figures
+from spa_rl.config.recipe import Recipe
+from spa_rl.pipeline.trackers import tracking
+from spa_rl.runtime.log import log_figures
 
 with tracking(Recipe(trackers=sys.argv[2:]), Path(sys.argv[1]), "ppo", Path(sys.argv[1])):
     for number in range(3):

@@ -7,12 +7,12 @@ from unittest.mock import patch
 
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from spa_rl.files import write_json
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run
-from spa_rl.stages import stage_named
-from spa_rl.training import ranks
-from spa_rl.training.checkpoints import Checkpoints
+from spa_rl.config.loading import load_recipe
+from spa_rl.optim.checkpoints import Checkpoints
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.run import Run
+from spa_rl.runtime import ranks
+from spa_rl.runtime.files import write_json
 
 
 class Stop(BaseException):

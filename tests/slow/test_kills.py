@@ -7,8 +7,8 @@ import signal
 import pytest
 from killing import CHECKPOINTS, assert_same_run, run_until
 
-from spa_rl.recipes import load_recipe
-from spa_rl.stages import plan
+from spa_rl.config.loading import load_recipe
+from spa_rl.pipeline.plan import plan
 
 COMMAND = ["run", "smoke", *CHECKPOINTS]
 STAGES = [stage.name for stage in plan(load_recipe("smoke"))]

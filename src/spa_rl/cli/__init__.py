@@ -7,7 +7,7 @@ from cyclopts import App, CycloptsError
 
 from spa_rl import __version__
 from spa_rl.cli import data, preparation, runs, shop
-from spa_rl.errors import run_command
+from spa_rl.runtime.errors import run_command
 
 _app = App(
     name="spa-rl", help="Train and evaluate LLM agents, on WebShop or on tasks of your own.", version=__version__

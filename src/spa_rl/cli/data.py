@@ -6,11 +6,11 @@ from pathlib import Path
 from cyclopts import App
 
 from spa_rl.cli.runs import Flag
-from spa_rl.config import Recipe, TaskSettings
-from spa_rl.console import format_figures, say, track, warn
-from spa_rl.errors import UserError
-from spa_rl.recipes import with_overrides
-from spa_rl.records import read_records, skipping
+from spa_rl.config.loading import with_overrides
+from spa_rl.config.recipe import Recipe, TaskSettings
+from spa_rl.data.records import read_records, skipping
+from spa_rl.runtime.console import format_figures, say, track, warn
+from spa_rl.runtime.errors import UserError
 
 app = App(name="data", help="Check, convert or export episodes and tasks.")
 
@@ -32,8 +32,8 @@ def check(file: Path, /, *overrides: str, shop: str | None = None, skip_bad: Fla
     json
         Print JSON.
     """
+    from spa_rl.cli.checking import check_file
     from spa_rl.envs.webshop.storefront import open_storefront
-    from spa_rl.formats.checking import check_file
 
     settings = with_overrides(Recipe(), overrides).tasks
     figures = check_file(file, skip_bad, open_storefront(shop) if shop else None, settings)
@@ -63,7 +63,7 @@ def convert(
     skip_bad
         Count bad records and go on.
     """
-    from spa_rl.formats.export import convert_tasks
+    from spa_rl.data.export import convert_tasks
 
     settings = TaskSettings(prompt_column=prompt_column, answer_column=answer_column)
     with skipping(skip_bad) as skipped:
@@ -83,7 +83,7 @@ def export(episodes: Path, /, *, out: Path, skip_bad: Flag = False) -> None:
     skip_bad
         Count bad records and go on.
     """
-    from spa_rl.formats.export import export_episodes
+    from spa_rl.data.export import export_episodes
 
     with skipping(skip_bad) as skipped:
         say(f"Wrote {export_episodes(episodes, out, skipped)} episodes to {out}")
@@ -162,7 +162,7 @@ def _as_in_a_run(replies: list[str], recipe: Recipe) -> list[str]:
         return texts
     from transformers import AutoTokenizer
 
-    from spa_rl.training.hubs import fetch_model
+    from spa_rl.models.hubs import fetch_model
 
     tokenizer = AutoTokenizer.from_pretrained(fetch_model(recipe.model.name, weights=False), trust_remote_code=False)
     return [

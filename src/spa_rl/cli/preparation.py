@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from spa_rl.cli.runs import Flag, default_folder
-from spa_rl.recipes import load_recipe
+from spa_rl.config.loading import load_recipe
 
 
 def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag = False) -> None:
@@ -24,8 +24,8 @@ def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag 
     """
     settings = load_recipe(recipe, overrides)
 
-    from spa_rl.planning.doctor import examine, show
-    from spa_rl.run import Run
+    from spa_rl.pipeline.doctor.report import examine, show
+    from spa_rl.pipeline.run import Run
 
     report = examine(Run(settings, out or default_folder(recipe)))
     if json:
@@ -46,6 +46,6 @@ def download(name: str, /, *, out: Path) -> None:
     out
         The folder, which model.name can then name.
     """
-    from spa_rl.training.hubs import fetch_model
+    from spa_rl.models.hubs import fetch_model
 
     print(fetch_model(name, into=out))

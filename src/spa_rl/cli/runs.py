@@ -10,9 +10,9 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.table import Table
 
-from spa_rl.console import format_figures, say
-from spa_rl.errors import UserError
-from spa_rl.recipes import load_recipe
+from spa_rl.config.loading import load_recipe
+from spa_rl.runtime.console import format_figures, say
+from spa_rl.runtime.errors import UserError
 
 STAGE_COMMANDS = {
     "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
@@ -64,7 +64,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             return
         folder = out or default_folder(recipe)
 
-        from spa_rl.pipeline import run_pipeline
+        from spa_rl.pipeline.runner import run_pipeline
 
         if run_pipeline(settings, folder, stage_command, overwrite, redo):
             baseline = "Baseline (SFT)" if settings.uses_sft else "Baseline"
@@ -140,8 +140,8 @@ def evaluate(
         raise UserError("--endpoint and --model go together. Give both.")
     settings, folder = load_recipe(recipe, overrides), out or default_folder(recipe)
 
-    from spa_rl.eval.endpoint import evaluate_endpoint
-    from spa_rl.run import Run
+    from spa_rl.pipeline.run import Run
+    from spa_rl.rollout.endpoint import evaluate_endpoint
 
     results = folder / f"eval_{re.sub(r'[^A-Za-z0-9.-]+', '-', model)}"
     print(format_figures(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))

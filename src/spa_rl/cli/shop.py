@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter, validators
 
 from spa_rl.cli.runs import Flag
-from spa_rl.config import Recipe
-from spa_rl.console import format_figures, say
-from spa_rl.folders import new_folder
-from spa_rl.recipes import with_overrides
+from spa_rl.config.loading import with_overrides
+from spa_rl.config.recipe import Recipe
+from spa_rl.runtime.console import format_figures, say
+from spa_rl.runtime.folders import new_folder
 
 app = App(name="shop", help="Download, import, generate, serve or play a shop.")
 
@@ -187,8 +187,8 @@ def reference(
     out
         A new folder for the metrics, the episodes, and the episodes as SFT data.
     """
-    from spa_rl.eval.reference import evaluate_reference
-    from spa_rl.run import Run
+    from spa_rl.pipeline.run import Run
+    from spa_rl.pipeline.stages.reference import evaluate_reference
 
     run = Run(with_overrides(Recipe(), overrides).changed({"shop.path": str(shop), "shop.url": None}), Path())
     tasks = run.test_tasks if split == "test" else getattr(run.splits, split)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from spa_rl.config import TaskSettings
-from spa_rl.envs import grounding, user_code
+from spa_rl.config.recipe import TaskSettings
+from spa_rl.data.experts import plain_dialogue
+from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
-from spa_rl.errors import UserError
-from spa_rl.formats.experts import plain_dialogue
+from spa_rl.runtime import user_code
+from spa_rl.runtime.errors import UserError
 
 _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " * 2000)
 _CHECKED_TASKS = 5

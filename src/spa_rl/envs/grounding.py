@@ -1,6 +1,6 @@
 """The grounding score: did an action fit the page's real labels and change its state?"""
 
-from spa_rl.episode import Grounding
+from spa_rl.data.episode import Grounding
 
 _WEIGHTS = {
     "parseable": 0.20,

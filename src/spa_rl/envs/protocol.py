@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from spa_rl.episode import Grounding, Message, Turn
+from spa_rl.data.episode import Grounding, Message, Turn
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from spa_rl.data.dialogues import task_number
 from spa_rl.envs.protocol import TaskSet
-from spa_rl.errors import UserError
-from spa_rl.files import read_json
-from spa_rl.formats.dialogues import task_number
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from spa_rl.console import warn
-from spa_rl.errors import STOP_ASKED
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import STOP_ASKED
 
 Result = TypeVar("Result")
 

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from spa_rl.console import warn
-from spa_rl.episode import Episode, by_task, read_episodes
-from spa_rl.errors import UserError
+from spa_rl.data.episode import Episode, by_task, read_episodes
+from spa_rl.data.records import EPISODES_FILE
 from spa_rl.eval.metrics import FIGURES, METRICS_FILE, metrics_with_sources
 from spa_rl.eval.statistics import paired_difference, paired_intervals, sign_test
-from spa_rl.files import read_json, validate
-from spa_rl.records import EPISODES_FILE
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json, validate
 
 _MUST_AGREE = ("shop", "tagger", "search", "protocol", "test_set", "reward", "environment")
 
@@ -40,7 +40,7 @@ class Evaluation:
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":
         if not (folder / EPISODES_FILE).exists() and any(path.stem.isdecimal() for path in folder.glob("*.json")):
-            from spa_rl.formats.manual import read_evaluation
+            from spa_rl.manual.formats import read_evaluation
 
             episodes = read_evaluation(folder)
             warn(f"{folder} does not name its shop, so check that yourself. Its episodes with no purchase count as 0.")

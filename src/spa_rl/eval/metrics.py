@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from spa_rl.episode import Episode, Grounding, by_task
+from spa_rl.data.episode import Episode, Grounding, by_task
 from spa_rl.eval.statistics import pass_at
-from spa_rl.files import write_json
+from spa_rl.runtime.files import write_json
 
 METRICS_FILE = "metrics.json"
 

@@ -6,7 +6,7 @@ from typing import Any
 from spa_rl.eval.compare import Evaluation, differing_key
 from spa_rl.eval.metrics import METRICS_FILE, compute_metrics
 from spa_rl.eval.tables import comparison_rows
-from spa_rl.files import read_json
+from spa_rl.runtime.files import read_json
 
 # Each stands beside every model's score, under this heading.
 REFERENCES = {"rule": "Rule baseline", "copy": "Copy baseline", "oracle": "Oracle"}

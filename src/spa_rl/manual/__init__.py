@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from spa_rl.errors import run_command
+from spa_rl.runtime.errors import run_command
 
 _MODULES = {
     "make_demo_data": "toy",

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from spa_rl.console import say, warn
-from spa_rl.episode import Episode
-from spa_rl.errors import UserError
-from spa_rl.files import write_json
-from spa_rl.formats.dialogues import turn_list
-from spa_rl.formats.manual import Dialogue, extras, messages_of, read_dialogues
+from spa_rl.credit.validation import regression_errors, split_by_task
+from spa_rl.data.dialogues import turn_list
+from spa_rl.data.episode import Episode
 from spa_rl.manual import workspace
-from spa_rl.prm.validation import regression_errors, split_by_task
-from spa_rl.run import Run, Summary
-from spa_rl.trackers import tracking
+from spa_rl.manual.formats import Dialogue, extras, messages_of, read_dialogues
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.trackers import tracking
+from spa_rl.runtime.console import say, warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import write_json
 
 _KEYS = {"epochs": "prm.epochs", "warmup_steps": "prm.warmup_steps", "learning_rate": "prm.learning_rate"}
 
@@ -28,10 +28,10 @@ def train_estimator() -> None:
     parser.add_argument("--grad_accum", type=int)
     flags = parser.parse_args()
 
-    from spa_rl.planning.checks import check_packages
-    from spa_rl.prm.stage import fit_estimator
-    from spa_rl.training import ranks
-    from spa_rl.training.hubs import require_model
+    from spa_rl.credit.estimator import fit_estimator
+    from spa_rl.models.hubs import require_model
+    from spa_rl.pipeline.doctor.checks import check_packages
+    from spa_rl.runtime import ranks
 
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
@@ -67,7 +67,7 @@ def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episod
 
 
 def _read_tokenised(run: Run, path: Path) -> list[Episode]:
-    from spa_rl.training.experts import load_renderer, tokenise_fitting
+    from spa_rl.pipeline.stages.experts import load_renderer, tokenise_fitting
 
     renderer = load_renderer(run, run.path("sft_merged"))
     episodes = [dialogue.episode for dialogue in _with_reward(read_dialogues(path, run.recipe.skip_bad_records), path)]
@@ -92,12 +92,12 @@ def score_exploration() -> None:
     flags = parser.parse_args()
     workspace.choose_device(flags.device)
 
-    from spa_rl.prm.estimator import load_estimator
-    from spa_rl.prm.scoring import add_progress
-    from spa_rl.training import ranks
-    from spa_rl.training.experts import load_renderer
-    from spa_rl.training.hubs import require_model
-    from spa_rl.training.models import compute_dtype
+    from spa_rl.models.estimator import load_estimator
+    from spa_rl.models.hubs import require_model
+    from spa_rl.models.loading import compute_dtype
+    from spa_rl.pipeline.stages.credit import add_progress
+    from spa_rl.pipeline.stages.experts import load_renderer
+    from spa_rl.runtime import ranks
 
     run = workspace.enter()
     ranks.join()

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from spa_rl.console import say
-from spa_rl.errors import UserError
 from spa_rl.manual import workspace
+from spa_rl.runtime.console import say
+from spa_rl.runtime.errors import UserError
 
 
 def merge() -> None:
@@ -14,11 +14,11 @@ def merge() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     flags = parser.parse_args()
 
-    from spa_rl.training import merging
-    from spa_rl.training.experts import load_renderer
-    from spa_rl.training.hubs import fetch_model
-    from spa_rl.training.model_card import write_model_card
-    from spa_rl.training.models import compute_dtype
+    from spa_rl.models import merging
+    from spa_rl.models.hubs import fetch_model
+    from spa_rl.models.loading import compute_dtype
+    from spa_rl.models.model_card import write_model_card
+    from spa_rl.pipeline.stages.experts import load_renderer
 
     run = workspace.enter()
     base = fetch_model(flags.base_model_path)

@@ -3,20 +3,20 @@
 import os
 from pathlib import Path
 
-from spa_rl.console import format_figures
-from spa_rl.episode import read_episodes
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.records import EPISODES_FILE
 from spa_rl.eval.metrics import METRICS_FILE
-from spa_rl.files import read_json, write_json
-from spa_rl.formats.manual import evaluated_record, explored_record
-from spa_rl.launch import carry_out
 from spa_rl.manual import workspace
-from spa_rl.planning.checks import check_packages
-from spa_rl.records import EPISODES_FILE
-from spa_rl.run import Run, Summary
-from spa_rl.stages import stage_named
-from spa_rl.training.batches import chunks
-from spa_rl.training.experts import load_renderer
-from spa_rl.training.hubs import require_model
+from spa_rl.manual.formats import evaluated_record, explored_record
+from spa_rl.models.batches import chunks
+from spa_rl.models.hubs import require_model
+from spa_rl.pipeline.doctor.checks import check_packages
+from spa_rl.pipeline.launch import carry_out
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.stages.experts import load_renderer
+from spa_rl.runtime.console import format_figures
+from spa_rl.runtime.files import read_json, write_json
 
 _EPISODES_IN_A_FILE = 500
 

@@ -5,17 +5,17 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from spa_rl import world
-from spa_rl.console import say
-from spa_rl.episode import Episode
-from spa_rl.errors import UserError
-from spa_rl.files import read_json, validate
-from spa_rl.folders import whole_folder
-from spa_rl.formats.manual import read_training_file
+from spa_rl.data.episode import Episode
 from spa_rl.manual import workspace
+from spa_rl.manual.formats import read_training_file
 from spa_rl.manual.ppo_folders import new_run_folder
-from spa_rl.run import Run, Summary
-from spa_rl.trackers import tracking
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.trackers import tracking
+from spa_rl.runtime import world
+from spa_rl.runtime.console import say
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json, validate
+from spa_rl.runtime.folders import whole_folder
 
 _KEYS = {"epochs": "ppo.stored_epochs", "max_context_len": "model.max_context", "seed": "seed"}
 _CONFIG_KEYS = {
@@ -56,12 +56,12 @@ def train_ppo() -> None:
         parser.add_argument(f"--{flag}", nargs="?", const="True", help="no effect")
     flags = parser.parse_args()
 
-    from spa_rl.planning.checks import check_packages
-    from spa_rl.ppo.stage import fit_policy
-    from spa_rl.training import ranks
-    from spa_rl.training.checks import check_model
-    from spa_rl.training.hubs import require_model
-    from spa_rl.training.layout import check_trainer
+    from spa_rl.models.checks import check_model
+    from spa_rl.models.hubs import require_model
+    from spa_rl.pipeline.doctor.checks import check_packages
+    from spa_rl.pipeline.layout import check_trainer
+    from spa_rl.runtime import ranks
+    from spa_rl.trainers.rl.loop import fit_policy
 
     run = workspace.enter()
     if flags.config_path:
@@ -94,7 +94,7 @@ def train_ppo() -> None:
 
 
 def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Summary]:
-    from spa_rl.training.experts import load_renderer, tokenise_fitting
+    from spa_rl.pipeline.stages.experts import load_renderer, tokenise_fitting
 
     episodes, counts = workspace.training_episodes(run, read_training_file(path), path)
     fitting = tokenise_fitting(episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context)

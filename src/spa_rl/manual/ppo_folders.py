@@ -4,9 +4,9 @@ import re
 import time
 from pathlib import Path
 
-from spa_rl.errors import UserError
-from spa_rl.folders import RESUME
 from spa_rl.manual import workspace
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.folders import RESUME
 
 _RUNS, _PREFIX = Path("ckpts"), "steptool_"
 

@@ -2,8 +2,8 @@
 
 import sys
 
-from spa_rl.console import say
 from spa_rl.manual.workspace import enter, find_shop
+from spa_rl.runtime.console import say
 
 
 def import_shop() -> None:
@@ -18,7 +18,7 @@ def import_shop() -> None:
 
 
 def doctor() -> None:
-    from spa_rl.planning.doctor import examine, show
+    from spa_rl.pipeline.doctor.report import examine, show
 
     report = examine(enter())
     show(report)
@@ -27,7 +27,7 @@ def doctor() -> None:
 
 def print_ranks() -> None:
     """How many PPO ranks to launch: the GPUs that its servers leave."""
-    from spa_rl.training.layout import check_trainer, count_ranks
+    from spa_rl.pipeline.layout import check_trainer, count_ranks
 
     recipe = enter().recipe
     check_trainer(recipe, "ppo")

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
-from spa_rl.console import format_figures, say, warn
+from spa_rl.algorithms.shaping import add_rewards, sample_for_ppo
+from spa_rl.credit.validation import split_by_task
+from spa_rl.data.dialogues import turn_list
+from spa_rl.data.episode import Grounding
 from spa_rl.envs.webshop.recorded import ground_recorded
-from spa_rl.episode import Grounding
-from spa_rl.errors import UserError
 from spa_rl.eval.metrics import mean_of_known
-from spa_rl.files import write_json
-from spa_rl.formats.dialogues import turn_list
-from spa_rl.formats.manual import Dialogue, Template, extras, messages_of, read_dialogues, training_file
 from spa_rl.manual import workspace
-from spa_rl.prm.rewards import add_rewards, sample_for_ppo
-from spa_rl.prm.validation import split_by_task
+from spa_rl.manual.formats import Dialogue, Template, extras, messages_of, read_dialogues, training_file
+from spa_rl.runtime.console import format_figures, say, warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import write_json
 
 _KEYS = {
     "progress_weight": "rewards.progress_weight",

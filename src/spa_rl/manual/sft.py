@@ -4,13 +4,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from spa_rl.data.episode import Episode
+from spa_rl.data.experts import read_experts
+from spa_rl.data.records import skipping
 from spa_rl.envs.webshop.dialogue import read_dialogue
-from spa_rl.episode import Episode
-from spa_rl.formats.experts import read_experts
 from spa_rl.manual import workspace
-from spa_rl.records import skipping
-from spa_rl.run import Run, Summary
-from spa_rl.trackers import tracking
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.trackers import tracking
 
 _KEYS = {
     "model_name_or_path": "model.name",
@@ -48,10 +48,10 @@ def train_sft() -> None:
     flags, others = parser.parse_known_args()
     options = _CHECKPOINTS | _trainer_options(others)
 
-    from spa_rl.planning.checks import check_packages
-    from spa_rl.sft.stage import fit_sft
-    from spa_rl.training import ranks
-    from spa_rl.training.checks import check_model
+    from spa_rl.models.checks import check_model
+    from spa_rl.pipeline.doctor.checks import check_packages
+    from spa_rl.runtime import ranks
+    from spa_rl.trainers.sft.loop import fit_sft
 
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)

@@ -3,10 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from spa_rl.console import say
-from spa_rl.envs.webshop.generator import DEMONSTRATIONS_FILE, generate_shop
-from spa_rl.files import read_json, write_json
+from spa_rl.data.experts import DEMONSTRATIONS_FILE
+from spa_rl.envs.webshop.generator import generate_shop
 from spa_rl.manual import workspace
+from spa_rl.runtime.console import say
+from spa_rl.runtime.files import read_json, write_json
 
 _FOLDER = Path("data/demo")
 

@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from spa_rl import world
-from spa_rl.config import Recipe
-from spa_rl.console import format_figures, say, warn
+from spa_rl.config.loading import load_recipe
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.episode import Episode
 from spa_rl.envs.webshop.importing import import_shop
-from spa_rl.episode import Episode
-from spa_rl.errors import UserError
-from spa_rl.files import write_json
-from spa_rl.folders import new_folder, whole_folder
-from spa_rl.recipes import load_recipe
-from spa_rl.run import Run, Summary
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.runtime import world
+from spa_rl.runtime.console import format_figures, say, warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import write_json
+from spa_rl.runtime.folders import new_folder, whole_folder
 
 PLACES = {
     "shop": Path("envs/webshop/shop"),
@@ -115,7 +115,7 @@ def find_shop(run: Run, required: bool = False) -> bool:
 
 def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Summary]:
     """Those that are on no dev or test task."""
-    from spa_rl.training.experts import leave_out_held_out
+    from spa_rl.pipeline.stages.experts import leave_out_held_out
 
     if find_shop(run):
         return leave_out_held_out(run, episodes, source)

@@ -9,16 +9,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from spa_rl.errors import UserError
+from spa_rl.config.loading import read_toml
+from spa_rl.data.records import EPISODES_FILE
+from spa_rl.data.stage_records import read_record
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.tables import small_print, verdict
 from spa_rl.eval.yardsticks import table_rows
-from spa_rl.files import read_json, read_text, write_text
-from spa_rl.recipes import read_toml
-from spa_rl.records import EPISODES_FILE
 from spa_rl.report import charts
 from spa_rl.report.viewer import causes_of, viewer_data
-from spa_rl.stage_records import read_record
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json, read_text, write_text
 
 REPORT_FILE = "report.html"
 _IDENTITY = ("shop", "protocol", "tagger", "search", "observation", "test_set", "reward", "environment")

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from spa_rl.episode import Episode
+from spa_rl.data.episode import Episode
 from spa_rl.eval.compare import Evaluation
 
 

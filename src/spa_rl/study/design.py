@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 
-from spa_rl.config import Recipe, Share, flatten
-from spa_rl.errors import UserError
-from spa_rl.files import validate
-from spa_rl.recipes import load_recipe, read_toml, require_known, with_overrides
-from spa_rl.run import Run
+from spa_rl.config.loading import load_recipe, read_toml, require_known, with_overrides
+from spa_rl.config.recipe import Recipe, Share, flatten
+from spa_rl.pipeline.run import Run
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import validate
 from spa_rl.study.folder_names import folder_name
 
 SHARED_STAGES = ("shop", "experts", "base", "sft", "sft_merged", "eval_baseline", "explore", "reference")

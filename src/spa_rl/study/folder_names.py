@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from spa_rl.config import Recipe
-from spa_rl.fingerprints import without_defaults
+from spa_rl.config.fingerprints import without_defaults
+from spa_rl.config.recipe import Recipe
 
 _TRAINER = """learning_rate batch_size schedule warmup_share warmup_steps weight_decay max_grad_norm zero_stage
 offload"""

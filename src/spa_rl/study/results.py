@@ -13,12 +13,12 @@ from scipy import stats
 from spa_rl.eval.compare import Evaluation, compare
 from spa_rl.eval.tables import markdown
 from spa_rl.eval.yardsticks import read_references
-from spa_rl.exploration.stage import explored_episodes
-from spa_rl.files import write_json, write_text
-from spa_rl.pipeline import stage_summary
-from spa_rl.run import Run
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.runner import stage_summary
+from spa_rl.pipeline.stages.explore import explored_episodes
+from spa_rl.runtime.files import write_json, write_text
+from spa_rl.runtime.log import read_log
 from spa_rl.study.design import Study
-from spa_rl.training.log import read_log
 
 # Episodes spent, and the dev score then.
 Curve = list[tuple[int, float]]

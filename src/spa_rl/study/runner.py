@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from spa_rl.console import say
-from spa_rl.cores import own_cores
-from spa_rl.folders import locked
-from spa_rl.pipeline import run_stages, stage_summary
-from spa_rl.run import Run
-from spa_rl.stages import plan
+from spa_rl.pipeline.plan import plan
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.runner import run_stages, stage_summary
+from spa_rl.runtime.console import say
+from spa_rl.runtime.cores import own_cores
+from spa_rl.runtime.folders import locked
 from spa_rl.study.design import ESTIMATOR_STAGES, SHARED_STAGES, Study
 from spa_rl.study.results import write_results
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from spa_rl.envs.verifiable.code.cases import Tests
 from spa_rl.envs.verifiable.maths.finding import find_answer
-from spa_rl.errors import describe_invalid
+from spa_rl.runtime.errors import describe_invalid
 
 _USUAL = [f"{pattern}=maths" for pattern in ("*gsm8k*", "*math*", "aime*", "amc*", "numina*")]
 _USUAL += [f"{pattern}=code" for pattern in ("*code*", "*humaneval*", "*mbpp*", "apps", "taco", "*/apps", "*/taco")]

@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spa_rl.config import TaskSettings
-from spa_rl.console import warn
-from spa_rl.envs import user_code
+from spa_rl.config.recipe import TaskSettings
 from spa_rl.envs.verifiable.choosing import maths_truth, no_reward_for, reward_of
 from spa_rl.envs.verifiable.code.cases import Tests
 from spa_rl.envs.verifiable.code.finding import find_code
@@ -16,7 +14,9 @@ from spa_rl.envs.verifiable.maths.comparing import Comparer
 from spa_rl.envs.verifiable.maths.finding import find_answer
 from spa_rl.envs.verifiable.own_rewards import OwnReward
 from spa_rl.envs.verifiable.task_files import Task
-from spa_rl.errors import UserError
+from spa_rl.runtime import user_code
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
 
 _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
 

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from spa_rl.console import warn
-from spa_rl.envs import user_code
 from spa_rl.envs.replies import Reply
 from spa_rl.envs.verifiable.task_files import Task
 from spa_rl.envs.verifiable.worker import Worker
-from spa_rl.errors import UserError
+from spa_rl.runtime import user_code
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
 
 _SCORE_KEYS = ("score", "overall", "reward", "rewards")
 # The parameters that take a list of replies. They get a list of one.

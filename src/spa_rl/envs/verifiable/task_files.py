@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from spa_rl.config import TaskSettings
+from spa_rl.config.recipe import TaskSettings
+from spa_rl.data.dialogues import Utterance, without_nulls
+from spa_rl.data.episode import Message
+from spa_rl.data.records import read_records, skipping
 from spa_rl.envs.verifiable.choosing import require_fit, reward_of
-from spa_rl.episode import Message
-from spa_rl.errors import UserError
-from spa_rl.formats.dialogues import Utterance, without_nulls
-from spa_rl.records import read_records, skipping
+from spa_rl.runtime.errors import UserError
 
 _HASHES = "\nWork step by step, and end with #### and the answer."
 _BOXED = "\nWork step by step, and end with the answer in \\boxed{}."

@@ -4,14 +4,14 @@ import hashlib
 import random
 from collections import defaultdict
 
-from spa_rl.config import TaskSettings
-from spa_rl.console import warn
+from spa_rl.config.recipe import TaskSettings
+from spa_rl.data.experts import plain_dialogue
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
-from spa_rl.formats.experts import plain_dialogue
+from spa_rl.runtime.console import warn
 
 
 class VerifiableTasks:

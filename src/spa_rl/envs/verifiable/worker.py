@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from spa_rl.envs.time_limit import within
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 _SECONDS_TO_START, _SECONDS_TO_END = 600, 5
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"

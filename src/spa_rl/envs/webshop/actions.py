@@ -1,6 +1,6 @@
 """The grammar of actions."""
 
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 # In characters. A whole instruction as a query takes a few hundred.
 LONGEST_ACTION = 2000

@@ -2,11 +2,11 @@
 
 import re
 
+from spa_rl.data.dialogues import spoken_texts
+from spa_rl.data.episode import Message, Turn
 from spa_rl.envs.replies import without_thinking
 from spa_rl.envs.webshop.actions import split_action
 from spa_rl.envs.webshop.pages import ACTIONS_HEADING, CHOSEN, UNCHANGED, Mode
-from spa_rl.episode import Message, Turn
-from spa_rl.formats.dialogues import spoken_texts
 
 _RULES = """\
 You are shopping in a web shop. Buy the product that best fits the instruction, with the options that it asks for.

@@ -9,12 +9,12 @@ from typing import Literal
 
 from huggingface_hub import hf_hub_url
 
-from spa_rl.console import say, warn
-from spa_rl.downloading import SourceError, download, forget
 from spa_rl.envs.webshop.catalogue import ATTRIBUTES_FILE, HUMAN_GOALS_FILE, PRODUCTS_FILE, small_twin
 from spa_rl.envs.webshop.storefront import is_url
-from spa_rl.errors import UserError
-from spa_rl.files import first_and_last
+from spa_rl.runtime.console import say, warn
+from spa_rl.runtime.downloading import SourceError, download, forget
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import first_and_last
 
 Size = Literal["full", "1k"]
 

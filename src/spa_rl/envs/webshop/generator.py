@@ -7,13 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from spa_rl.console import track
+from spa_rl.data.experts import DEMONSTRATIONS_FILE
 from spa_rl.envs.webshop import catalogue
 from spa_rl.envs.webshop.demonstrations import demonstrate
 from spa_rl.envs.webshop.importing import import_shop
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.files import write_json
-from spa_rl.formats.experts import DEMONSTRATIONS_FILE
+from spa_rl.runtime.console import track
+from spa_rl.runtime.files import write_json
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from spa_rl.console import track
 from spa_rl.envs.webshop import catalogue
 from spa_rl.envs.webshop.goals import GoalKind, human_goals, synthetic_goals
 from spa_rl.envs.webshop.indexing import IndexWriter
 from spa_rl.envs.webshop.nouns import SpacyTagger, load_spacy
 from spa_rl.envs.webshop.shop import INDEX_FILE, MANIFEST_FILE, STORE_FILE, Manifest
 from spa_rl.envs.webshop.store import StoreWriter
-from spa_rl.errors import UserError
-from spa_rl.files import first_and_last, open_input, write_json
+from spa_rl.runtime.console import track
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import first_and_last, open_input, write_json
 
 
 def check_official_files(data_dir: Path, goal_kind: GoalKind, tagger: str | list[str]) -> Path:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from spa_rl.console import track
 from spa_rl.envs.webshop.analysis import analyse
 from spa_rl.envs.webshop.search import DOCUMENT, SCORE
+from spa_rl.runtime.console import track
 
 _K1, _B = np.float32(0.9), np.float32(0.4)
 _EXACT_LENGTHS = 24

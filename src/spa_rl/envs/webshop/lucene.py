@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl.envs.webshop.search import MAX_RESULTS
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 _REMEDY = "Name the index that was built from this shop's product file, or leave it out to use the built-in search."
 

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from spa_rl.console import warn
-from spa_rl.errors import UserError
-from spa_rl.files import read_json
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json
 
 if TYPE_CHECKING:
     from spacy.language import Language

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 SEPARATOR = " [SEP] "
 ACTIONS_HEADING = "\nAvailable actions: "

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from spa_rl.config import ShopSettings
-from spa_rl.console import warn
+from spa_rl.config.recipe import ShopSettings
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.goals import GoalKind
 from spa_rl.envs.webshop.storefront import About
-from spa_rl.errors import UserError
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
 
 
 @dataclass(frozen=True)

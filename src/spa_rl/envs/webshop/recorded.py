@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from spa_rl.data.episode import Grounding, Turn
 from spa_rl.envs import grounding
 from spa_rl.envs.webshop import dialogue
 from spa_rl.envs.webshop.actions import well_formed
 from spa_rl.envs.webshop.pages import SEPARATOR
-from spa_rl.episode import Grounding, Turn
 
 _NOTICES = ("Invalid format.", "Invalid action!")
 _RESULTS_BUTTONS = ("back to search", "< prev", "next >")

@@ -12,8 +12,8 @@ from spa_rl.envs.webshop.actions import require_short
 from spa_rl.envs.webshop.pages import Page
 from spa_rl.envs.webshop.reward import Score
 from spa_rl.envs.webshop.storefront import About
-from spa_rl.errors import UserError
-from spa_rl.http_client import client_for
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.http_client import client_for
 
 TOKEN_VARIABLE = "SPA_RL_SHOP_TOKEN"
 _TIMEOUT_SECONDS = 60

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from spa_rl.envs.webshop.actions import require_short, split_action
 from spa_rl.envs.webshop.pages import Page, PageKind, Piece
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from spa_rl.envs.webshop.catalogue import Product

@@ -16,8 +16,8 @@ from spa_rl.envs.webshop.search import Searcher, SearchIndex
 from spa_rl.envs.webshop.session import Session
 from spa_rl.envs.webshop.store import Store
 from spa_rl.envs.webshop.storefront import About
-from spa_rl.errors import UserError
-from spa_rl.files import read_json, validate
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json, validate
 
 MANIFEST_FILE, STORE_FILE, INDEX_FILE = "shop.json", "catalogue.sqlite", "postings.bin"
 _NOUNS_FILE = "nouns.sqlite"

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from spa_rl.envs.webshop.goals import GoalKind
 from spa_rl.envs.webshop.pages import Page
 from spa_rl.envs.webshop.reward import Score
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 
 class About(BaseModel):

@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import closing
 
+from spa_rl.data.episode import Message, Turn
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.webshop import dialogue
@@ -10,7 +11,6 @@ from spa_rl.envs.webshop.actions import well_formed
 from spa_rl.envs.webshop.goals import without_price
 from spa_rl.envs.webshop.pages import SEPARATOR, Style, compacted
 from spa_rl.envs.webshop.storefront import Storefront, Visit
-from spa_rl.episode import Message, Turn
 
 _PLAIN = Style()
 _STOCK_PHRASES = (

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from spa_rl.data.episode import Turn
 from spa_rl.envs.webshop.actions import require_short
 from spa_rl.envs.webshop.session import Session
 from spa_rl.envs.webshop.tasks import WebShopEnv
-from spa_rl.episode import Turn
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 # A thought, if the agent gives one, and an action.
 Move = tuple[str | None, str]

@@ -2,10 +2,10 @@
 
 from itertools import pairwise
 
+from spa_rl.data.episode import Episode
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.storefront import Storefront
 from spa_rl.envs.webshop.tasks import WebShopEnv
-from spa_rl.episode import Episode
 
 
 def true_progress(shop: Storefront, episode: Episode) -> list[float]:

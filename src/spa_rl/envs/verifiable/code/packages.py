@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 
 class Packages(NamedTuple):

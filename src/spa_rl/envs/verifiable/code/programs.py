@@ -4,14 +4,14 @@ import reprlib
 import threading
 from typing import Any
 
-from spa_rl.config import TaskSettings
-from spa_rl.cores import own_cores
+from spa_rl.config.recipe import TaskSettings
 from spa_rl.envs.verifiable.code.cases import Tests, as_text, same_output, same_value
 from spa_rl.envs.verifiable.code.finding import find_given
 from spa_rl.envs.verifiable.code.inside.values import decode, encode
 from spa_rl.envs.verifiable.code.packages import find_packages
 from spa_rl.envs.verifiable.code.sandbox import Failed, require_sandbox, sandboxed
 from spa_rl.envs.verifiable.task_files import Task
+from spa_rl.runtime.cores import own_cores
 
 
 class Tester:

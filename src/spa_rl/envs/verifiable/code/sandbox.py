@@ -16,9 +16,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config import TaskSettings
+from spa_rl.config.recipe import TaskSettings
 from spa_rl.envs.verifiable.code.packages import Packages
-from spa_rl.errors import UserError
+from spa_rl.runtime.errors import UserError
 
 MOST_PROCESSES, MOST_BYTES = 16, 16 << 20
 _SECONDS_TO_START = 60

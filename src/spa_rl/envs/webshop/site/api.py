@@ -12,7 +12,7 @@ from spa_rl.envs.webshop.pages import Mode, Page, Style
 from spa_rl.envs.webshop.session import Session
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.site.visits import Visits
-from spa_rl.errors import describe_invalid
+from spa_rl.runtime.errors import describe_invalid
 
 
 class _Body(BaseModel):

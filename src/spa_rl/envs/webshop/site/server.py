@@ -11,7 +11,6 @@ import waitress
 from flask import Flask, Response, render_template, request
 from werkzeug.exceptions import BadRequest, HTTPException, RequestEntityTooLarge
 
-from spa_rl.console import say
 from spa_rl.envs.webshop.actions import ActionTooLongError
 from spa_rl.envs.webshop.remote import TOKEN_VARIABLE
 from spa_rl.envs.webshop.shop import Shop
@@ -19,7 +18,8 @@ from spa_rl.envs.webshop.site.access import access_routes, is_loopback
 from spa_rl.envs.webshop.site.api import api_routes
 from spa_rl.envs.webshop.site.views import page_routes
 from spa_rl.envs.webshop.transcript import ExpertFile
-from spa_rl.errors import UserError
+from spa_rl.runtime.console import say
+from spa_rl.runtime.errors import UserError
 
 _LARGEST_REQUEST = 64 * 1024
 _SHORTEST_TOKEN = 16

@@ -1,0 +1,1 @@
+"""Advantages, losses and reward shaping, as pure functions."""

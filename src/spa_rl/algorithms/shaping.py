@@ -1,0 +1,86 @@
+"""Step rewards from progress and grounding."""
+
+import random
+from collections.abc import Iterable, Sequence
+
+from spa_rl.config.recipe import Recipe, RewardSettings
+from spa_rl.data.episode import Episode, Grounding, by_task
+from spa_rl.runtime.errors import UserError
+
+_SAMPLE_SEED = 42
+
+
+def credit_of_turns(episode: Episode, kind: str) -> list[float]:
+    """Each turn's part of the outcome: the estimator's, an equal one, or all of it at the end."""
+    n_turns, outcome = len(episode.turns), episode.outcome or 0.0
+    if kind == "progress":
+        return [turn.progress for turn in episode.turns if turn.progress is not None]
+    return [outcome / n_turns] * n_turns if kind == "uniform" else [0.0] * (n_turns - 1) + [outcome]
+
+
+def step_rewards(
+    turn_progress: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardSettings
+) -> list[float]:
+    rewards = [
+        settings.progress_weight * added
+        + settings.grounding_weight * (check.score - settings.grounding_baseline)
+        + settings.invalid_action_penalty * (not check.valid)
+        for added, check in zip(turn_progress, checks, strict=True)
+    ]
+    if settings.match_outcome:
+        # The estimator may move credit between turns, but cannot invent any, whatever its weight.
+        rewards[-1] += outcome - settings.progress_weight * sum(turn_progress)
+    return rewards
+
+
+def add_rewards(episodes: Iterable[Episode], settings: RewardSettings) -> None:
+    """Fill in each turn's `reward`, from its credit and its `grounding`."""
+    for episode in episodes:
+        assert episode.outcome is not None
+        turn_progress = credit_of_turns(episode, settings.credit)
+        checks = [turn.grounding for turn in episode.turns if turn.grounding]
+        for turn, reward in zip(
+            episode.turns, step_rewards(turn_progress, checks, episode.outcome, settings), strict=True
+        ):
+            turn.reward = reward
+
+
+def samples_groups(recipe: Recipe) -> bool:
+    """An episode that is compared with the others of its task gives no gradient without them."""
+    return recipe.rewards.max_episodes is not None and (recipe.ppo.advantage != "gae" or recipe.ppo.dynamic_sampling)
+
+
+def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
+    most, rng = recipe.rewards.max_episodes, random.Random(_SAMPLE_SEED)
+    if most is None or len(episodes) <= most:
+        return episodes
+    if not samples_groups(recipe):
+        return rng.sample(episodes, most)
+    groups, chosen = list(by_task(episodes).values()), list[Episode]()
+    for group in rng.sample(groups, len(groups)):
+        if len(chosen) + len(group) <= most:
+            chosen += group
+    if not chosen:
+        raise UserError(f"rewards.max_episodes is {most}, which is less than one task's episodes. Raise it.")
+    return chosen
+
+
+def why_estimator_is_idle(recipe: Recipe) -> str | None:
+    """The settings under which it is trained, and yet can change no advantage."""
+    rewards, ppo = recipe.rewards, recipe.ppo
+    if rewards.credit != "progress":
+        return None
+    if not rewards.progress_weight:
+        return "rewards.progress_weight is 0"
+    if not rewards.match_outcome:
+        return None
+    if recipe.tasks.train or recipe.rollout.max_turns == 1:
+        return "an episode has one turn, and rewards.match_outcome gives that the outcome"
+    if ppo.advantage == "grpo" or (ppo.advantage == "gigpo" and not ppo.gigpo_weight):
+        return "the advantage sees only an episode's sum, and rewards.match_outcome fixes that"
+    return None
+
+
+def idling_pays(settings: RewardSettings) -> bool:
+    """Whether one more valid step adds to the return. A policy that samples its own episodes finds that out."""
+    return settings.grounding_weight * (1 - settings.grounding_baseline) > 0

@@ -1,0 +1,1 @@
+"""Recipes: their keys, a module for each section, and how one is read."""

@@ -1,0 +1,22 @@
+"""What a result was made from. A recipe key at its default counts as absent, so a new key changes no fingerprint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from spa_rl.config.recipe import Recipe
+
+MODEL_FILES, USER_MODULES, BY_GROUP = "the model's files", "the modules beside your code", "sampling by group"
+# A released record lacks these, or has one that its stage no longer depends on. They count where both sides have them.
+_NOT_IN_EVERY_RECORD = {MODEL_FILES, USER_MODULES, BY_GROUP, "eval.temperature"}
+
+
+def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = Recipe().flat()
+    return {key: value for key, value in values.items() if value != defaults.get(key)}
+
+
+def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Records keep every value, so a default that a later version changes still counts as a change."""
+    old, new = without_defaults(before), without_defaults(now)
+    unknown = _NOT_IN_EVERY_RECORD - (before.keys() & now.keys())
+    return ", ".join(key for key in new | old if new.get(key) != old.get(key) and key not in unknown)

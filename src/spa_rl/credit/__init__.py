@@ -1,0 +1,1 @@
+"""Splitting an episode's outcome over its turns."""

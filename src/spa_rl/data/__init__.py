@@ -1,0 +1,1 @@
+"""`Episode`, the renderer, and the readers and writers of records."""

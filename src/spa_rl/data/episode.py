@@ -1,0 +1,155 @@
+"""Turn and Episode: the one record that every stage reads and writes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from spa_rl.data.records import EPISODES_FILE, read_records
+from spa_rl.runtime.files import checked, write_records
+
+Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
+# 1, less the rounding in a sum such as ten times 0.1.
+_FULL_REWARD = 1 - 1e-9
+
+
+class Message(BaseModel, frozen=True):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Grounding(BaseModel):
+    """How well one action fitted the page it was taken on. None means "does not apply"."""
+
+    action: str | None
+    action_type: str | None = None
+    argument: str | None = None
+    parseable: bool
+    element_exists: bool | None = None
+    button_clickable: bool | None = None
+    page_loaded: bool | None = None
+    state_changed: bool | None = None
+    valid: bool
+    score: float
+    reason: str
+
+
+class Turn(BaseModel):
+    """An observation and the reply to it. Each stage fills in the fields that it knows."""
+
+    observation: str
+    reply: str
+    # Equal for two turns of a task that start from the same state. The observation may hide part of that.
+    state: str | None = None
+    # Every token between the last reply and this one, the template's included.
+    context_ids: list[int] = []
+    # Exactly as sampled: with the end marker, unless the reply was cut off.
+    reply_ids: list[int] = []
+    # Empty where the sampler gave none that hold at its temperature. PPO then works them out.
+    logprobs: list[float] = []
+    cut_off: bool = False
+    # False for an expert's reply that is only context.
+    trained: bool = True
+    # From showing the observation to the environment's answer.
+    seconds: float = 0.0
+    grounding: Grounding | None = None
+    progress: float | None = None
+    reward: float | None = None
+    advantage: float | None = None
+
+
+class Episode(BaseModel):
+    version: Literal[1] = 1
+    task: int | None
+    rollout: int = 0
+    # Which data set the task is from, where a run mixes several.
+    source: str | None = None
+    # The task's own messages before the first observation. They follow the recipe's.
+    preamble: list[Message] = []
+    turns: list[Turn] = []
+    # What the last reply led to. No turn answers it.
+    last_observation: str | None = None
+    ending: Ending = "finished"
+    # The environment's final reward. None for a harness error, and for an expert record.
+    outcome: float | None = None
+    # Whether it reached the goal, if the environment said so.
+    success: bool | None = None
+    # Why a finished episode earned less than it could, in the environment's words.
+    shortfalls: list[str] = []
+    error: str | None = None
+    temperature: float = 0.0
+    # PPO rounds that the sampling policy had trained for. 0 is the SFT model.
+    policy_version: int = 0
+    seconds: float = 0.0
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.context_ids + turn.reply_ids]
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Of every reply token, under the policy that sampled it."""
+        return [logprob for turn in self.turns for logprob in turn.logprobs]
+
+    @property
+    def reply_spans(self) -> list[range]:
+        """Where each reply lies in `token_ids`."""
+        spans, end = [], 0
+        for turn in self.turns:
+            start = end + len(turn.context_ids)
+            end = start + len(turn.reply_ids)
+            spans.append(range(start, end))
+        return spans
+
+    @property
+    def trained_spans(self) -> list[range]:
+        return [span for span, turn in zip(self.reply_spans, self.turns, strict=True) if turn.trained]
+
+    @property
+    def n_tokens(self) -> int:
+        return sum(len(turn.context_ids) + len(turn.reply_ids) for turn in self.turns)
+
+    @property
+    def n_reply_tokens(self) -> int:
+        return sum(len(turn.reply_ids) for turn in self.turns)
+
+    @property
+    def step_rewards(self) -> list[float]:
+        rewards = [turn.reward for turn in self.turns if turn.reward is not None]
+        assert len(rewards) == len(self.turns), "the estimator has not scored this episode"
+        return rewards
+
+    @property
+    def task_key(self) -> Hashable:
+        """A record with no id is known by its first page."""
+        return self.turns[0].observation if self.task is None else self.task
+
+    @property
+    def succeeded(self) -> bool:
+        return (self.outcome or 0) >= _FULL_REWARD if self.success is None else self.success
+
+    @property
+    def trainable(self) -> bool:
+        return self.outcome is not None and bool(self.turns)
+
+
+def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.task_key].append(episode)
+    return groups
+
+
+def read_episodes(folder: Path) -> list[Episode]:
+    return list(read_records(folder / EPISODES_FILE, partial(checked, Episode)))
+
+
+def write_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
+    write_records(folder / EPISODES_FILE, episodes)
+
+
+def append_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
+    write_records(folder / EPISODES_FILE, episodes, "a")

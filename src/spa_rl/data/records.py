@@ -1,0 +1,166 @@
+"""The one reader of files of episodes and tasks. It streams, and tells a format by its bytes."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+from pydantic import ValidationError
+
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import NewerFormatError, UserError, describe_invalid
+from spa_rl.runtime.json_scanner import DEEPEST_RECORD, LONGEST_RECORD, Scanner, complaint, too_long
+
+Item = TypeVar("Item")
+
+EPISODES_FILE = "episodes.jsonl"
+_BLOCK, _ROWS_AT_ONCE = 1 << 16, 64
+# What datasets, the manual and we ourselves put beside records.
+_NOT_RECORDS = re.compile(
+    r"\..*|logs|.*\.(md|txt|log)|(dataset_info|dataset_infos|dataset_dict|state|metrics|stage|summary)\.json"
+)
+
+
+class _Unreadable(ValueError):
+    """A line that is no record. The lines after it may be."""
+
+
+def read_records(
+    path: Path, convert: Callable[[Any], Item], skipped: list[str] | None = None, longest: float | None = None
+) -> Iterator[Item]:
+    """`convert` raises `ValueError` for a bad record. That stops the reading, unless there is a list for `skipped`."""
+    for file in files_in(path):
+        number = 0
+        try:
+            for number, value in enumerate(_values(file, longest or LONGEST_RECORD), 1):
+                try:
+                    item = convert(_checked(value))
+                except ValueError as error:
+                    reason = describe_invalid(error) if isinstance(error, ValidationError) else error
+                    if skipped is None:
+                        raise UserError(f"{file}, record {number}: {reason}. Correct or remove it.") from error
+                    skipped.append(f"{file}, record {number}: {reason}")
+                else:
+                    yield item
+        except NewerFormatError as error:
+            raise UserError(f"{file}, record {number}: {error}. Upgrade spa-rl.") from error
+        except (ValueError, OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
+            if isinstance(error, FileNotFoundError | PermissionError):
+                raise UserError(f"Cannot read {file}: {reason}. Check the path.") from error
+            raise UserError(f"{file}, record {number + 1}: {reason}. Repair or replace the file.") from error
+
+
+@contextmanager
+def skipping(allowed: bool) -> Iterator[list[str] | None]:
+    """The list for `read_records`, and afterwards a warning that counts it."""
+    skipped: list[str] = []
+    yield skipped if allowed else None
+    if skipped:
+        warn(f"{len(skipped)} bad records were skipped. The first is {skipped[0]}.")
+
+
+def files_in(path: Path) -> list[Path]:
+    """A folder's files in natural order, so that 2 comes before 10."""
+    if not path.is_dir():
+        return [path]
+    if (path / EPISODES_FILE).is_file() and any((path / name).exists() for name in ("metrics.json", "stage.json")):
+        return [path / EPISODES_FILE]
+    entries = [entry for entry in path.iterdir() if not _NOT_RECORDS.fullmatch(entry.name)]
+    entries.sort(key=lambda entry: re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.name))
+    return [file for entry in entries for file in files_in(entry)]
+
+
+def _values(path: Path, longest: float) -> Iterator[Any]:
+    with ExitStack() as stack:
+        stream: Any = stack.enter_context(path.open("rb"))
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = io.BufferedReader(stack.enter_context(gzip.open(stream)))
+        head = stream.peek(8)[:8]
+        if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from _rows(stream, head, longest)
+        elif head.startswith((b"\x80", b"PK\x03\x04")):
+            raise ValueError("it is a pickle or a zip, and neither is opened")
+        else:
+            yield from _json_values(io.TextIOWrapper(stream, _encoding(head), "surrogateescape"), longest)
+
+
+def _rows(stream: Any, head: bytes, longest: float) -> Iterator[Any]:
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    try:
+        if head.startswith(b"PAR1"):
+            batches = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=_BLOCK).iter_batches(_ROWS_AT_ONCE)
+        elif head.startswith(b"ARROW1"):
+            file = ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = ipc.open_stream(stream)
+        for batch in batches:
+            batch.validate(full=True)
+            for row in (batch.slice(number, 1) for number in range(len(batch))):
+                yield row.to_pylist()[0] if row.nbytes <= longest else _Unreadable(too_long(longest))
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"it is damaged Parquet or Arrow ({str(error).splitlines()[0]})") from error
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # JSON starts with ASCII, so without a mark, UTF-16 shows as a zero byte.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(head[:2].find(0), "utf-8-sig")
+
+
+def _json_values(text: TextIO, longest: float) -> Iterator[Any]:
+    start = ""
+    while len(start) < 2 and (more := text.readline(_BLOCK)):
+        start = (start + more).lstrip()
+    if start.startswith("["):
+        yield from Scanner(text, start[1:], longest).array()
+    elif start.strip() == "{":
+        yield from Scanner(text, start, longest).sequence()
+    else:
+        yield from _lines(text, start, longest)
+
+
+def _lines(text: TextIO, start: str, longest: float) -> Iterator[Any]:
+    pieces, length, piece = [], 0, start
+    while piece:
+        pieces.append(piece)
+        length += len(piece)
+        if length > longest:
+            raise ValueError(too_long(longest))
+        ended, piece = piece.endswith("\n"), text.readline(_BLOCK)
+        if ended or not piece:
+            line, pieces, length = "".join(pieces), [], 0
+            try:
+                yield from [json.loads(line)] if line.strip() else []
+            except (ValueError, RecursionError) as error:
+                yield _Unreadable(complaint(error))
+
+
+def _checked(value: Any) -> dict[str, Any]:
+    if isinstance(value, _Unreadable):
+        raise value
+    if not isinstance(value, dict):
+        raise ValueError("it is not an object with named fields")
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_RECORD):
+        members = (member for whole in level for member in (whole.values() if type(whole) is dict else whole))
+        level = [member for member in members if type(member) in (dict, list) or _is_broken_text(member)]
+        if any(type(member) is str for member in level):
+            raise ValueError("it holds bytes that are neither UTF-8 nor UTF-16")
+        if not level:
+            return value
+    raise ValueError(complaint(RecursionError()))
+
+
+def _is_broken_text(value: Any) -> bool:
+    return type(value) is str and not value.isascii() and bool(re.search("[\ud800-\udfff]", value))

@@ -1,0 +1,135 @@
+"""The one renderer: text to token ids for SFT, sampling, the estimator and PPO alike.
+
+Chat templates may rewrite history: Qwen3's drops the think block from earlier replies. So the
+template is run once, on placeholders, to learn the text around a page and a reply. An episode is
+then built by appending alone, and a turn is trained in the very context that it was sampled in.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from jinja2 import TemplateError
+from pydantic import BaseModel
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json, validate, write_json
+
+_PROMPT_FILE = "prompt.json"
+_FIRST_PAGE, _REPLY, _NEXT_PAGE = "\ue000first\ue000", "\ue000reply\ue000", "\ue000next\ue000"
+
+
+class Prompt(BaseModel):
+    """What precedes the first page. It is saved with the model, so evaluation cannot drift."""
+
+    version: Literal[1] = 1
+    preamble: list[Message]
+    thinking: bool = False
+
+    def followed_by(self, messages: Sequence[Message]) -> list[Message]:
+        """A task's own system message takes the place of ours."""
+        own_system = [message for message in messages if message.role == "system"]
+        system = own_system or [message for message in self.preamble if message.role == "system"]
+        return system + [message for message in (*self.preamble, *messages) if message.role != "system"]
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> "Prompt | None":
+        path = folder / _PROMPT_FILE
+        return validate(cls, read_json(path), str(path)) if path.is_file() else None
+
+
+class Renderer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(f"{tokenizer.name_or_path} has no chat template. Use a chat model.")
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self._plain = _without_added_tokens(tokenizer)
+
+        self._around_first = lru_cache(1024)(self._markup_around_first)
+        first = Message(role="user", content=_FIRST_PAGE)
+        two_turns = self._render(
+            first, Message(role="assistant", content=_REPLY), Message(role="user", content=_NEXT_PAGE)
+        )
+        before_next, after_next = two_turns.split(_REPLY)[1].split(_NEXT_PAGE)
+        self.end_id, *between = self._encode_markup(before_next)
+        self._around_next = between, self._encode_markup(after_next)
+        if self.end_id not in tokenizer.added_tokens_decoder:
+            raise UserError(
+                f"The chat template of {tokenizer.name_or_path} does not end a reply with a marker "
+                "token. Use a model whose template does, such as Qwen3."
+            )
+        self.reply_opening = "<think>\n" if after_next.rstrip().endswith("<think>") else ""
+        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id} - {None})
+
+    @classmethod
+    def load(cls, folder: Path, prompt: Prompt) -> "Renderer":
+        if not (folder / "tokenizer_config.json").is_file():
+            raise UserError(f"{folder} has no tokenizer. Name the folder of a whole model.")
+        return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), prompt)
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        write_json(folder / _PROMPT_FILE, self.prompt.model_dump())
+
+    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]:
+        """The tokens to append after the earlier turns, up to where the next reply starts."""
+        before, after = self._around_next if earlier else self._around_first(*preamble)
+        unclosed = earlier and earlier[-1].reply_ids[-1] != self.end_id
+        page = self._plain.encode_batch_fast([observation], add_special_tokens=False)[0].ids
+        return ([self.end_id] if unclosed else []) + before + page + after
+
+    def reply_text(self, reply_ids: list[int]) -> str:
+        return str(self.tokenizer.decode([token for token in reply_ids if token not in self.stop_ids]))
+
+    def tokenise(self, written: Episode) -> Episode:
+        """Give token ids to a recorded episode. Sampled ids are kept, if this tokenizer reads them as the replies."""
+        sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
+        turns: list[Turn] = []
+        for turn in written.turns:
+            ids: dict[str, list[int]] = {"context_ids": self.context_ids(turns, turn.observation, written.preamble)}
+            if not sampled:
+                reply = self.tokenizer.encode(turn.reply, add_special_tokens=False, split_special_tokens=True)
+                ids |= {"reply_ids": [*reply, self.end_id], "logprobs": []}
+            turns.append(turn.model_copy(update=ids))
+        return written.model_copy(update={"turns": turns})
+
+    def _spells(self, ids: list[int], reply: str) -> bool:
+        return bool(ids) and self.reply_text(ids).strip() == reply.strip()
+
+    def _markup_around_first(self, *preamble: Message) -> tuple[list[int], list[int]]:
+        before, after = self._render(*preamble, Message(role="user", content=_FIRST_PAGE)).split(_FIRST_PAGE)
+        return self._encode_markup(before), self._encode_markup(after)
+
+    def _render(self, *messages: Message) -> str:
+        dialogue = [message.model_dump() for message in self.prompt.followed_by(messages)]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                dialogue, tokenize=False, add_generation_prompt=True, enable_thinking=self.prompt.thinking
+            )
+        except TemplateError as error:
+            has_system = dialogue[0]["role"] == "system"
+            remedy = (
+                "Unset prompt.system, and move any task's system message into its question, or use"
+                if has_system
+                else "Use"
+            )
+            raise UserError(
+                f"The chat template of {self.tokenizer.name_or_path} refuses the dialogue: {error}. "
+                f"{remedy} another model."
+            ) from error
+        return str(text)
+
+    def _encode_markup(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _without_added_tokens(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """A copy that cannot turn a page's `<|im_end|>` or `<think>` into a control token."""
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    return Tokenizer.from_str(json.dumps(definition | {"added_tokens": [], "truncation": None, "padding": None}))

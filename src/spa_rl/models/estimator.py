@@ -1,0 +1,86 @@
+"""The policy's backbone with a scalar head, read at each reply's last token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from transformers import MODEL_MAPPING, PretrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GenericForTokenClassification
+
+from spa_rl.models.batches import micro_batches
+from spa_rl.models.forward import hidden_states
+from spa_rl.models.heads import apply_head
+from spa_rl.models.loading import load_config, load_model
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.ranks import DEVICE
+
+if TYPE_CHECKING:
+    from spa_rl.config.recipe import PrmSettings
+    from spa_rl.data.episode import Episode
+    from spa_rl.optim.optimizer import Optimiser
+
+
+def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    """It takes only the part of the policy that reads text."""
+    policy = load_model(policy_folder, dtype, device=torch.device("cpu"))
+    backbone_class = MODEL_MAPPING[type(policy.config.get_text_config())]
+    backbone = next(module for module in policy.modules() if isinstance(module, backbone_class))
+    backbone.config.num_labels = 1
+    with torch.device("meta"):
+        model = _estimator_class(backbone.config)(backbone.config)
+    model.model = backbone
+    # A random head would start with large errors, and undo what the backbone knows.
+    for parameter in model.score.to_empty(device="cpu").parameters():
+        torch.nn.init.zeros_(parameter)
+    return model.to(DEVICE).eval()
+
+
+def load_estimator(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    config = load_config(folder)
+    kind = _estimator_class(config)
+    if config.architectures != [kind.__name__]:
+        raise UserError(f"{folder} is a {config.architectures}, and has no trained head. Name an estimator.")
+    model = load_model(folder, dtype, kind, config=config)
+    model.score.float()
+    return model
+
+
+def _estimator_class(config: PretrainedConfig) -> type[PreTrainedModel]:
+    """Made as transformers makes its own token classifiers, which many families lack."""
+    family = next(base for base in MODEL_MAPPING[type(config)].__mro__ if base.__name__.endswith("PreTrainedModel"))
+    name = family.__name__.replace("PreTrainedModel", "ForTokenClassification")
+    # transformers reads the source of a class's module to learn what it supports.
+    return type(name, (GenericForTokenClassification, family), {"__module__": family.__module__})
+
+
+def progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
+    """For each episode, what each of its turns added to the final reward."""
+    reply_ends = [[span.stop - 1 for span in episode.reply_spans] for episode in episodes]
+    hidden = hidden_states(model, [episode.token_ids for episode in episodes], reply_ends)
+    return apply_head(model.score, hidden)[:, 0].split([len(ends) for ends in reply_ends])
+
+
+def predictions(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
+    return torch.stack([turns.sum() for turns in progress(model, episodes)])
+
+
+def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_weight: float = 0.0) -> Tensor:
+    """With `prefix_weight`, the sum after each turn must predict the outcome, so credit cannot wait for the end."""
+    errors = [
+        (turns.cumsum(0) - (episode.outcome or 0.0)).square()
+        for episode, turns in zip(episodes, progress(model, episodes), strict=True)
+    ]
+    return torch.stack([error[-1] + prefix_weight * error.mean() for error in errors]).sum()
+
+
+def train_step(
+    model: PreTrainedModel, optimiser: Optimiser, batch: Sequence[Episode], settings: PrmSettings
+) -> dict[str, float]:
+    return optimiser.step(
+        micro_batches(model, batch, settings.micro_batch_tokens),
+        lambda part: {"loss": squared_error(model, part, settings.prefix_weight) / len(batch)},
+    )

@@ -1,0 +1,64 @@
+"""One pass of any model over several episodes: packed on the fast path, and otherwise padded, by transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from spa_rl.models.families import takes_fast_path
+from spa_rl.models.heads import head_reading, logprobs_of
+from spa_rl.models.packing import Pack, before_tokens
+from spa_rl.runtime.ranks import DEVICE
+
+if TYPE_CHECKING:
+    from spa_rl.data.episode import Episode
+
+
+def hidden_states(model: PreTrainedModel, rows: Sequence[list[int]], wanted: Sequence[Sequence[int]]) -> Tensor:
+    """The final states at the `wanted` positions, row by row."""
+    if takes_fast_path(model.config):
+        return Pack(rows, wanted).hidden_states(model)
+    return model.base_model(**_padded(rows)).last_hidden_state[_places(wanted)]
+
+
+def logprobs_and_states(model: PreTrainedModel, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
+    """Of every reply token: its log-probability at its episode's temperature, and the state that predicts it."""
+    rows = [episode.token_ids for episode in episodes]
+    wanted, targets = before_tokens(rows, [episode.reply_spans for episode in episodes])
+    temperatures = torch.tensor(
+        [episode.temperature for episode in episodes for _ in range(episode.n_reply_tokens)], device=DEVICE
+    )
+    if takes_fast_path(model.config):
+        hidden = Pack(rows, wanted).hidden_states(model)
+        return logprobs_of(model, hidden, targets, temperatures), hidden
+    with head_reading(model, _places(wanted)) as read:
+        logits = model(**_padded(rows)).logits[0].float()
+    return -cross_entropy(logits / temperatures[:, None], targets, reduction="none"), read[0]
+
+
+def trained_logprobs(wrapped: Any, model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
+    """Of the trained replies' tokens, through a wrapper of `model`, such as DDP, that follows only its `forward`."""
+    if takes_fast_path(model.config):
+        pack, targets = Pack.predicting_replies(episodes)
+        return pack.logprobs(wrapped, model, targets)
+    rows = [episode.token_ids for episode in episodes]
+    wanted, targets = before_tokens(rows, [episode.trained_spans for episode in episodes])
+    with head_reading(model, _places(wanted)):
+        return -cross_entropy(wrapped(**_padded(rows)).logits[0].float(), targets, reduction="none")
+
+
+def _padded(rows: Sequence[list[int]]) -> dict[str, Any]:
+    """No token sees the padding that follows it, so there is no mask."""
+    token_ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    return {"input_ids": token_ids.to(DEVICE), "use_cache": False}
+
+
+def _places(wanted: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+    """An index of rows and positions."""
+    return [row for row, own in enumerate(wanted) for _ in own], [position for own in wanted for position in own]

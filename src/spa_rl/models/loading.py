@@ -1,0 +1,122 @@
+"""Loading models, giving them LoRA, and saving what they learned."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from peft import LoraConfig, PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from spa_rl.optim.optimizer import trainable
+from spa_rl.optim.sharding import whole_weights
+from spa_rl.runtime import world
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.ranks import DEVICE
+
+if TYPE_CHECKING:
+    from spa_rl.config.recipe import LoraSettings, ModelSettings
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+# transformers has renamed it, and GPU machines come with versions from before and after.
+CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(PreTrainedModel, "activation_checkpointing_enable")
+    else "gradient_checkpointing"
+)
+
+
+def compute_dtype(settings: ModelSettings, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
+    bf16 = on_gpu if settings.precision == "auto" else settings.precision == "bf16"
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def load_config(folder: Path) -> PretrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, StrictDataclassError) as error:
+        raise unusable(folder, error) from error
+
+
+def unusable(name: str | Path, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the model {name} ({str(error).splitlines()[0]}). Set model.name to a chat model such as Qwen3."
+    )
+
+
+def load_model(
+    name: str | Path,
+    dtype: torch.dtype,
+    kind: Any = AutoModelForCausalLM,
+    device: torch.device = DEVICE,
+    **options: Any,
+) -> PreTrainedModel:
+    try:
+        model, found = kind.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **options
+        )
+    except OSError as error:
+        raise UserError(f"Cannot load the model {name} ({str(error).splitlines()[0]}). Check the path.") from error
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(
+            f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}, "
+            "which would be left random. Name a whole model of that kind."
+        )
+    return model.to(device)
+
+
+def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> None:
+    """Dropout and routers' noise go off, so that a forward pass repeats the sampler's probabilities."""
+    model.train()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
+                setattr(module, name, 0.0)
+        if isinstance(module, GradientCheckpointingLayer):
+            # Its parts behave as in sampling. The layer itself is checkpointed only in training mode.
+            module.eval().training = True
+    if settings.gradient_checkpointing:
+        getattr(model, f"{CHECKPOINTING}_enable")({"use_reentrant": False})
+    if compute_dtype(settings) == torch.bfloat16:
+        # Weights that train may be kept in fp32, since bf16 rounds a small update away.
+        decoder = model.get_decoder()
+        decoder.forward = partial(_forward_in_bf16, decoder)
+
+
+def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> Any:
+    """Not a closure, which would make a copy of the model run the original's decoder."""
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return type(decoder).forward(decoder, *inputs, **options)
+
+
+def lora_config(model: PreTrainedModel, settings: LoraSettings, **options: Any) -> LoraConfig:
+    if model.config.get_text_config() is not model.config:
+        # A vision tower's layers have the same names, and would never get a gradient.
+        decoder = next(path for path, module in model.named_modules() if module is model.get_decoder())
+        options["exclude_modules"] = rf"(?!{re.escape(decoder)}\.).*"
+    return LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
+
+
+def save_through_ram(model: PreTrainedModel, folder: Path) -> None:
+    """ZeRO-2 keeps the weights in one buffer. transformers would copy them apart on the GPU, which has no room."""
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    model.save_pretrained(folder, state_dict=state, max_shard_size="2GB")
+
+
+def save_adapter(model: PeftModel, folder: Path) -> None:
+    """Every rank calls this, and rank 0 writes."""
+    with whole_weights(trainable(model)):
+        if not all(parameter.isfinite().all() for parameter in trainable(model)):
+            raise UserError("Training diverged: the adapter's weights are not finite. Lower the learning rate.")
+        if world.IS_MAIN:
+            model.save_pretrained(folder, save_embedding_layers=False)

@@ -1,0 +1,58 @@
+"""The SFT model with a new LoRA and a value head. With the adapter off, it is the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from peft import get_peft_model
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from spa_rl.models.forward import logprobs_and_states
+from spa_rl.models.heads import apply_head
+from spa_rl.models.loading import lora_config, save_adapter
+from spa_rl.runtime import world
+from spa_rl.runtime.ranks import DEVICE
+
+if TYPE_CHECKING:
+    from spa_rl.config.recipe import LoraSettings
+    from spa_rl.data.episode import Episode
+
+
+class Policy(torch.nn.Module):
+    def __init__(self, model: PreTrainedModel, lora: LoraSettings) -> None:
+        super().__init__()
+        self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM"))
+        self.value_head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=DEVICE)
+        for parameter in self.value_head.parameters():
+            torch.nn.init.zeros_(parameter)
+
+    @property
+    def language_model(self) -> PreTrainedModel:
+        return self.adapted.get_base_model()
+
+    def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
+        """A log-probability for each token of a trained reply, at its sampling temperature, and every turn's value."""
+        logprobs, hidden = logprobs_and_states(self.language_model, episodes)
+        turns = [turn for episode in episodes for turn in episode.turns]
+        starts = list(accumulate((len(turn.reply_ids) for turn in turns), initial=0))
+        trained = [
+            at for turn, span in zip(turns, pairwise(starts), strict=True) if turn.trained for at in range(*span)
+        ]
+        # Detached, so that fitting values cannot disturb the policy.
+        return logprobs[trained], apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
+
+    @torch.no_grad()
+    def reference_logprobs(self, episodes: Sequence[Episode]) -> Tensor:
+        with self.adapted.disable_adapter():
+            return self(episodes)[0]
+
+    def save(self, folder: Path) -> None:
+        save_adapter(self.adapted, folder)
+        if world.IS_MAIN:
+            save_file(self.value_head.state_dict(), folder / "value_head.safetensors")

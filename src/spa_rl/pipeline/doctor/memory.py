@@ -1,0 +1,191 @@
+"""Peak memory from a model's shape alone. Sizes are in bytes; `benchmarks/` checks them against measurements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from spa_rl.models.families import takes_fast_path
+from spa_rl.models.heads import LOGITS_CHUNK
+from spa_rl.optim.sharding import BUCKET
+from spa_rl.optim.streamed_adam import CHUNK
+from spa_rl.rollout.engines.local.kv_cache import GROWTH_TOKENS
+
+if TYPE_CHECKING:
+    from spa_rl.config.recipe import LoraSettings
+
+GIB = 2**30
+FP32 = 4
+
+# For planning and benchmarks on a machine that cannot reach the model's own config.json.
+QWEN3_8B: dict[str, Any] = {
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151_936,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 40_960,
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A dense decoder with a gated MLP, such as Qwen3 or Llama."""
+
+    layers: int
+    hidden: int
+    mlp: int
+    queries: int  # heads times head size
+    keys: int
+    vocabulary: int
+    tied: bool
+    normalises_heads: bool
+    # Bytes in a number: 2 for bf16.
+    width: int
+
+    @staticmethod
+    def describes(config: Any) -> bool:
+        return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and takes_fast_path(config)
+
+    @classmethod
+    def of(cls, config: Any, width: int) -> Shape:
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return cls(
+            layers=config.num_hidden_layers,
+            hidden=config.hidden_size,
+            mlp=config.intermediate_size,
+            queries=head * config.num_attention_heads,
+            keys=head * config.num_key_value_heads,
+            vocabulary=config.vocab_size,
+            tied=config.tie_word_embeddings,
+            normalises_heads=config.model_type == "qwen3",
+            width=width,
+        )
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """Each linear layer's inputs and outputs."""
+        hidden, mlp = self.hidden, self.mlp
+        attention = {"q": (hidden, self.queries), "k": (hidden, self.keys), "v": (hidden, self.keys)}
+        others = {"o": (self.queries, hidden), "gate": (hidden, mlp), "up": (hidden, mlp), "down": (mlp, hidden)}
+        return {f"{name}_proj": sizes for name, sizes in (attention | others).items()}
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    def parameters(self, lm_head: bool = True) -> int:
+        """Less the norms, which are a few in a hundred thousand."""
+        in_layers = self.layers * sum(inputs * outputs for inputs, outputs in self.projections.values())
+        return in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
+
+    def weights(self, lm_head: bool = True) -> int:
+        return self.parameters(lm_head) * self.width
+
+    def adapted(self, lora: LoraSettings) -> list[tuple[int, int]]:
+        return [sizes for name, sizes in self.projections.items() if name in lora.modules]
+
+    def lora_parameters(self, lora: LoraSettings) -> int:
+        return self.layers * lora.rank * sum(map(sum, self.adapted(lora)))
+
+    def cache(self, tokens: int) -> int:
+        return tokens * self.layers * 2 * self.keys * self.width
+
+
+@dataclass(frozen=True)
+class Training:
+    """One rank of a trainer."""
+
+    shape: Shape
+    tokens: int  # in a micro-batch
+    # The estimator has no language-model head.
+    with_logits: bool
+    lora: LoraSettings | None
+    checkpointing: bool
+    zero_stage: int = 0
+    offload: str = "none"
+    ranks: int = 1
+    lora_dropout: bool = False
+
+    @property
+    def weights(self) -> int:
+        return self.shape.parameters(lm_head=self.with_logits) * self._weight_width
+
+    @property
+    def _weight_width(self) -> int:
+        return FP32 if self.lora is None and not self.zero_stage else self.shape.width
+
+    @property
+    def trained(self) -> int:
+        return self.shape.lora_parameters(self.lora) if self.lora else self.shape.parameters(lm_head=False)
+
+    @property
+    def device(self) -> int:
+        held = self.weights // self.ranks + self._gathered if self.zero_stage == 3 else self.weights
+        # Every rank loads the whole model, and ZeRO-2 then copies what it trains into one buffer.
+        loading = self.weights + (self.trained * self.shape.width if self.zero_stage == 2 else 0)
+        return max(loading, held + self._optimiser[0] + self.passes)
+
+    @property
+    def host(self) -> int:
+        return self._optimiser[1]
+
+    @property
+    def passes(self) -> int:
+        """The most that a forward and a backward pass hold at once, beside weights and optimiser state."""
+        shape, width = self.shape, self.shape.width
+        layer = self.tokens * self._saved_for_a_token
+        kept = shape.layers * (self.tokens * shape.hidden * width if self.checkpointing else layer)
+        # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
+        logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 3 * FP32
+        in_head = logits + self.tokens * shape.hidden * (FP32 + width)
+        # The MLP's activation is computed again, beside its gradients. Dropout adds one more.
+        passing = (3 + self.lora_dropout) * shape.mlp + 2 * shape.hidden
+        in_layer = (layer if self.checkpointing else 0) + self.tokens * passing * width
+        in_embedding = 0 if self.lora else shape.embedding * width
+        return max(kept + max(in_head, in_layer), in_embedding)
+
+    @property
+    def _saved_for_a_token(self) -> int:
+        """What one layer keeps for its backward pass."""
+        shape = self.shape
+        normalised = 2 * shape.hidden + (shape.queries + shape.keys if shape.normalises_heads else 0)
+        # Packed attention has its own copies of what it reads and writes.
+        numbers = 4 * shape.queries + 4 * shape.keys + 2 * shape.mlp
+        if self.lora and self.lora_dropout:
+            # Each adapter keeps its own input, and a mask.
+            numbers += 2 * sum(inputs for inputs, _ in shape.adapted(self.lora))
+        else:
+            numbers += 2 * shape.hidden + shape.mlp + (0 if self.lora else normalised)
+        return normalised * self._weight_width + numbers * shape.width
+
+    @property
+    def _gathered(self) -> int:
+        """ZeRO-3 holds the largest layer whole, and fetches ahead."""
+        return (self.shape.embedding + min(2 * BUCKET, self.shape.parameters())) * self.shape.width
+
+    @property
+    def _optimiser(self) -> tuple[int, int]:
+        """Gradients, fp32 weights and Adam's moments: on the device, and in RAM."""
+        width = self.shape.width
+        if not self.zero_stage:
+            return self.trained * FP32 * (4 if self.lora else 3), 0
+        share = self.trained // self.ranks
+        exchange = min(BUCKET, self.trained) * width
+        if self.offload == "none":
+            return exchange + share * (4 * FP32 + width), 0
+        # DeepSpeed keeps fp32 weights and gradients, a narrow copy of each, and room for its largest parameter.
+        largest = 0 if self.lora else self.shape.embedding * width
+        device, host = exchange + largest, share * (2 * FP32 + 2 * width) + largest
+        if self.offload == "all":
+            return device, host + share * 2 * FP32
+        return device + share * (FP32 + width) + 3 * min(CHUNK, share) * FP32, host
+
+
+def sampling(shape: Shape, episodes: int, context: int, new_tokens: int) -> int:
+    """The local engine beside its weights: a full cache, and one pass over `new_tokens` for each episode."""
+    in_layer = episodes * new_tokens * (3 * shape.mlp + 4 * shape.hidden) * shape.width
+    return shape.cache(episodes * (context + GROWTH_TOKENS)) + in_layer

@@ -1,0 +1,161 @@
+"""Each stage's planned peak of GPU memory, RAM and disk, and the setting that would make it fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from spa_rl.config.recipe import Recipe
+from spa_rl.models.loading import compute_dtype
+from spa_rl.pipeline.doctor.memory import FP32, GIB, Shape, Training, sampling
+from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks, count_servers, ppo_uses_servers
+from spa_rl.runtime.errors import UserError
+
+STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
+_PLAYING, _MERGING = ("eval_baseline", "explore", "ppo", "eval"), ("sft_merged", "merged")
+
+# Allowances, not measurements: CUDA's context, NCCL and fragmentation; Python with its libraries and episodes.
+_GPU_OVERHEAD, _RAM_PER_PROCESS, _RAM_PER_SERVER = 2 * GIB, 3 * GIB // 2, 6 * GIB
+_LONGEST_PAGE, _USUAL_TASKS = 1024, 2000
+_STORED_BYTES_PER_TOKEN = 8
+
+
+@dataclass(frozen=True)
+class Need:
+    gpu: int
+    ram: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: PretrainedConfig
+    # One card's memory, or None where the work is done in RAM.
+    card: int | None
+    ram: int
+
+    def need(self, recipe: Recipe, stage: str) -> Need:
+        """With every episode as long as the recipe allows."""
+        shape = Shape.of(self.config, compute_dtype(recipe.model, on_gpu=bool(self.card)).itemsize)
+        n_ranks, n_servers = max(count_ranks(recipe, stage), 1), count_servers(recipe, stage)
+        device, host = _rank_memory(recipe, stage, shape, n_ranks)
+        server = self._server_memory(recipe, shape) if n_servers else 0
+
+        n_processes = count_ranks(recipe, stage) + 1
+        ram = n_processes * _RAM_PER_PROCESS + n_servers * _RAM_PER_SERVER
+        disk = _disk(recipe, stage, shape)
+        if not self.card:
+            return Need(0, ram + host + device * n_ranks + server * n_servers, disk)
+        if not device:
+            return Need(server, ram + host, disk)
+        # A model passes through RAM on its way to the card.
+        return Need(max(server, device + _GPU_OVERHEAD), ram + max(host, shape.weights() * n_ranks), disk)
+
+    def _server_memory(self, recipe: Recipe, shape: Shape) -> int:
+        """vLLM takes its share of the card whatever it needs, and starts only if one episode fits in that."""
+        least, share = shape.weights() + shape.cache(recipe.model.max_context) + _GPU_OVERHEAD, recipe.vllm.gpu_share
+        return int(share * self.card if self.card and least <= share * self.card else least / share)
+
+    def fits(self, need: Need) -> bool:
+        return need.gpu <= (self.card or 0) and need.ram <= self.ram
+
+    def remedy(self, recipe: Recipe, stage: str) -> dict[str, Any] | None:
+        """The mildest change of settings under which the stage fits."""
+        for change in _changes(recipe, stage):
+            try:
+                changed = recipe.changed(change)
+                if stage in TRAINERS:
+                    check_trainer(changed, stage)
+            except UserError:
+                continue
+            if self.fits(self.need(changed, stage)):
+                return {key: value for key, value in change.items() if recipe.flat().get(key) != value}
+        return None
+
+
+def _plays_locally(recipe: Recipe, stage: str) -> bool:
+    return not ppo_uses_servers(recipe) if stage == "ppo" else stage in _PLAYING and recipe.rollout.engine == "local"
+
+
+def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tuple[int, int]:
+    """Tensors on each rank's device, and in RAM for all ranks together."""
+    if stage in _MERGING:
+        return 0, shape.weights()
+    if stage == "rewards":
+        return shape.weights() + sampling(shape, 1, 0, max(recipe.prm.micro_batch_tokens, recipe.model.max_context)), 0
+    if stage not in TRAINERS:
+        return (shape.weights() + _playing(recipe, shape) if _plays_locally(recipe, stage) else 0), 0
+    training, estimator = _training(recipe, stage, shape, n_ranks), shape.weights(lm_head=False)
+    device, host = training.device, training.host * n_ranks
+    if stage == "prm":
+        host += estimator  # It is saved through RAM.
+    if _plays_locally(recipe, stage):
+        device += max(_playing(recipe, shape) - (0 if recipe.ppo.staleness else training.passes), 0)
+    if stage == "ppo" and recipe.ppo.live_rounds and recipe.rewards.credit == "progress":
+        # Its passes take turns with the policy's. Its LoRA has weights, gradients and Adam's two moments.
+        device += (
+            estimator + bool(recipe.ppo.estimator_learning_rate) * shape.lora_parameters(recipe.ppo.lora) * 4 * FP32
+        )
+    return device, host
+
+
+def _disk(recipe: Recipe, stage: str, shape: Shape) -> int:
+    if stage in _MERGING:
+        return shape.weights()
+    if stage in TRAINERS:
+        settings = getattr(recipe, stage)
+        trained = shape.lora_parameters(settings.lora) if settings.lora else shape.parameters(lm_head=False)
+        # Weights and Adam's two moments, twice over while a new checkpoint replaces the last.
+        checkpoints = bool(settings.checkpoint_minutes) * 2 * trained * (3 * FP32 + shape.width)
+        downloads = stage == "sft" and not Path(recipe.model.name or "").is_dir()
+        result = shape.weights(lm_head=False) if stage == "prm" else trained * FP32
+        return result + checkpoints + downloads * shape.weights()
+    episodes = (recipe.explore.tasks or _USUAL_TASKS) * recipe.explore.rollouts if stage == "explore" else 0
+    return episodes * recipe.model.max_context * _STORED_BYTES_PER_TOKEN
+
+
+def _training(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> Training:
+    settings = getattr(recipe, stage)
+    return Training(
+        shape,
+        tokens=max(settings.micro_batch_tokens, recipe.model.max_context),
+        with_logits=stage != "prm",
+        lora=settings.lora,
+        checkpointing=recipe.model.gradient_checkpointing,
+        zero_stage=settings.zero_stage,
+        offload=settings.offload,
+        ranks=n_ranks,
+        lora_dropout=stage == "sft" and recipe.sft.lora_dropout > 0,
+    )
+
+
+def _playing(recipe: Recipe, shape: Shape) -> int:
+    context = recipe.model.max_context
+    return sampling(shape, recipe.rollout.batch_size, context, min(context, _LONGEST_PAGE))
+
+
+def _changes(recipe: Recipe, stage: str) -> Iterator[dict[str, Any]]:
+    """Those that change no result come first. Each line keeps the ones before it."""
+    steps: list[list[dict[str, Any]]] = []
+    if stage in TRAINERS:
+        tokens = min(getattr(recipe, stage).micro_batch_tokens, recipe.model.max_context)
+        steps += [[{f"{stage}.micro_batch_tokens": tokens}], [{"model.gradient_checkpointing": True}]]
+    if stage not in ("sft", "prm"):
+        steps.append([{"rollout.batch_size": size} for size in (8, 4, 2, 1) if size < recipe.rollout.batch_size])
+    if stage in TRAINERS:
+        offloads = ("none", "partial", "all") if stage == "prm" else ("none",)
+        shardings = [{f"{stage}.zero_stage": zero, f"{stage}.offload": where} for zero in (2, 3) for where in offloads]
+        steps.append(
+            shardings + ([{"prm.lora.rank": 16, "prm.zero_stage": 3, "prm.offload": "none"}] if stage == "prm" else [])
+        )
+    lengths = ("model.max_context", *[f"{stage}.micro_batch_tokens"] * (stage in TRAINERS))
+    now = recipe.flat()
+    shorter = (size for size in (6144, 4096, 3072, 2048) if size < recipe.model.max_context)
+    steps.append([{key: min(size, now[key]) for key in lengths} for size in shorter])
+
+    kept: dict[str, Any] = {}
+    for alternatives in filter(None, steps):
+        yield from (kept | change for change in alternatives)
+        kept |= alternatives[-1]

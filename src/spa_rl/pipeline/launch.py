@@ -1,0 +1,129 @@
+"""Starting a stage's ranks, or leading those that DeepSpeed's launcher or torchrun has started."""
+
+import gc
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from spa_rl.config.recipe import Recipe
+from spa_rl.pipeline.layout import count_ranks
+from spa_rl.pipeline.plan import Stage, stage_named
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.runtime import ranks, world
+from spa_rl.runtime.cores import own_cores
+from spa_rl.runtime.errors import UserError, run_command
+from spa_rl.runtime.processes import Child
+
+_SECONDS_TO_SAVE = 900
+
+
+class _Job(BaseModel):
+    recipe: Recipe
+    folder: Path
+    places: dict[str, Path]
+    stage: str
+    out: Path
+
+    def do(self) -> Summary:
+        return stage_named(self.recipe, self.stage).work(Run(self.recipe, self.folder, self.places), self.out)
+
+
+class _Outcome(BaseModel):
+    summary: Summary = {}
+    error: str | None = None
+
+
+def carry_out(stage: Stage, run: Run, out: Path) -> Summary:
+    n_ranks = count_ranks(run.recipe, stage.name)
+    if not n_ranks:
+        summary = stage.work(run, out)
+        gc.collect()
+        torch.cuda.empty_cache()  # The next stage may want this GPU for a server.
+        return summary
+    job = _Job(recipe=run.recipe, folder=run.folder, places=run.places, stage=stage.name, out=out)
+    if world.LAUNCHED:
+        ranks.on_main(lambda: job)
+        return stage.work(run, out)
+    return _on_new_ranks(job, n_ranks)
+
+
+def follow() -> None:
+    """What every rank but 0 does under a launcher: rank 0's jobs, until it calls `dismiss`."""
+    while job := ranks.on_main(_no_job):
+        job.do()
+    ranks.leave()
+
+
+def dismiss() -> None:
+    ranks.on_main(_no_job)
+    ranks.leave()
+
+
+def _no_job() -> _Job | None:
+    return None
+
+
+def _on_new_ranks(job: _Job, n_ranks: int) -> Summary:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = Path(scratch)
+        (folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
+        children = []
+        for rank in range(n_ranks):
+            command = [sys.executable, "-m", __name__, scratch]
+            children.append(Child(command, _rank_environment(rank, n_ranks, folder)))
+            stack.callback(children[-1].stop)
+        try:
+            while None in (statuses := [child.exit_status for child in children]) and not any(statuses):
+                time.sleep(0.1)
+        except KeyboardInterrupt:
+            for child in children:
+                child.ask_to_stop()
+            for child in children:
+                child.stop(_SECONDS_TO_SAVE)
+            raise
+        outcomes = [_Outcome.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("*.outcome"))]
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        raise UserError(errors[0])
+    if 128 + signal.SIGINT in statuses:
+        raise KeyboardInterrupt  # The ranks had the signal before us.
+    if failed := next((status for status in statuses if status), None):
+        cause = "It was killed, most often for want of RAM" if failed == -9 else "Its own message is above"
+        raise UserError(
+            f"Rank {statuses.index(failed)} of the {job.stage} stage ended with status {failed}. {cause}. "
+            "`spa-rl doctor` shows the memory that each stage needs."
+        )
+    return outcomes[0].summary
+
+
+def _rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": max(own_cores() // n_ranks, 1), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    if sys.platform == "linux":
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": n_ranks, "LOCAL_WORLD_SIZE": n_ranks}
+    rendezvous = {ranks.RENDEZVOUS_VARIABLE: (folder / "rendezvous").as_uri()}
+    return {name: str(value) for name, value in {**defaults, **os.environ, **place, **rendezvous}.items()}
+
+
+def _be_a_rank(folder: Path) -> None:
+    ranks.join()
+    try:
+        outcome = _Outcome(summary=_Job.model_validate_json((folder / "job.json").read_bytes()).do())
+    except UserError as error:
+        outcome = _Outcome(error=str(error))
+    draft = folder / str(world.RANK)
+    draft.write_text(outcome.model_dump_json(), encoding="utf-8")
+    draft.rename(draft.with_suffix(".outcome"))
+    if outcome.error:
+        sys.exit(2)  # The parent prints the message, once.
+    ranks.leave()
+
+
+if __name__ == "__main__":
+    run_command(lambda: _be_a_rank(Path(sys.argv[1])))

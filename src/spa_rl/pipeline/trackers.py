@@ -1,0 +1,134 @@
+"""TensorBoard, Weights & Biases and SwanLab. Each follows a trainer's `log.jsonl` from a process of its own.
+
+The trainer never calls one, so none can slow it or stop it.
+"""
+
+import atexit
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from spa_rl.config.recipe import Recipe
+from spa_rl.runtime import world
+from spa_rl.runtime.console import warn
+
+_PROJECT, _SECONDS_TO_FINISH = "spa-rl", 30
+
+# What sends a step's figures, and what ends the tracker's run.
+Tracker = tuple[Callable[[dict[str, float], int], object], Callable[[], object]]
+
+_started: list[tuple[subprocess.Popen[bytes], str, Path]] = []
+
+
+@contextmanager
+def tracking(recipe: Recipe, run_folder: Path, stage: str, out: Path) -> Iterator[None]:
+    followers = []
+    for name in recipe.trackers if world.IS_MAIN else ():
+        if find_spec(name) is None:
+            warn(f"The tracker {name} is not installed (`pip install {name}`). The run goes on without it.")
+            continue
+        home = (run_folder / "trackers" / name).resolve()
+        home.mkdir(parents=True, exist_ok=True)
+        messages, label = home / f"{stage}.txt", f"{run_folder.resolve().name}-{stage}"
+        # Opened here, because the folder may have its final name before the follower has started.
+        with (out / "log.jsonl").open("a+b") as log, messages.open("wb") as printed:
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                __name__,
+                name,
+                label,
+                str(home),
+                str(log.fileno()),
+                recipe.model_dump_json(),
+            ]
+            follower = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=printed,
+                stderr=printed,
+                pass_fds=[log.fileno()],
+                env=world.environment_without_rank(),
+                start_new_session=True,
+            )
+        followers.append(follower)
+        _started.append((follower, name, messages))
+    try:
+        yield
+    finally:
+        for follower in followers:
+            assert follower.stdin
+            follower.stdin.close()
+
+
+@atexit.register
+def finish() -> None:
+    """When the results are written and shown, the trackers get a little time to catch up."""
+    deadline = time.monotonic() + _SECONDS_TO_FINISH
+    while _started:
+        follower, name, messages = _started.pop()
+        with suppress(subprocess.TimeoutExpired):
+            follower.wait(max(deadline - time.monotonic(), 0))
+        if follower.poll() != 0:
+            with suppress(ProcessLookupError):
+                os.killpg(follower.pid, signal.SIGKILL)
+            follower.wait()
+            warn(f"The tracker {name} failed or did not finish: see {messages}. Every figure is in log.jsonl.")
+
+
+def _tensorboard(label: str, home: str, settings: dict[str, Any]) -> Tracker:
+    from tensorboard.summary import Writer
+
+    writer = Writer(str(Path(home, label)))
+
+    def send(figures: dict[str, float], step: int) -> None:
+        for name, value in figures.items():
+            writer.add_scalar(name, value, step)
+        writer.flush()
+
+    return send, writer.close
+
+
+def _wandb(label: str, home: str, settings: dict[str, Any]) -> Tracker:
+    import wandb
+
+    run = wandb.init(project=os.environ.get("WANDB_PROJECT", _PROJECT), name=label, dir=home, config=settings)
+    return lambda figures, step: run.log(figures, step=step), run.finish
+
+
+def _swanlab(label: str, home: str, settings: dict[str, Any]) -> Tracker:
+    import swanlab
+
+    swanlab.init(project=os.environ.get("SWANLAB_PROJECT", _PROJECT), name=label, log_dir=home, config=settings)
+    return lambda figures, step: swanlab.log(figures, step=step), swanlab.finish
+
+
+def _follow(name: str, label: str, home: str, log: str, settings: str) -> None:
+    """Until its input closes, which also happens if the run is killed."""
+    opener = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}[name]
+    (send, end), position, last_step, running = opener(label, home, json.loads(settings)), 0, -1, True
+    while running:
+        running = not select.select([sys.stdin], [], [], 1)[0]
+        # A resumed trainer cuts its log back, so it is read from the start whenever it has changed.
+        if (size := os.fstat(int(log)).st_size) != position:
+            position = size
+            for line in os.pread(int(log), size, 0).split(b"\n")[:-1]:
+                figures = json.loads(line)
+                if (step := figures.pop("step", None) or figures.pop("round")) > last_step:
+                    send({key: float(value) for key, value in figures.items() if type(value) in (int, float)}, step)
+                    last_step = step
+    end()
+
+
+if __name__ == "__main__":
+    _follow(*sys.argv[1:])

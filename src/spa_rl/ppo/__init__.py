@@ -1,1 +1,0 @@
-"""PPO over turns."""

@@ -1,1 +1,0 @@
-"""The progress estimator (PRM), and the step rewards made from it."""

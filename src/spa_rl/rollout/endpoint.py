@@ -1,0 +1,120 @@
+"""Evaluating a model behind an OpenAI-compatible chat endpoint, in the same rollout loop as our own."""
+
+import os
+import time
+from collections.abc import Hashable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import httpx
+
+from spa_rl.data.episode import Message, Turn, read_episodes, write_episodes
+from spa_rl.data.renderer import Prompt
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.stages.evaluate import play_test_tasks
+from spa_rl.pipeline.stages.experts import build_prompt
+from spa_rl.rollout.engine import Request, Sample
+from spa_rl.rollout.sampler import Sampler
+from spa_rl.rollout.worker import Player
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.folders import whole_folder
+from spa_rl.runtime.http_client import client_for
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+_PAUSES, _TIMEOUT_SECONDS = (0.5, 2, 8, 30), 600
+_END = 0
+
+
+def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Summary:
+    if out.exists():
+        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
+    made_from = run.recipe.shaping() | run.identity | {"model": model}
+    with closing(_Chat(url, model, build_prompt(run), run.recipe.rollout.batch_size)) as chat:
+        # The endpoint counts tokens, so the context has no limit of ours.
+        player = Player(chat, chat, run.tasks, run.recipe.rollout, max_context=1 << 60)
+        with whole_folder(out, made_from) as folder:
+            summary = play_test_tasks(run, folder, Sampler(player, shared=False), model=model)
+            episodes = read_episodes(folder)
+            for turn in (turn for episode in episodes for turn in episode.turns):
+                turn.context_ids, turn.reply_ids = [], []
+            write_episodes(folder, episodes)
+    return summary
+
+
+class _Chat:
+    """An engine and its codec, in which a whole message is one id."""
+
+    stop_ids = frozenset({_END})
+    reply_opening = ""
+
+    def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise UserError("--endpoint must be an address such as http://127.0.0.1:8000/v1.")
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._client = client_for(url, self._key, _TIMEOUT_SECONDS)
+        self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._model, self._prompt, self.capacity = model, prompt, capacity
+        self._messages: dict[int, Message] = {}
+        self._ids, self._threads = count(_END + 1), ThreadPoolExecutor(capacity)
+        self._pending: dict[Future[Sample], Hashable] = {}
+
+    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]:
+        opening = [] if earlier else self._prompt.followed_by(preamble)
+        return [self._id_of(message) for message in (*opening, Message(role="user", content=observation))]
+
+    def reply_text(self, reply_ids: list[int]) -> str:
+        return self._messages[reply_ids[0]].content
+
+    def submit(self, request: Request) -> None:
+        self._pending[self._threads.submit(self._ask, request)] = request.key
+
+    def collect(self) -> dict[Hashable, Sample]:
+        done = wait(self._pending, return_when=FIRST_COMPLETED).done
+        return {self._pending.pop(future): future.result() for future in done}
+
+    def release(self, key: Hashable) -> None:
+        """The endpoint keeps nothing for an episode."""
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._client.close()
+
+    def _id_of(self, message: Message) -> int:
+        self._messages[number := next(self._ids)] = message
+        return number
+
+    def _ask(self, request: Request) -> Sample:
+        messages = [self._messages[number].model_dump() for number in request.prompt_ids if number != _END]
+        body = {"model": self._model, "messages": messages, "temperature": request.temperature}
+        response = self._post(body | {"max_tokens": request.max_tokens, "seed": request.seed % 2**31})
+        try:
+            choice = response.json()["choices"][0]
+            reply = Message(role="assistant", content=choice["message"].get("content") or "")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._failure(f"its answer is no chat completion: {response.text}") from error
+        return Sample([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
+
+    def _post(self, body: dict[str, object]) -> httpx.Response:
+        for pause in (*_PAUSES, None):
+            try:
+                response = self._client.post(self._url, json=body)
+            except httpx.TransportError as error:
+                cause = type(error).__name__
+            else:
+                if response.is_success:
+                    return response
+                cause = f"status {response.status_code}: {response.text}"
+                if not response.is_server_error and response.status_code != httpx.codes.TOO_MANY_REQUESTS:
+                    break
+            if pause:
+                time.sleep(pause)
+        raise self._failure(cause)
+
+    def _failure(self, cause: str) -> UserError:
+        """Some servers repeat a key that they refuse."""
+        told = (cause.replace(self._key, "[the key]") if self._key else cause).strip()[:500]
+        return UserError(
+            f"The endpoint failed ({told}). Check --endpoint, --model and {KEY_VARIABLE}. The same command continues."
+        )

@@ -1,0 +1,1 @@
+"""The built-in engines. Each one's name is a value of `rollout.engine`."""

@@ -1,0 +1,197 @@
+"""vLLM servers, ours or the user's: starting them, knowing which are up, and stopping ours."""
+
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from spa_rl.config.recipe import Recipe, VllmSettings
+from spa_rl.runtime import world
+from spa_rl.runtime.console import say, warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.processes import Child
+
+_MAX_RESTARTS = 3
+_LOG_LINES_SHOWN = 20
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class Server:
+    """One that somebody else runs."""
+
+    def __init__(self, url: str, settings: VllmSettings) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        key = os.environ.get("VLLM_API_KEY")
+        self.client = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(settings.patience_seconds, connect=5),
+            # vLLM closes a connection that idles for 5 seconds, so we let go of it sooner.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2),
+            trust_env=False,  # A proxy meant for downloads must not be asked for 127.0.0.1.
+        )
+        self.up = False
+        self.model_id = ""
+        self.adapter: str | None = None
+        self.adapter_lock = threading.Lock()
+
+    @property
+    def lost(self) -> bool:
+        """Waiting for it is of no use."""
+        return False
+
+    def post(self, route: str, body: dict[str, Any], **options: Any) -> httpx.Response:
+        return self.client.post(self.url + route, json=body, **options)
+
+    def check_health(self) -> bool:
+        try:
+            self.up = self.client.get(f"{self.url}/health", timeout=2).is_success
+        except httpx.TransportError:
+            self.up = False
+        return self.up
+
+    def revive(self) -> None:
+        self.check_health()
+
+    def identify(self, model: Path, max_context: int) -> None:
+        """Results would be put down to the wrong model if the server held another."""
+        response = self.client.get(f"{self.url}/v1/models")
+        if not response.is_success:
+            raise UserError(f"{self.url}/v1/models answered {response.status_code}. Check vllm.urls and VLLM_API_KEY.")
+        cards = [card for card in response.json()["data"] if not card.get("parent")]
+        for card in cards:
+            if model.resolve() in (Path(card["id"]).resolve(), Path(card.get("root") or card["id"]).resolve()):
+                if (card.get("max_model_len") or max_context) < max_context:
+                    raise UserError(f"{self.url} reads too few tokens. Start it with --max-model-len {max_context}.")
+                self.model_id = card["id"]
+                return
+        raise UserError(
+            f"{self.url} serves {[card['id'] for card in cards]}, but this stage needs {model.resolve()}. "
+            "Serve that folder. For a copy of it, give that path as --served-model-name."
+        )
+
+    def describe_failure(self) -> str:
+        return f"{self.url} does not answer. Start it, or correct vllm.urls."
+
+    def close(self) -> None:
+        self.client.close()
+
+
+class OwnServer(Server):
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path, settings: VllmSettings) -> None:
+        super().__init__("", settings)
+        self._command, self._environment, self._log = command, environment, log
+        self._restarts_left = 0  # One that cannot start will not start the next time either.
+        self._start()
+
+    @property
+    def lost(self) -> bool:
+        return self.process.exit_status is not None and not self._restarts_left
+
+    def identify(self, model: Path, max_context: int) -> None:
+        super().identify(model, max_context)
+        self._restarts_left = _MAX_RESTARTS
+
+    def revive(self) -> None:
+        if self.process.exit_status is not None and self._restarts_left:
+            warn(f"Restarting a server. {self.describe_failure()}")
+            self._restarts_left -= 1
+            self.process.stop()
+            self._start()
+        self.check_health()
+
+    def describe_failure(self) -> str:
+        status = self.process.exit_status
+        state = "does not answer" if status is None else f"ended with status {status}"
+        tail = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+        return "\n    ".join([f"The server at {self.url} {state}. The end of {self._log}:", *tail])
+
+    def close(self) -> None:
+        self.process.stop()
+        super().close()
+
+    def _start(self) -> None:
+        port = free_port()
+        self.url, self.adapter = f"http://127.0.0.1:{port}", None
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("ab") as log:
+            self.process = Child([*self._command, "--host", "127.0.0.1", "--port", str(port)], self._environment, log)
+
+
+@contextmanager
+def open_servers(
+    recipe: Recipe, model: Path, gpus: Sequence[str], logs: Path, lora_rank: int | None = None
+) -> Iterator[list[Server]]:
+    """Healthy servers of the model: those of `vllm.urls`, or else a new one on each GPU."""
+    settings = recipe.vllm
+    with ExitStack() as stack:
+        servers = [Server(url, settings) for url in settings.urls]
+        for server in servers:
+            stack.callback(server.close)
+        for number, gpu in enumerate([] if settings.urls else gpus):
+            command = _command(recipe, model, lora_rank)
+            log = logs / (f"model_worker_{number}.log" if number else "model_worker.log")
+            servers.append(OwnServer(command, _environment(gpu, command[0], bool(lora_rank)), log, settings))
+            stack.callback(servers[-1].close)
+        say(f"  waiting for vLLM at {', '.join(server.url for server in servers)}")
+        deadline = time.monotonic() + settings.patience_seconds
+        while waiting := [server for server in servers if not server.check_health()]:
+            if failed := [server for server in waiting if server.lost or time.monotonic() > deadline]:
+                raise UserError(failed[0].describe_failure())
+            time.sleep(0.25)
+        for server in servers:
+            server.identify(model, recipe.model.max_context)
+        yield servers
+
+
+def find_program(settings: VllmSettings) -> str:
+    """Looks beside this Python too, since its environment need not be activated."""
+    name = settings.command[0]
+    if program := shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
+        return program
+    raise UserError(
+        f"There is no program {name}. Use the SPA environment, name another's vLLM in vllm.command, "
+        "attach to servers with vllm.urls, or set rollout.engine=local."
+    )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _command(recipe: Recipe, model: Path, lora_rank: int | None) -> list[str]:
+    settings = recipe.vllm
+    options = {
+        "--dtype": "float32" if recipe.model.precision == "fp32" else "bfloat16",
+        "--max-model-len": recipe.model.max_context,
+        "--gpu-memory-utilization": settings.gpu_share,
+        # Otherwise the model's own top-p and top-k would apply.
+        "--generation-config": "vllm",
+    }
+    switches = ["--enable-prefix-caching", "--disable-uvicorn-access-log"]
+    if lora_rank:
+        options["--max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= lora_rank), lora_rank)
+        switches.append("--enable-lora")
+    flags = [str(word) for option in options.items() for word in option]
+    return [find_program(settings), *settings.command[1:], str(model.resolve()), *flags, *switches, *settings.arguments]
+
+
+def _environment(gpu: str, program: str, with_adapters: bool) -> dict[str, str]:
+    # flashinfer's sampler is compiled on first use, and we ask for neither top-p nor top-k.
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    environment = defaults | world.environment_without_rank()
+    environment.pop("PYTORCH_ALLOC_CONF", None)  # That is the trainer's choice.
+    return environment | {
+        "CUDA_VISIBLE_DEVICES": gpu,
+        "PATH": os.pathsep.join([str(Path(program).parent), *os.get_exec_path()]),
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(with_adapters),
+    }

@@ -1,0 +1,1 @@
+"""Errors, files, processes, the console and ranks."""

@@ -1,0 +1,59 @@
+"""Finding files that a full disk or a broken copy has cut short, before anything is built on them."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from spa_rl.runtime.errors import UserError
+
+# People edit or delete these, and nothing reads them back.
+_PROSE = (".md", ".log")
+
+
+def lengths_in(folder: Path, without: str = "") -> dict[str, int]:
+    """Of each file, for `require_whole`. `without` names a subfolder."""
+    names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return {str(name): _length(folder / name) for name in names if name.parts[0] != without and _matters(name)}
+
+
+def require_whole(folder: Path, lengths: Mapping[str, int], remedy: str) -> None:
+    """With no length on record, or another one, a file whose format marks its end is taken at its word."""
+    for name in sorted({*lengths, *(path.name for path in folder.iterdir() if path.is_file())}):
+        path = folder / name
+        if not path.is_file():
+            raise UserError(f"{path} is missing. {remedy}")
+        if _matters(Path(name)) and _is_cut(path, lengths.get(name)):
+            raise UserError(f"{path} is cut short or damaged. {remedy}")
+
+
+def _matters(name: Path) -> bool:
+    return name.suffix not in _PROSE and not name.name.startswith(".")
+
+
+def _length(path: Path) -> int:
+    """In bytes or, so that a record may be edited, in the lines of JSON Lines."""
+    if path.suffix != ".jsonl":
+        return path.stat().st_size
+    with path.open("rb") as lines:
+        return sum(line.endswith(b"\n") for line in lines)
+
+
+def _is_cut(path: Path, recorded: int | None) -> bool:
+    length = _length(path)
+    if length == recorded:
+        return False
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "numpy")
+        elif path.suffix == ".pt":
+            return not zipfile.is_zipfile(path)
+        else:
+            return length < (recorded or 0)
+    except (ValueError, SafetensorError):
+        return True
+    return False

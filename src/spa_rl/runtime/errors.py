@@ -1,0 +1,64 @@
+"""The one exception for a user's mistake, and how a command ends."""
+
+import errno
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from spa_rl.runtime.console import complain
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+# Set by SIGTERM or Ctrl-C, for threads that wait on something.
+STOP_ASKED = threading.Event()
+_MOST_FINDINGS = 4
+
+
+class UserError(Exception):
+    """Says what is wrong, where, and what to do. The command prints it and exits with status 2."""
+
+
+class NewerFormatError(Exception):
+    """No bad record, and so never skipped."""
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """SIGTERM unwinds as Ctrl-C does, so that servers and ranks are stopped."""
+    stopping = [signal.SIGTERM] + [signal.SIGINT] * (signal.getsignal(signal.SIGINT) != signal.SIG_IGN)
+    usual = {number: signal.signal(number, _stop) for number in stopping}
+    try:
+        command()
+    except UserError as error:
+        complain(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        complain(f"Error: The disk is full ({error}). Free some space, and run the same command again.")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        STOP_ASKED.clear()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+def _stop(*_: object) -> None:
+    STOP_ASKED.set()
+    raise KeyboardInterrupt
+
+
+def describe_invalid(error: "ValidationError") -> str:
+    """Pydantic's first findings as one line, each led by the field's path."""
+    findings = []
+    for finding in error.errors()[:_MOST_FINDINGS]:
+        place = ".".join(str(part) for part in finding["loc"])
+        message = finding["msg"].removeprefix("Value error, ")
+        findings.append(f"{place}: {message}" if place else message)
+    if (n_more := error.error_count() - len(findings)) > 0:
+        findings.append(f"and {n_more} more")
+    return "; ".join(findings)

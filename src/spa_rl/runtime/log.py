@@ -1,0 +1,17 @@
+"""A trainer's figures over time, as JSON Lines."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from spa_rl.runtime import world
+
+
+def log_figures(folder: Path, **figures: Any) -> None:
+    if world.IS_MAIN:
+        with (folder / "log.jsonl").open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(figures) + "\n")
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text(encoding="utf-8").splitlines()]

@@ -1,0 +1,108 @@
+"""Work shared among ranks. With one process, each function does the plain thing.
+
+Every rank holds the same episodes and draws the same batches, so the number of ranks changes no update.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from spa_rl.runtime import world
+from spa_rl.runtime.console import track
+from spa_rl.runtime.errors import UserError
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+
+DEVICE = torch.device("cuda", world.LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
+if DEVICE.type == "cpu":
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+# Our own launcher's ranks meet in a file, and so open no port to the network.
+RENDEZVOUS_VARIABLE = "SPA_RL_RENDEZVOUS"
+
+
+def join(even_alone: bool = False) -> None:
+    """Meet the other ranks, once. DeepSpeed needs a group `even_alone`, with no launcher."""
+    if dist.is_initialized() or not (world.LAUNCHED or even_alone):
+        return
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(DEVICE)
+    if world.LAUNCHED:
+        meeting: dict[str, Any] = {"init_method": os.environ.get(RENDEZVOUS_VARIABLE, "env://")}
+    else:
+        meeting = {"store": dist.HashStore()}
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    dist.init_process_group(
+        "nccl" if DEVICE.type == "cuda" else "gloo", rank=world.RANK, world_size=world.SIZE, **meeting
+    )
+    _patient_group()
+
+
+def leave() -> None:
+    """After the last shared work. A rank that simply exits can make the others abort."""
+    if dist.is_initialized():
+        gather(None)
+        dist.destroy_process_group()
+        _patient_group.cache_clear()
+
+
+@cache
+def _patient_group() -> Any:
+    """For Python objects. A rank may wait on it for hours, while rank 0 imports a shop or samples."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def gather(value: Result) -> list[Result]:
+    """Every rank's value, on every rank."""
+    if world.SIZE == 1:
+        return [value]
+    values = [value] * world.SIZE
+    dist.all_gather_object(values, value, group=_patient_group())
+    return values
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Rank 0 does the work. Every rank gets its result, or its `UserError`."""
+    if world.SIZE == 1:
+        return work()
+    box: list[Any] = [None]
+    if world.IS_MAIN:
+        try:
+            box[0] = work()
+        except UserError as error:
+            box[0] = error
+    dist.broadcast_object_list(box, src=0, group=_patient_group())
+    if isinstance(box[0], UserError):
+        raise box[0]
+    return box[0]
+
+
+def deal(parts: Sequence[Part]) -> list[tuple[Part, bool]]:
+    """This rank's parts, each with whether it counts.
+
+    Sharded ranks hang unless all make as many passes, so one that is short repeats a part that does not count.
+    """
+    filled = [(part, True) for part in parts] + [(parts[0], False) for _ in range(-len(parts) % world.SIZE)]
+    return filled[world.RANK :: world.SIZE]
+
+
+def share_out(work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
+    """`work` of each part, in order, on every rank."""
+    by_rank = gather([work(part) for part, _ in track(deal(parts), label)])
+    return [result for results in zip(*by_rank, strict=True) for result in results][: len(parts)]
+
+
+@contextmanager
+def main_folder(make: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
+    """A folder that rank 0 alone makes, writes to and finishes."""
+    with ExitStack() as stack:
+        yield on_main(lambda: stack.enter_context(make()))
+        on_main(stack.close)

@@ -1,0 +1,128 @@
+"""Build a tiny Qwen3 and pre-train all its weights on the text of the expert episodes.
+
+LoRA adapts what a model already knows. A base that was never downloaded knows nothing, so it first
+learns to copy, and then the language of pages and replies. Without the copying drill, whether it ever
+learns to copy an option from a page into a reply depends on the seed.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_seed
+
+from spa_rl.config.recipe import PretrainSettings
+from spa_rl.data.episode import Episode, read_episodes
+from spa_rl.data.renderer import Renderer
+from spa_rl.models.batches import micro_batches, shuffled_batches
+from spa_rl.models.heads import logprobs_of
+from spa_rl.models.loading import prepare_for_training
+from spa_rl.models.packing import Pack
+from spa_rl.models.tokenizer import train_tokenizer
+from spa_rl.optim.checkpoints import train_in_steps
+from spa_rl.optim.optimizer import Optimiser
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.stages.experts import build_prompt, tokenise_fitting
+from spa_rl.runtime import world
+from spa_rl.runtime.console import say, track
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.log import read_log
+from spa_rl.runtime.ranks import DEVICE
+from spa_rl.trainers.pretrain.swapping import Swapper
+
+_DRILL_ROWS, _DRILL_LENGTH = 32, 32
+
+
+def pretrain(run: Run, out: Path) -> Summary:
+    if world.SIZE > 1:
+        raise UserError(
+            "One process pre-trains the tiny model. Run `spa-rl sft` without a launcher, or set model.name."
+        )
+    say("  No model.name is set, so a tiny Qwen3 is built and pre-trained on the training tasks' expert episodes.")
+    settings, max_context = run.recipe.pretrain, run.recipe.model.max_context
+    experts, prompt = read_episodes(run.path("experts")), build_prompt(run)
+    texts = [text for episode in experts for turn in episode.turns for text in (turn.observation, turn.reply)]
+    texts += [message.content for message in prompt.preamble]
+    tokenizer = train_tokenizer(
+        texts, run.tasks.stock_phrases, settings.vocabulary, run.tasks.passage_patterns, settings.passages
+    )
+    renderer = Renderer(tokenizer, prompt)
+    episodes = tokenise_fitting(experts, renderer, max_context)
+
+    set_seed(run.seed("base"))
+    model = Qwen3ForCausalLM(tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)).to(DEVICE)
+    prepare_for_training(model, run.recipe.model)
+    optimiser = Optimiser(model, settings, settings.copy_steps + settings.steps)
+
+    def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
+        if isinstance(batch, Tensor):
+            return optimiser.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
+        parts = micro_batches(model, batch, settings.micro_batch_tokens)
+        return optimiser.step(parts, partial(_loss, model, settings.page_weight, batch))
+
+    rng = run.rng("copying")
+    drills = (_repeating_rows(len(renderer.tokenizer), rng) for _ in range(settings.copy_steps))
+    text: Iterator[Sequence[Episode]]
+    text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, run.rng("base")), settings.steps)
+    if settings.swap_share:
+        swapper = Swapper(episodes, len(tokenizer), settings.swap_share, run.rng("swapping"))
+        text = ([swapper.swap(episode) for episode in batch] for batch in text)
+    batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
+    train_in_steps(optimiser, out, settings.checkpoint_minutes, batches, update)
+
+    model.save_pretrained(out)
+    renderer.save(out)
+    return {
+        "parameters": model.num_parameters(),
+        "episodes": len(episodes),
+        "left_out_too_long": len(experts) - len(episodes),
+        "loss": read_log(out)[-1]["loss"],
+        "skipped_steps": optimiser.skipped_steps,
+    }
+
+
+def tiny_config(
+    settings: PretrainSettings, vocabulary: int, max_context: int, end_id: int | None = None
+) -> Qwen3Config:
+    return Qwen3Config(
+        vocab_size=vocabulary,
+        hidden_size=settings.hidden_size,
+        intermediate_size=2 * settings.hidden_size,
+        num_hidden_layers=settings.layers,
+        num_attention_heads=settings.heads,
+        num_key_value_heads=settings.heads,
+        head_dim=settings.hidden_size // settings.heads,
+        max_position_embeddings=max_context,
+        tie_word_embeddings=True,
+        eos_token_id=end_id,
+    )
+
+
+def _repeating_rows(vocabulary: int, rng: random.Random) -> Tensor:
+    """Each row repeats a few random tokens, so it can be predicted only by looking back."""
+    phrases = [rng.choices(range(vocabulary), k=rng.randint(3, 12)) for _ in range(_DRILL_ROWS)]
+    return torch.tensor([list(islice(cycle(phrase), _DRILL_LENGTH)) for phrase in phrases], device=DEVICE)
+
+
+def _loss(
+    model: PreTrainedModel, page_weight: float, whole: Sequence[Episode], part: Sequence[Episode]
+) -> dict[str, Tensor]:
+    """The part's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
+    n_replies = sum(len(span) for episode in whole for span in episode.trained_spans)
+    if not page_weight:
+        pack, targets = Pack.predicting_replies(part)
+        logprobs = logprobs_of(model, pack.hidden_states(model), targets)
+        return {"loss": -logprobs.sum() / n_replies}
+    n_others = sum(episode.n_tokens for episode in whole) - n_replies
+    rows, weights = [episode.token_ids for episode in part], []
+    for episode in part:
+        replies = {position for span in episode.trained_spans for position in span}
+        weights += [1 / n_replies if at in replies else page_weight / n_others for at in range(1, episode.n_tokens)]
+    hidden = Pack(rows, [range(len(row) - 1) for row in rows]).hidden_states(model)
+    logprobs = logprobs_of(model, hidden, torch.tensor([token for row in rows for token in row[1:]], device=DEVICE))
+    return {"loss": -logprobs @ logprobs.new_tensor(weights)}

@@ -1,0 +1,97 @@
+"""Signs that training has gone wrong, each told in plain words."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, pvariance
+
+from pydantic import BaseModel
+
+from spa_rl.config.recipe import GuardSettings
+from spa_rl.data.episode import Episode
+
+_SMALLEST_FALL, _STANDARD_ERRORS = 0.05, 3
+_DRIFT = 0.25
+_ROUNDS_WITHOUT_GRADIENT = 3
+
+
+class _Window(BaseModel):
+    """Consecutive live episodes."""
+
+    outcomes: list[float] = []
+    returns: list[float] = []
+    n_at_turn_limit: int = 0
+    # The turns of each episode that finished.
+    lengths: list[int] = []
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        self.outcomes += [episode.outcome or 0.0 for episode in episodes]
+        self.returns += [sum(episode.step_rewards) for episode in episodes]
+        self.n_at_turn_limit += sum(episode.ending == "max_turns" for episode in episodes)
+        self.lengths += [len(episode.turns) for episode in episodes if episode.ending == "finished"]
+
+    @property
+    def at_turn_limit(self) -> float:
+        return self.n_at_turn_limit / len(self.outcomes)
+
+    def share_as_short_as(self, turns: int) -> float:
+        return self.lengths.count(turns) / len(self.outcomes)
+
+
+class _History(BaseModel):
+    # The last is still filling.
+    windows: list[_Window] = [_Window()]
+    idle_rounds: int = 0
+    tripped: list[str] = []
+
+
+class Guards:
+    def __init__(self, settings: GuardSettings) -> None:
+        self._settings, self.history = settings, _History()
+
+    @property
+    def tripped(self) -> list[str]:
+        return self.history.tripped
+
+    def check(self, figures: Mapping[str, float], live_episodes: Sequence[Episode]) -> dict[str, str]:
+        """After a round. Returns the guards that go off for the first time."""
+        found, (*earlier, latest) = dict(self._check_figures(figures)), self.history.windows
+        latest.add(live_episodes)
+        if len(latest.outcomes) >= self._settings.window:
+            found |= _check_behaviour(earlier, latest) if earlier else ()
+            self.history.windows.append(_Window())
+        new = {name: message for name, message in found.items() if name not in self.tripped}
+        self.history.tripped += new
+        return new
+
+    def _check_figures(self, figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        if (kl := figures.get("kl", 0)) > self._settings.kl:
+            remedy = "Raise ppo.kl_weight, set ppo.kl_target, or lower ppo.learning_rate."
+            yield "kl", f"The policy is far from where it began: KL is {kl:.3g} a token, over guards.kl. {remedy}"
+        if (gap := figures.get("mismatch", 0)) > self._settings.mismatch:
+            finding = f"The sampler's log-probabilities differ from the trainer's by {gap:.3g}, over guards.mismatch."
+            yield "mismatch", f"{finding} Lower ppo.staleness, or check the server's model and precision."
+        self.history.idle_rounds = 0 if figures["gradient_share"] else self.history.idle_rounds + 1
+        if self.history.idle_rounds >= _ROUNDS_WITHOUT_GRADIENT:
+            finding = f"For {_ROUNDS_WITHOUT_GRADIENT} rounds no group gave a gradient: a task's episodes scored alike."
+            yield "no_gradient", f"{finding} Raise ppo.temperature or ppo.group_size, or set ppo.task_pool=pass_rate."
+
+
+def _check_behaviour(earlier: Sequence[_Window], latest: _Window) -> Iterator[tuple[str, str]]:
+    first, best = earlier[0], max(earlier, key=lambda window: fmean(window.outcomes))
+    was, now = fmean(best.outcomes), fmean(latest.outcomes)
+    error = math.sqrt(sum(pvariance(window.outcomes) / len(window.outcomes) for window in (best, latest)))
+    if was - now > max(_SMALLEST_FALL, _STANDARD_ERRORS * error) and fmean(latest.returns) > fmean(best.returns):
+        rise = f"Training reward rose from {fmean(best.returns):.2f} to {fmean(latest.returns):.2f}"
+        finding = f"{rise} while the true outcome fell from {was:.2f} to {now:.2f}, so the policy is gaming the reward."
+        yield "reward_gamed", f"{finding} Set rewards.match_outcome=true and rewards.grounding_baseline=1."
+    # A change of habit is no fault where the outcome gains by it.
+    if now > fmean(first.outcomes):
+        return
+    if latest.at_turn_limit - first.at_turn_limit > _DRIFT:
+        finding = f"{latest.at_turn_limit:.0%} of episodes now run out of turns, up from {first.at_turn_limit:.0%}."
+        yield "turn_limit", f"{finding} If idling is paid, set rewards.grounding_baseline=1."
+    shortest = min((length for window in (*earlier, latest) for length in window.lengths), default=0)
+    before, after = first.share_as_short_as(shortest), latest.share_as_short_as(shortest)
+    if after - before > _DRIFT:
+        finding = f"{after:.0%} of episodes now end in {shortest} turns, the fewest seen, up from {before:.0%}."
+        yield "shortest", f"{finding} If mistakes cost too much, bring rewards.invalid_action_penalty nearer to 0."

@@ -1,0 +1,122 @@
+"""Where a round's episodes come from: the stored ones, and then the policy itself."""
+
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from spa_rl.config.recipe import PpoSettings
+from spa_rl.data.episode import Episode, by_task
+from spa_rl.models.batches import shuffled_batches
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.explore import explored_episodes
+from spa_rl.rollout.sampler import Pending, Sampler
+from spa_rl.rollout.worker import count_mishaps
+from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
+
+_MOST_SAMPLINGS = 10
+_PASS_RATES = (0.1, 0.9)
+
+
+@dataclass(frozen=True)
+class Round:
+    sampled: Sequence[Episode]
+    # Those to train on.
+    kept: Sequence[Episode]
+    live: bool
+
+
+def stored_rounds(stored: list[Episode], settings: PpoSettings, rng: random.Random) -> list[Round]:
+    """A group advantage needs all of a task's episodes in one round."""
+    if not stored:
+        return []
+    groups = [[episode] for episode in stored] if settings.advantage == "gae" else list(by_task(stored).values())
+    if settings.advantage != "gae" and len(groups) == len(stored):
+        raise UserError(
+            f"{settings.advantage} compares the episodes of a task, and each stored task has one. "
+            "Raise explore.rollouts, or set ppo.stored_epochs=0."
+        )
+    groups_per_round = max(settings.episodes_per_round * len(groups) // len(stored), 1)
+    batches = shuffled_batches(groups, groups_per_round, settings.stored_epochs, rng)
+    rounds = ([episode for group in batch for episode in group] for batch in batches)
+    return [Round(episodes, episodes, live=False) for episodes in rounds]
+
+
+def task_pool(run: Run) -> list[int]:
+    """The tasks that live rounds draw from."""
+    if run.recipe.ppo.task_pool == "all":
+        return run.splits.train
+    groups, (low, high) = by_task(explored_episodes(run)), _PASS_RATES
+    pool = [
+        group[0].task
+        for group in groups.values()
+        if group[0].task is not None and low <= fmean(episode.succeeded for episode in group) <= high
+    ]
+    if not pool:
+        raise UserError(
+            f"None of the {len(groups)} explored tasks has a pass rate from {low} to {high}. "
+            "Raise explore.rollouts, or set ppo.task_pool=all."
+        )
+    return pool
+
+
+class LiveRounds:
+    """Spends `live_rounds * episodes_per_round` episodes. Dynamic sampling spends them in fewer rounds."""
+
+    def __init__(self, run: Run, sampler: Sampler, pool: Sequence[int]) -> None:
+        self._run, self._settings, self._sampler, self._pool = run, run.recipe.ppo, sampler, pool
+        self._n_samplings = 0
+        self._unspent = self._settings.live_rounds * self._settings.episodes_per_round
+        self._ahead: deque[Pending] = deque()
+        if len(pool) < self._settings.episodes_per_round // self._settings.rollouts_per_task:
+            warn(f"The pool has only {len(pool)} tasks, so a round will repeat some.")
+
+    def draw(self, version: int) -> Round:
+        """A sampling that starts now is drawn at most `staleness` rounds later, so none grows too old to use."""
+        settings, size = self._settings, self._settings.episodes_per_round
+        while self._unspent and len(self._ahead) <= settings.staleness:
+            self._ahead.append(self._start(size, version))
+        sampled = self._ahead.popleft()()
+        for _ in range(_MOST_SAMPLINGS - 1 if settings.dynamic_sampling else 0):
+            if (missing := min(size - len(self._kept(sampled)), self._unspent)) < settings.rollouts_per_task:
+                break
+            sampled += self._start(missing, version)()
+        require_playable(sampled)
+        return Round(sampled, self._kept(sampled), live=True)
+
+    def state(self) -> dict[str, Any]:
+        """It waits for the samplings under way, whose policies are not kept."""
+        ahead = [pending() for pending in self._ahead]
+        self._ahead = deque(partial(list, episodes) for episodes in ahead)
+        written = [[episode.model_dump() for episode in episodes] for episodes in ahead]
+        return {"unspent": self._unspent, "samplings": self._n_samplings, "ahead": written}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._unspent, self._n_samplings = state["unspent"], state["samplings"]
+        self._ahead = deque(partial(list, map(Episode.model_validate, episodes)) for episodes in state["ahead"])
+
+    def _start(self, n_episodes: int, version: int) -> Pending:
+        per_task, pool = self._settings.rollouts_per_task, self._pool
+        n_tasks = min(n_episodes, self._unspent) // per_task
+        seed = self._run.seed(f"live {self._n_samplings}")
+        rng = random.Random(seed)
+        tasks = rng.sample(pool, n_tasks) if n_tasks <= len(pool) else rng.choices(pool, k=n_tasks)
+        self._unspent, self._n_samplings = self._unspent - n_tasks * per_task, self._n_samplings + 1
+        plays = [task for task in tasks for _ in range(per_task)]
+        return self._sampler.start(plays, self._settings.temperature, seed, version)
+
+    def _kept(self, sampled: Sequence[Episode]) -> list[Episode]:
+        usable = [episode for episode in sampled if episode.trainable]
+        if not self._settings.dynamic_sampling:
+            return usable
+        mixed = (group for group in by_task(usable).values() if len({episode.outcome for episode in group}) > 1)
+        return [episode for group in mixed for episode in group]
+
+
+def require_playable(episodes: Sequence[Episode]) -> None:
+    if not any(episode.trainable for episode in episodes):
+        raise UserError(f"No episode of a PPO round could be played: {count_mishaps(episodes)['endings']}.")

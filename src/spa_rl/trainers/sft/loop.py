@@ -1,0 +1,123 @@
+"""Clone the experts with LoRA, through trl, with the loss on replies alone."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl import SFTConfig
+
+from spa_rl.data.episode import Episode, read_episodes
+from spa_rl.data.renderer import Renderer
+from spa_rl.models.hubs import fetch_model
+from spa_rl.models.loading import CHECKPOINTING, compute_dtype, load_model, lora_config, save_adapter
+from spa_rl.optim import sharding
+from spa_rl.optim.checkpoints import Checkpoints
+from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.stages.experts import build_prompt, tokenise_fitting
+from spa_rl.runtime import ranks
+from spa_rl.runtime.console import track
+from spa_rl.runtime.log import log_figures
+from spa_rl.trainers.sft.packed import PackedTrainer
+
+
+def train_sft(run: Run, out: Path) -> Summary:
+    return fit_sft(run, out, read_episodes(run.path("experts")))
+
+
+def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any) -> Summary:
+    """`trainer_options` are arguments of trl's `SFTConfig`, and override the recipe's."""
+    ranks.on_main(lambda: fetch_model(run.base_model))  # One download, and one progress bar.
+    settings, base = run.recipe.sft, fetch_model(run.base_model)
+    renderer = Renderer(AutoTokenizer.from_pretrained(base, trust_remote_code=False), build_prompt(run))
+    fitting = tokenise_fitting(experts, renderer, run.recipe.model.max_context)
+    episodes = run.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
+
+    options = _trainer_options(run, out) | trainer_options
+    if options["deepspeed"]:
+        sharding.start_deepspeed()
+    set_seed(run.seed("sft"))
+    model = load_model(base, compute_dtype(run.recipe.model))
+    trainer = PackedTrainer(
+        episodes,
+        settings.batch_size,
+        settings.micro_batch_tokens,
+        model=model,
+        args=_on_one_device(SFTConfig(**options)),
+        processing_class=renderer.tokenizer,
+        peft_config=lora_config(model, settings.lora, lora_dropout=settings.lora_dropout, task_type="CAUSAL_LM"),
+    )
+    trainer.remove_callback(PrinterCallback)
+    with Checkpoints(out, settings.checkpoint_minutes) as checkpoints:
+        trainer.add_callback(_Report(out, lambda step: checkpoints.after(step, trainer.save_state_in)))
+        trainer.train(checkpoints.latest and str(next(checkpoints.latest.glob("checkpoint-*"))))
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    unset_hf_deepspeed_config()  # Or ZeRO-3 would split every model that this process loads later.
+    save_adapter(trainer.model, out)
+    ranks.on_main(lambda: renderer.save(out))
+    return {
+        "episodes": len(episodes),
+        "left_out_too_long": len(experts) - len(fitting),
+        "left_out_by_max_episodes": len(fitting) - len(episodes),
+        "tokens": sum(episode.n_tokens for episode in episodes),
+        "reply_tokens": sum(len(span) for episode in episodes for span in episode.trained_spans),
+        "mean_loss": fmean(losses) if losses else None,
+        **sharding.describe(trainer.model_wrapped),
+    }
+
+
+def _on_one_device(arguments: SFTConfig) -> SFTConfig:
+    """A lone process would spread over every GPU that it sees, and multiply the batch."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
+def _trainer_options(run: Run, out: Path) -> dict[str, Any]:
+    settings, dtype = run.recipe.sft, compute_dtype(run.recipe.model)
+    return {
+        "output_dir": str(out),
+        "seed": run.seed("sft"),
+        "num_train_epochs": settings.epochs,
+        "per_device_train_batch_size": 1,
+        "learning_rate": settings.learning_rate,
+        "lr_scheduler_type": settings.schedule,
+        "warmup_steps": settings.warmup_steps or settings.warmup_share,
+        "weight_decay": settings.weight_decay,
+        "max_grad_norm": settings.max_grad_norm,
+        CHECKPOINTING: run.recipe.model.gradient_checkpointing,
+        "deepspeed": sharding.deepspeed_config(settings, dtype) if settings.zero_stage else None,
+        "ddp_find_unused_parameters": False,
+        "use_cpu": ranks.DEVICE.type == "cpu",
+        "bf16": dtype == torch.bfloat16,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+class _Report(TrainerCallback):
+    """Gives trl's loop the progress bar, the log and the checkpoints that our own trainers have."""
+
+    def __init__(self, out: Path, after_step: Callable[[int], None]) -> None:
+        self._out, self._after_step = out, after_step
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._first_step = state.global_step
+        self._steps: Iterator[int] = track(range(state.global_step, state.max_steps), "SFT")
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Not at the end of the step before, which trl has yet to log.
+        if state.global_step > self._first_step:
+            self._after_step(state.global_step)
+        next(self._steps, None)
+
+    on_train_end = on_step_begin
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs:
+            log_figures(self._out, step=state.global_step, **logs)

@@ -1,0 +1,77 @@
+"""trl's trainer on our own passes, with the loss on replies alone."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Sampler
+from trl import SFTTrainer
+
+from spa_rl.data.episode import Episode
+from spa_rl.models.batches import micro_batches
+from spa_rl.models.forward import trained_logprobs
+from spa_rl.runtime import ranks, world
+
+
+class PackedTrainer(SFTTrainer):
+    """To trl, an update is one step. Every rank gets all its episodes, and makes its own share of the passes."""
+
+    def __init__(self, episodes: Sequence[Episode], batch_size: int, pass_tokens: int, **options: Any) -> None:
+        # trl insists on a data set, though our own loader supplies the episodes.
+        options["args"].dataset_kwargs = {"skip_prepare_dataset": True}
+        super().__init__(train_dataset=Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]}), **options)
+        self._episodes, self._update_size, self._pass_tokens = episodes, batch_size, pass_tokens
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        n_updates = math.ceil(len(self._episodes) / self._update_size)
+        # Not by `set_epoch`, which does not reach a loader that was wrapped to skip what a resumed run has had.
+        order = _Shuffle(len(self._episodes), lambda: seed + self.state.global_step // n_updates)
+        return DataLoader(
+            list(self._episodes),  # type: ignore[arg-type]
+            batch_sampler=BatchSampler(order, self._update_size, drop_last=False),
+            collate_fn=lambda batch: {"episodes": batch},
+            generator=torch.Generator(),  # Or starting an epoch would draw from dropout's stream.
+        )
+
+    def save_state_in(self, folder: Path) -> None:
+        """A checkpoint of trl's own, which `train` resumes from, as the one folder inside `folder`."""
+        usual = self.args.output_dir, self.args.save_only_model
+        self.args.output_dir, self.args.save_only_model = str(folder), False
+        try:
+            self._save_checkpoint(self.model, None)
+        finally:
+            self.args.output_dir, self.args.save_only_model = usual
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
+        dealt, losses = ranks.deal(micro_batches(self.model, inputs["episodes"], self._pass_tokens)), []
+        for number, (part, counts) in enumerate(dealt, 1):
+            last = number == len(dealt)
+            self.accelerator.gradient_state._set_sync_gradients(last)
+            with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
+                # Ranks average their gradients, and we want the sum.
+                share = {"episodes": part, "weight": world.SIZE * counts / n_tokens}
+                losses.append(super().training_step(model, share))
+        return torch.stack(losses).sum()
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        return -trained_logprobs(model, self.model, inputs["episodes"]).sum() * inputs["weight"]
+
+
+class _Shuffle(Sampler[int]):
+    """An epoch's order depends on the seed and the epoch alone, so a run can resume in it."""
+
+    def __init__(self, length: int, seed_now: Callable[[], int]) -> None:
+        self._length, self._seed_now = length, seed_now
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(torch.randperm(self._length, generator=torch.Generator().manual_seed(self._seed_now())).tolist())

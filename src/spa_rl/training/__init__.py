@@ -1,1 +1,0 @@
-"""What the trainers share: loading, batching, optimising and logging."""
