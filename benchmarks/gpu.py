@@ -34,7 +34,7 @@ from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training
 from spa_rl.models.policy import Policy
 from spa_rl.optim import sharding
-from spa_rl.optim.optimizer import Optimiser, trainable
+from spa_rl.optim.optimizer import Optimizer, trainable
 from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape, Training, sampling
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
@@ -108,13 +108,13 @@ def planned_bytes(training: Training) -> int:
 def sft(config: Qwen3Config, tokens: int) -> Job:
     settings, episodes, model = settings_of("sft"), random_episodes(config, tokens), random_model(config)
     get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
-    optimiser = Optimiser(model, settings, 100)
+    optimizer = Optimizer(model, settings, 100)
 
     def loss(episode: Plain) -> dict[str, torch.Tensor]:
         return {"loss": -trained_logprobs(model, model, [episode]).mean()}
 
     def step() -> int:
-        optimiser.step(episodes, loss)
+        optimizer.step(episodes, loss)
         return tokens * len(episodes)
 
     return step, planned_bytes(plan(config, tokens, settings, with_logits=True))
@@ -124,7 +124,7 @@ def estimator(config: Qwen3Config, tokens: int) -> Job:
     settings, episodes = settings_of("prm"), random_episodes(config, tokens)
     model = random_model(config, AutoModelForTokenClassification)
     if world.LAUNCHED:
-        optimiser = Optimiser(model, settings, 100)
+        optimizer = Optimizer(model, settings, 100)
         planned = planned_bytes(plan(config, tokens, settings, with_logits=False))
     else:
         # One card cannot hold the optimiser of all the weights. This is a rank's passes, with each gradient
@@ -136,7 +136,7 @@ def estimator(config: Qwen3Config, tokens: int) -> Job:
 
     def step() -> int:
         if world.LAUNCHED:
-            optimiser.step(episodes, lambda episode: {"loss": squared_error(model, [episode])})
+            optimizer.step(episodes, lambda episode: {"loss": squared_error(model, [episode])})
         else:
             for episode in episodes:
                 squared_error(model, [episode]).backward()
@@ -185,9 +185,9 @@ def memory_now_and_peak() -> tuple[int, int]:
     gc.collect()
     if ON_GPU:
         torch.cuda.empty_cache()
-        figures = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        metrics = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        return figures
+        return metrics
     ctypes.CDLL(None).malloc_trim(0)
     status = dict(re.findall(r"(VmRSS|VmHWM):\s+(\d+)", Path("/proc/self/status").read_text()))
     Path("/proc/self/clear_refs").write_text("5")

@@ -40,18 +40,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--report", type=Path, help="where to keep the large report")
-    flags, figures = parser.parse_args(), {}
+    flags, metrics = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
         for count in (1000, 100_000):
             enlarge(flags.run / "eval", Path(scratch), count)
-            figures[f"data check, {count:,}"] = command("data", "check", Path(scratch, "episodes.jsonl"))
+            metrics[f"data check, {count:,}"] = command("data", "check", Path(scratch, "episodes.jsonl"))
         run = shutil.copytree(flags.run, Path(scratch, "run"), ignore=shutil.ignore_patterns("credit"))
         for stage in ("eval_baseline", "eval"):
             enlarge(flags.run / stage, run / stage, 5000)
         report = flags.report or run / "report.html"
-        figures["report, 10,000"] = command("report", run, "--out", report)
-        figures["report, 10,000"]["file_mb"] = round(report.stat().st_size / 1e6, 1)
-    print(json.dumps(figures, indent=2))
+        metrics["report, 10,000"] = command("report", run, "--out", report)
+        metrics["report, 10,000"]["file_mb"] = round(report.stat().st_size / 1e6, 1)
+    print(json.dumps(metrics, indent=2))
 
 
 if __name__ == "__main__":

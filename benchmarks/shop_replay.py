@@ -57,14 +57,14 @@ def main() -> None:
         # Each process starts with every cache empty. Only the tagged titles are kept, in the shop's folder.
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             untagged, *tagged = (pool.apply(_passes, (Path(scratch), episodes)) for _ in range(1 + N_PROCESSES))
-    figures = {
+    metrics = {
         "steps": sum(len(episode["steps"]) for episode in episodes),
         "steps_as_recorded": min(same for passes in (untagged, *tagged) for _, same in passes),
         "first_pass_loading_spacy_and_tagging": untagged[0][0],
         "first_pass": median(passes[0][0] for passes in tagged),
         "later_passes": median(rate for passes in tagged for rate, _ in passes[1:]),
     }
-    print(json.dumps({name: round(value) for name, value in figures.items()}, indent=2))
+    print(json.dumps({name: round(value) for name, value in metrics.items()}, indent=2))
 
 
 if __name__ == "__main__":

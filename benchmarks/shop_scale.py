@@ -54,11 +54,11 @@ def compare_searches(shop_folder: Path, index: Path, queries: Iterable[str]) -> 
             pages.append(searches[name](query)[:10])
             times[name].append(1000 * (time.perf_counter() - started))
         same.append(pages[0] == pages[1])
-    figures = {"queries": len(same), "same_first_page": fmean(same)}
+    metrics = {"queries": len(same), "same_first_page": fmean(same)}
     for name, all_times in times.items():
         warm = all_times[len(all_times) // 5 :]  # Java compiles as it runs.
-        figures |= {f"{name}_median_ms": median(warm), f"{name}_p95_ms": quantiles(warm, n=20)[-1]}
-    return figures
+        metrics |= {f"{name}_median_ms": median(warm), f"{name}_p95_ms": quantiles(warm, n=20)[-1]}
+    return metrics
 
 
 def _time_import(data: Path, shop: Path) -> dict[str, float]:
@@ -93,12 +93,12 @@ def _be_a_worker(shop: Path) -> None:
 
     env = gymnasium.make("spa_rl/WebShop-v0", shop=shop)
     env.reset(seed=0)
-    figures = {"open_seconds": time.perf_counter() - started, "open_mb": _private_mb()}
+    metrics = {"open_seconds": time.perf_counter() - started, "open_mb": _private_mb()}
     for _ in range(N_EPISODES):
         labels = env.step(search_for(instruction_on(env.reset()[0]) or ""))[4]["clickables"]
         env.step(f"click[{labels[2]}]")
         assert env.step("click[buy now]")[2]
-    print(json.dumps(figures | {"played_mb": _private_mb()}))
+    print(json.dumps(metrics | {"played_mb": _private_mb()}))
 
 
 def _measure_worker(shop: Path, label: str) -> dict[str, float]:
@@ -120,15 +120,15 @@ def main() -> None:
 
     if not data.exists():
         write_catalogue(flags.real_data, data, flags.products)
-    figures = {"products": flags.products} | _time_import(data, shop)
+    metrics = {"products": flags.products} | _time_import(data, shop)
     # The first worker tags titles with spaCy. The second finds them tagged.
-    figures |= _measure_worker(shop, "first") | _measure_worker(shop, "second")
+    metrics |= _measure_worker(shop, "first") | _measure_worker(shop, "second")
     if not index.exists():
         build_lucene_index(shop, index)
     opened = Shop(shop)
     queries = (opened.goal(task).instruction for task in range(min(N_QUERIES, opened.about.n_tasks)))
-    figures |= compare_searches(shop, index, queries)
-    print(json.dumps({name: round(value, 4) for name, value in figures.items()}, indent=2))
+    metrics |= compare_searches(shop, index, queries)
+    print(json.dumps({name: round(value, 4) for name, value in metrics.items()}, indent=2))
 
 
 if __name__ == "__main__":

@@ -84,8 +84,8 @@ def main() -> None:
             n_same += sum(steps == wander(tasks.open(seed % len(tasks)), seed) for seed, steps in episodes.items())
             # The first round, which opens the connections and loads spaCy, has a line of its own.
             if number % 8 == 0:
-                figures = {"ms_a_step": round(1000 * seconds / n_steps, 2), "server_mb": server.memory_info().rss >> 20}
-                print(json.dumps({"episodes": n_episodes, "same_as_in_process": n_same} | figures), flush=True)
+                metrics = {"ms_a_step": round(1000 * seconds / n_steps, 2), "server_mb": server.memory_info().rss >> 20}
+                print(json.dumps({"episodes": n_episodes, "same_as_in_process": n_same} | metrics), flush=True)
                 n_steps, seconds = 0, 0.0
             started = time.perf_counter()
 

@@ -3,10 +3,10 @@ import json
 import torch
 from transformers import Qwen3ForCausalLM
 
-from spa_rl.config.recipe import PretrainSettings, RolloutSettings
+from spa_rl.config.recipe import PretrainConfig, RolloutConfig
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.worker import Player, in_task_order
+from spa_rl.rollout.worker import RolloutWorker, in_task_order
 from spa_rl.runtime.log import read_log
 from spa_rl.trainers.pretrain.loop import tiny_config
 
@@ -19,7 +19,7 @@ PREAMBLE = [
 
 def untrained_model(renderer, hidden_size=32, **options):
     """With grouped key heads as in Qwen3-8B, and weights large enough for context to matter."""
-    config = tiny_config(PretrainSettings(hidden_size=hidden_size), len(renderer.tokenizer), 2048, renderer.end_id)
+    config = tiny_config(PretrainConfig(hidden_size=hidden_size), len(renderer.tokenizer), 2048, renderer.end_id)
     config.update({"num_key_value_heads": 2, "initializer_range": 0.2} | options)
     torch.manual_seed(0)
     return Qwen3ForCausalLM(config)
@@ -40,13 +40,13 @@ def related_episodes(rng, count, vocabulary=3):
     return episodes
 
 
-def make_player(model, renderer, tasks, max_context=2048, **settings):
-    settings = RolloutSettings(**{"max_turns": 3, "max_reply_tokens": 6, "batch_size": 3} | settings)
-    return Player(LocalEngine(model, settings.batch_size), renderer, tasks, settings, max_context)
+def make_worker(model, renderer, tasks, max_context=2048, **settings):
+    settings = RolloutConfig(**{"max_turns": 3, "max_reply_tokens": 6, "batch_size": 3} | settings)
+    return RolloutWorker(LocalEngine(model, settings.batch_size), renderer, tasks, settings, max_context)
 
 
-def play(player, tasks=range(4), temperature=1.0, seed=0, policy_version=0):
-    return in_task_order(player.play(tasks, temperature, seed, policy_version))
+def play(worker, tasks=range(4), temperature=1.0, seed=0, policy_version=0):
+    return in_task_order(worker.play(tasks, temperature, seed, policy_version))
 
 
 def generate(engine, requests):

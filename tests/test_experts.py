@@ -40,7 +40,7 @@ def test_there_is_one_value_for_each_real_action(records, experts, tasks, render
     [episode] = read_experts(written(tmp_path, [record]), tasks.read_dialogue)
     assert episode == experts[0]
     model.save_pretrained(tmp_path / "model")
-    [values] = progress(new_estimator(tmp_path / "model", model.dtype), [renderer.tokenise(episode)])
+    [values] = progress(new_estimator(tmp_path / "model", model.dtype), [renderer.tokenize(episode)])
     assert len(values) == len(records[0]["conversations"]) // 2
 
 

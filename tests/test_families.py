@@ -19,7 +19,7 @@ from transformers import (
 from trl import SFTConfig
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import LoraSettings, ModelSettings, Recipe
+from spa_rl.config.recipe import LoraConfig, ModelConfig, Recipe
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.models.batches import plan_passes
 from spa_rl.models.checks import check_model
@@ -57,9 +57,9 @@ def offered_settings(message):
 
 def policy_and_plain_copy(folder):
     model, untouched = (load_model(folder, torch.float32) for _ in range(2))
-    prepare_for_training(model, ModelSettings(gradient_checkpointing=True))
+    prepare_for_training(model, ModelConfig(gradient_checkpointing=True))
     names = {path.rpartition(".")[2] for path, _ in model.named_modules()}
-    lora = LoraSettings(rank=2, modules=sorted(names & {"q_proj", "v_proj", "qkv_proj", "out_proj"}))
+    lora = LoraConfig(rank=2, modules=sorted(names & {"q_proj", "v_proj", "qkv_proj", "out_proj"}))
     policy, plain = Policy(model, lora), Policy(untouched, lora).eval()
     for weight in trainable(policy):
         weight.data.normal_(std=0.05)
@@ -78,8 +78,8 @@ def assert_same_with_gradients(ours, our_model, theirs, their_model):
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
     shares = torch.randn_like(ours)
     found, expected = (
-        torch.cat([part.flatten() for part in torch.autograd.grad((figures * shares).sum(), trainable(model))])
-        for figures, model in ((ours, our_model), (theirs, their_model))
+        torch.cat([part.flatten() for part in torch.autograd.grad((metrics * shares).sum(), trainable(model))])
+        for metrics, model in ((ours, our_model), (theirs, their_model))
     )
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
@@ -136,7 +136,7 @@ def test_sampling_over_several_turns_is_transformers(family):
 
 def test_the_scalar_head_reads_transformers_states_and_survives_saving(family, episodes, tmp_path):
     estimator, plain = new_estimator(family[1], torch.float32), AutoModelForCausalLM.from_pretrained(family[1])
-    prepare_for_training(estimator, ModelSettings(gradient_checkpointing=True))
+    prepare_for_training(estimator, ModelConfig(gradient_checkpointing=True))
     for weight in estimator.score.parameters():
         weight.data.normal_()
     states = [plain_pass(plain, one)[1][[span[-1] for span in one.reply_spans]] for one in episodes]

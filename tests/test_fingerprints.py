@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 
 from spa_rl.config.fingerprints import changed_keys
-from spa_rl.config.recipe import PpoSettings, Recipe
-from spa_rl.runtime.folders import RESUME, whole_folder
+from spa_rl.config.recipe import PpoConfig, Recipe
+from spa_rl.runtime.folders import RESUME, atomic_folder
 from spa_rl.study.design import Study
 from spa_rl.study.folder_names import folder_name
 
 
 def interrupt(folder, made_from):
     """Returns whether an earlier attempt's checkpoint was there."""
-    with pytest.raises(KeyboardInterrupt), whole_folder(folder, made_from) as scratch:
+    with pytest.raises(KeyboardInterrupt), atomic_folder(folder, made_from) as scratch:
         found = (scratch / RESUME / "step-1").exists()
         (scratch / RESUME / "step-1").mkdir(exist_ok=True)
         raise KeyboardInterrupt
@@ -39,7 +39,7 @@ def test_a_studys_folders_have_the_names_that_they_were_released_with():
 
 
 def test_a_new_key_renames_a_studys_folder_only_when_it_is_set(monkeypatch):
-    class LaterPpo(PpoSettings):
+    class LaterPpo(PpoConfig):
         novelty: float = 0.5
 
     class LaterRecipe(Recipe):

@@ -9,7 +9,7 @@ from helpers import untrained_model
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spa_rl.config.recipe import ModelSettings
+from spa_rl.config.recipe import ModelConfig
 from spa_rl.models import heads, products
 from spa_rl.models.lean_layers import make_lean
 from spa_rl.models.loading import prepare_for_training
@@ -56,7 +56,7 @@ def test_lean_layers_give_the_plain_log_probabilities_and_gradients(model, kind,
         model = LlamaForCausalLM(LlamaConfig(vocab_size=50, mlp_bias=True, initializer_range=0.2, **sizes))
         torch.nn.init.normal_(model.model.layers[0].mlp.up_proj.bias)
     torch.nn.init.normal_(model.model.norm.weight)
-    prepare_for_training(model, ModelSettings(gradient_checkpointing=kind == "checkpointed"))
+    prepare_for_training(model, ModelConfig(gradient_checkpointing=kind == "checkpointed"))
     if kind != "all weights":
         model = adapted(model, lora_dropout=0.3 * (kind in ("dropout", "checkpointed")))
 

@@ -8,7 +8,7 @@ from helpers import load, ppo_log, summary
 
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
-from spa_rl.config.recipe import GuardSettings
+from spa_rl.config.recipe import GuardConfig
 from spa_rl.credit.audit import calibration, placement
 from spa_rl.data.episode import Episode, Turn, by_task, read_episodes
 from spa_rl.envs.webshop.truth import true_progress
@@ -28,10 +28,10 @@ def rounds(folder):
 
 def test_the_manuals_reward_sets_off_the_guard_and_the_run_stops_at_its_best(shopper, capsys):
     folder = shopper.train(*MANUALS_REWARD, *LONG, "ppo.advantage=grpo", "guards.stop=true", "ppo.dev_every=2")
-    figures, printed = summary(folder, "ppo"), capsys.readouterr().err
-    assert set(figures["guards"]) & {"reward_gamed", "turn_limit"} and figures["live_rounds"] < 60
+    metrics, printed = summary(folder, "ppo"), capsys.readouterr().err
+    assert set(metrics["guards"]) & {"reward_gamed", "turn_limit"} and metrics["live_rounds"] < 60
     assert "rewards.grounding_baseline=1" in printed and "training ends at round" in printed
-    assert figures["dev_score"] == max(line.get("dev_score", 0) for line in ppo_log(folder))
+    assert metrics["dev_score"] == max(line.get("dev_score", 0) for line in ppo_log(folder))
 
 
 def test_the_default_reward_never_pays_more_than_the_outcome(shopper):
@@ -77,7 +77,7 @@ def played(outcome, reward, n_turns=5, ending="finished"):
 
 
 @pytest.mark.parametrize(
-    ("later", "figures", "guard"),
+    ("later", "metrics", "guard"),
     [
         (played(0.3, 2.0), {}, ["reward_gamed"]),
         (played(0.0, 0.0, 8, "max_turns"), {}, ["turn_limit"]),
@@ -88,10 +88,10 @@ def played(outcome, reward, n_turns=5, ending="finished"):
         (played(0.7, 0.7), {"gradient_share": 0}, ["no_gradient"]),
     ],
 )
-def test_each_guard_goes_off_once_for_its_own_sign(later, figures, guard):
-    guards = Guards(GuardSettings(window=4))
+def test_each_guard_goes_off_once_for_its_own_sign(later, metrics, guard):
+    guards = Guards(GuardConfig(window=4))
     assert not guards.check({"gradient_share": 1}, played(0.7, 0.7))
-    assert [name for _ in range(4) for name in guards.check({"gradient_share": 1} | figures, later)] == guard
+    assert [name for _ in range(4) for name in guards.check({"gradient_share": 1} | metrics, later)] == guard
 
 
 def test_the_truth_of_a_purchase_adds_up_to_its_reward(shopper):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import load, make_player, play, untrained_model
+from helpers import load, make_worker, play, untrained_model
 from safetensors.torch import load_file
 
 from spa_rl.manual.formats import explored_record, read_dialogues, read_training_file
@@ -76,8 +76,8 @@ def test_the_files_of_an_earlier_run_are_read_by_each_next_step(step, sft_model,
     put(load(earlier / "exploration.json")[:9], EXPLORATION)
     put(load(earlier / "exploration.json")[:3], VALIDATION)
     step("prm/train_our_progress_model.py", "--batch_size", 1, "--grad_accum", 2, "--local_rank=0")
-    figures = load(PLACES["prm"] / "summary.json")
-    assert (figures["training_episodes"], figures["validation_episodes"]) == (6, 3)
+    metrics = load(PLACES["prm"] / "summary.json")
+    assert (metrics["training_episodes"], metrics["validation_episodes"]) == (6, 3)
     assert "mae: " in step("prm/inference_prm.py")
     assert [len(record["turn_values"]) for record in load(SCORED)] == [11] * 9
 
@@ -94,8 +94,8 @@ def test_the_files_of_an_earlier_run_are_read_by_each_next_step(step, sft_model,
     assert "No effect here: ppo_kwargs.horizon" in printed
     [folder] = Path("ckpts").glob("steptool_qwen3-8b_*")
     assert load(folder / "epoch-0" / "adapter_config.json")["r"] == 2 and (folder / "epoch-1").is_dir()
-    figures = load(folder / "summary.json")
-    assert (figures["stored_rounds"], figures["without_logprobs"]) == (4, 4)
+    metrics = load(folder / "summary.json")
+    assert (metrics["stored_rounds"], metrics["without_logprobs"]) == (4, 4)
 
 
 def test_an_earlier_runs_training_file_reads_as_the_episodes_that_it_was_made_from(data):
@@ -126,10 +126,10 @@ def test_step_11_refuses_a_pickle_and_a_model_with_no_head(step, sft_model):
 
 
 def test_sampled_tokens_survive_the_manuals_files_unless_the_text_was_edited(model, renderer, tasks, tmp_path):
-    episodes = play(make_player(model, renderer, tasks))
+    episodes = play(make_worker(model, renderer, tasks))
     records = [explored_record(renderer.prompt.preamble, episode) for episode in episodes]
     records[0]["agent_conversations"][3]["content"] = "Action: search[hat]"
     put(records, tmp_path / "in.json")
-    edited, *others = (renderer.tokenise(dialogue.episode) for dialogue in read_dialogues(tmp_path / "in.json"))
+    edited, *others = (renderer.tokenize(dialogue.episode) for dialogue in read_dialogues(tmp_path / "in.json"))
     assert [(one.token_ids, one.logprobs) for one in others] == [(one.token_ids, one.logprobs) for one in episodes[1:]]
     assert (renderer.reply_text(edited.turns[0].reply_ids), edited.logprobs) == ("Action: search[hat]", [])

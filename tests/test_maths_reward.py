@@ -3,7 +3,7 @@
 import pytest
 from answer_forms import LIMITS, REPLIES, VALUES
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 
@@ -23,7 +23,7 @@ TABLES = {
 
 def grader_of(truths):
     tasks = [{"data_source": "math", "prompt": "?", "reward_model": {"ground_truth": truth}} for truth in truths]
-    return Grader(list(map(read_task, tasks)), TaskSettings(format_reward=-1))
+    return Grader(list(map(read_task, tasks)), TaskConfig(format_reward=-1))
 
 
 @pytest.fixture(scope="module")

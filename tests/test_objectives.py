@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 from datasets import Dataset
-from helpers import make_player, play
+from helpers import make_worker, play
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
 from spa_rl.algorithms import objectives, returns
 from spa_rl.algorithms.objectives import Clip
-from spa_rl.config.recipe import LoraSettings, PpoSettings
+from spa_rl.config.recipe import LoraConfig, PpoConfig
 from spa_rl.models.policy import Policy
 from spa_rl.optim.optimizer import trainable
 from spa_rl.trainers.rl.learner import PpoTrainer
@@ -120,15 +120,15 @@ def trl_inputs(experiences):
     ],
 )
 def test_the_loss_and_its_gradient_equal_trls(model, renderer, tasks, tmp_path, loss, clips, theirs):
-    policy = Policy(model, LoraSettings(rank=4))
-    episodes = play(make_player(policy.language_model, renderer, tasks, max_turns=1), [0] * 4 + [1] * 4)
+    policy = Policy(model, LoraConfig(rank=4))
+    episodes = play(make_worker(policy.language_model, renderer, tasks, max_turns=1), [0] * 4 + [1] * 4)
     for number, episode in enumerate(episodes):
         turn = episode.turns[0]
         turn.reward = number % 3 / 2
         turn.reply_ids, turn.logprobs = turn.reply_ids[: 2 + number % 5], []
-    settings = PpoSettings(advantage="grpo", loss=loss, clip=clips[0], clip_high=clips[1], kl_weight=0.1)
+    settings = PpoConfig(advantage="grpo", loss=loss, clip=clips[0], clip_high=clips[1], kl_weight=0.1)
     trainer = PpoTrainer(policy, settings, 10, random.Random(0))
-    experiences = trainer.assess(episodes, live=True)
+    experiences = trainer.make_experience(episodes, live=True)
     for weight in trainable(policy):
         weight.data += 0.02 * torch.randn_like(weight)
 
@@ -142,8 +142,8 @@ def test_the_loss_and_its_gradient_equal_trls(model, renderer, tasks, tmp_path, 
         processing_class=copy.deepcopy(renderer.tokenizer),
     )
     expected = peer.compute_loss(peer.model.eval(), trl_inputs(experiences))
-    figures = trainer._figures(experiences, experiences)
-    assert 0 < figures["clipped_share"] < 1
-    torch.testing.assert_close(figures["loss"], expected, atol=1e-5, rtol=0)
-    gradients = torch.autograd.grad(figures["loss"], trainable(policy.adapted))
+    metrics = trainer.compute_loss(experiences, experiences)
+    assert 0 < metrics["clipped_share"] < 1
+    torch.testing.assert_close(metrics["loss"], expected, atol=1e-5, rtol=0)
+    gradients = torch.autograd.grad(metrics["loss"], trainable(policy.adapted))
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, trainable(peer.model)), atol=1e-4, rtol=0)

@@ -6,10 +6,10 @@ import sys
 import textwrap
 
 import pytest
-from helpers import make_player, play
+from helpers import make_worker, play
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.metrics import compute_metrics
@@ -37,7 +37,7 @@ class Env:
 @pytest.fixture
 def episodes_of(model, renderer):
     return lambda name, **limits: play(
-        make_player(model, renderer, CustomTasks(TaskSettings(environment=name, **limits)))
+        make_worker(model, renderer, CustomTasks(TaskConfig(environment=name, **limits)))
     )
 
 
@@ -114,6 +114,6 @@ def test_a_changed_module_beside_the_environment_outdates_its_results(environmen
 def test_an_environment_sees_the_think_block_that_the_template_opened(environment, model, qwen3_tokenizer, monkeypatch):
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     monkeypatch.setattr(qwen3_tokenizer, "chat_template", template + "<|im_start|>assistant\n<think>\n")
-    tasks = CustomTasks(TaskSettings(environment=environment("return reply, 0, True")))
-    for episode in play(make_player(model, Renderer(qwen3_tokenizer, Prompt(preamble=[])), tasks)):
+    tasks = CustomTasks(TaskConfig(environment=environment("return reply, 0, True")))
+    for episode in play(make_worker(model, Renderer(qwen3_tokenizer, Prompt(preamble=[])), tasks)):
         assert episode.last_observation == "<think>\n" + episode.turns[0].reply

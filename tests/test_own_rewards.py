@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 
@@ -107,7 +107,7 @@ def score(reply):
 
 def test_a_reward_may_use_signals_from_any_thread_and_is_replaced_if_it_hangs_or_dies(tmp_path):
     (tmp_path / "mine.py").write_text(FRAGILE)
-    grader = Grader([read_task(VERL)], TaskSettings(rewards=f"*={tmp_path}/mine.py:score", step_seconds=2))
+    grader = Grader([read_task(VERL)], TaskConfig(rewards=f"*={tmp_path}/mine.py:score", step_seconds=2))
     with ThreadPoolExecutor(4) as threads:
         (process,) = {grade.reward for grade in threads.map(grader.grade, [0] * 8, ["fine"] * 8)}
     with pytest.raises(TimeoutError, match=r"mine.py:score took longer than tasks.step_seconds"):

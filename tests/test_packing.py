@@ -8,7 +8,7 @@ from helpers import related_episodes
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spa_rl.config.recipe import ModelSettings
+from spa_rl.config.recipe import ModelConfig
 from spa_rl.models import heads
 from spa_rl.models.batches import plan_passes
 from spa_rl.models.loading import prepare_for_training
@@ -23,7 +23,7 @@ def test_a_pack_gives_the_log_probabilities_and_gradients_of_plain_passes(model,
     if kind == "llama":
         sizes = {"hidden_size": 36, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
         model = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, initializer_range=0.2, **sizes))
-    prepare_for_training(model, ModelSettings(gradient_checkpointing=kind == "checkpointed lora"))
+    prepare_for_training(model, ModelConfig(gradient_checkpointing=kind == "checkpointed lora"))
     if kind != "all weights":
         adapted = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
     episodes, temperature = related_episodes(random.Random(seed), 12), 1.0 if kind == "wrapped" else 0.7

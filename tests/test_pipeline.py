@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
 from spa_rl.data.episode import read_episodes, write_episodes
-from spa_rl.rollout.worker import Player
+from spa_rl.rollout.worker import RolloutWorker
 
 STAGES = (
     "shop experts base sft sft_merged eval_baseline explore prm audit rewards ppo merged eval credit reference".split()
@@ -40,15 +40,15 @@ def test_nothing_is_trained_on_a_dev_or_test_task(smoke_run):
 @pytest.mark.parametrize("best_round", [0, 2])
 def test_the_kept_checkpoint_is_the_best_on_dev(copied_run, monkeypatch, capsys, best_round):
     """The smoke model's own dev scores are noise, so one round's dev episodes are marked as won."""
-    play, played, weights = Player.play, [], {}
+    play, played, weights = RolloutWorker.play, [], {}
 
-    def play_and_mark(player, tasks, temperature, seed, version):
+    def play_and_mark(worker, tasks, temperature, seed, version):
         played.extend(tasks)
-        weights[version] = player.engine._model.model.layers[0].mlp.up_proj.lora_B["default"].weight.clone()
-        for episode in play(player, tasks, temperature, seed, version):
+        weights[version] = worker.engine._model.model.layers[0].mlp.up_proj.lora_B["default"].weight.clone()
+        for episode in play(worker, tasks, temperature, seed, version):
             yield episode.model_copy(update={"outcome": float(version == best_round and episode.task < 700)})
 
-    monkeypatch.setattr(Player, "play", play_and_mark)
+    monkeypatch.setattr(RolloutWorker, "play", play_and_mark)
     main(["ppo", "smoke", "--out", str(copied_run), "--overwrite", "ppo.learning_rate=0.002"])
     adapter = load_file(copied_run / "ppo" / "adapter_model.safetensors")
     kept = adapter["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"]

@@ -5,10 +5,10 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import make_player, play
+from helpers import make_worker, play
 from transformers import AutoModelForCausalLM
 
-from spa_rl.config.recipe import LoraSettings, ModelSettings, PpoSettings
+from spa_rl.config.recipe import LoraConfig, ModelConfig, PpoConfig
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.renderer import Prompt
 from spa_rl.models.loading import prepare_for_training
@@ -23,16 +23,16 @@ from spa_rl.trainers.rl.learner import PpoTrainer
 def policy(model):
     for layer in model.model.layers:
         layer.self_attn.attention_dropout = 0.5
-    prepare_for_training(model, ModelSettings())
-    return Policy(model, LoraSettings(rank=4))
+    prepare_for_training(model, ModelConfig())
+    return Policy(model, LoraConfig(rank=4))
 
 
 @pytest.fixture
 def sample(policy, renderer, tasks):
-    player = make_player(policy.language_model, renderer, tasks)
+    worker = make_worker(policy.language_model, renderer, tasks)
 
     def rewarded(**options):
-        episodes = play(player, **options)
+        episodes = play(worker, **options)
         for episode in episodes:
             for turn in episode.turns:
                 turn.reward = float(episode.task == episode.rollout == 0)
@@ -42,7 +42,7 @@ def sample(policy, renderer, tasks):
 
 
 def train(policy, episodes, live=False, stale=False, **settings):
-    settings = PpoSettings(**{"batch_size": 4, "micro_batch_tokens": 600, "learning_rate": 1e-3} | settings)
+    settings = PpoConfig(**{"batch_size": 4, "micro_batch_tokens": 600, "learning_rate": 1e-3} | settings)
     trainer = PpoTrainer(policy, settings, total_steps=100, rng=random.Random(0))
     return trainer.train_round(episodes, live, stale), trainer
 
@@ -54,9 +54,9 @@ def weights(policy):
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
 @pytest.mark.parametrize("policy_version", [0, 1])
 def test_before_any_update_the_ratio_is_one_and_the_kl_is_zero(policy, sample, temperature, policy_version):
-    figures, _ = train(policy, sample(temperature=temperature, policy_version=policy_version))
-    assert figures["ratio_error"] < 1e-4
-    assert 0 <= figures["kl"] < 1e-7
+    metrics, _ = train(policy, sample(temperature=temperature, policy_version=policy_version))
+    assert metrics["ratio_error"] < 1e-4
+    assert 0 <= metrics["kl"] < 1e-7
 
 
 def test_stored_episodes_keep_the_old_probabilities_of_the_policy_that_sampled_them(policy, sample):
@@ -91,11 +91,11 @@ def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler
     ratios = [(policy([episode])[0] - torch.tensor(episode.logprobs)).exp() for episode in stale]
     returns = torch.tensor([sum(episode.step_rewards) for episode in stale])
     weighted = [ratio.clamp(max=cap) * gain for ratio, gain in zip(ratios, returns - returns.mean(), strict=True)]
-    figures, _ = train(policy, stale, live=True, stale=True, advantage="grpo", importance_cap=cap)
+    metrics, _ = train(policy, stale, live=True, stale=True, advantage="grpo", importance_cap=cap)
     assert torch.cat(ratios).max() > 2
-    assert figures["policy_loss"] == pytest.approx(-torch.cat(weighted).mean().item(), abs=1e-4)
-    assert figures["mismatch"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), abs=1e-4)
-    assert figures["clipped_share"] == 0
+    assert metrics["policy_loss"] == pytest.approx(-torch.cat(weighted).mean().item(), abs=1e-4)
+    assert metrics["mismatch"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), abs=1e-4)
+    assert metrics["clipped_share"] == 0
 
 
 @pytest.mark.parametrize("loss", ["token", "gspo"])
@@ -118,12 +118,12 @@ def test_off_policy_the_kl_and_its_gradient_are_those_of_the_policys_own_tokens(
     expected = own.detach().exp().clamp(max=cap / size) @ (gap.expm1() - gap)
     assert 1.5 < size * own.exp().max() < 1000
 
-    settings = PpoSettings(advantage="grpo", loss=loss, kl_weight=1, importance_cap=cap)
+    settings = PpoConfig(advantage="grpo", loss=loss, kl_weight=1, importance_cap=cap)
     trainer = PpoTrainer(policy, settings, 1, random.Random(0))
-    experiences = trainer.assess(episodes, **source)
-    figures = trainer._figures(experiences, experiences)
-    assert figures["kl"].item() == pytest.approx(expected.item(), rel=1e-3)
-    gradients = (torch.autograd.grad(one, trainable(policy.adapted)) for one in (figures["loss"], expected))
+    experiences = trainer.make_experience(episodes, **source)
+    metrics = trainer.compute_loss(experiences, experiences)
+    assert metrics["kl"].item() == pytest.approx(expected.item(), rel=1e-3)
+    gradients = (torch.autograd.grad(one, trainable(policy.adapted)) for one in (metrics["loss"], expected))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
@@ -133,26 +133,26 @@ def test_a_turn_that_is_not_trained_is_a_time_step_whose_tokens_are_in_no_loss(p
     episodes = sample(tasks=[0, 1], temperature=0.7)
     episodes[1].turns.pop()
     torch.nn.init.normal_(policy.value_head.weight, std=0.1)
-    trainer = PpoTrainer(policy, PpoSettings(loss=loss), 1, random.Random(0))
-    values, whole = policy(episodes)[1], trainer.assess(episodes)
+    trainer = PpoTrainer(policy, PpoConfig(loss=loss), 1, random.Random(0))
+    values, whole = policy(episodes)[1], trainer.make_experience(episodes)
     gains = [turn.advantage for episode in episodes for turn in episode.turns]
     for turn in (episodes[0].turns[1], episodes[1].turns[0]):
         turn.trained, turn.logprobs = False, its_logprobs
 
     torch.testing.assert_close(policy(episodes)[1], values)
-    experiences = trainer.assess(episodes)
+    experiences = trainer.make_experience(episodes)
     turns = [turn for episode in episodes for turn in episode.turns]
     assert [turn.advantage for turn in turns] == pytest.approx(gains)
-    figures, trained = trainer._figures(experiences, experiences), [turn for turn in turns if turn.trained]
+    metrics, trained = trainer.compute_loss(experiences, experiences), [turn for turn in turns if turn.trained]
     shares = [1 if loss == "gspo" else len(turn.reply_ids) for turn in trained]
-    assert figures["policy_loss"].item() == pytest.approx(-fmean([one.advantage for one in trained], shares), abs=1e-4)
-    assert figures["mismatch"] < 1e-4 and figures["kl"] < 1e-7
+    assert metrics["policy_loss"].item() == pytest.approx(-fmean([one.advantage for one in trained], shares), abs=1e-4)
+    assert metrics["mismatch"] < 1e-4 and metrics["kl"] < 1e-7
     errors = policy([one.episode for one in whole])[1] - torch.cat([one.returns for one in whole])
-    torch.testing.assert_close(figures["value_loss"], errors.square().mean() / 2)
+    torch.testing.assert_close(metrics["value_loss"], errors.square().mean() / 2)
 
     episodes[1].turns[1].trained = False
     with pytest.raises(UserError, match="trained=false"):
-        trainer.assess(episodes)
+        trainer.make_experience(episodes)
 
 
 @pytest.mark.parametrize(("target", "factor"), [(None, 1), (1e-9, 1.5), (100, 1 / 1.5)])
@@ -190,7 +190,7 @@ def test_micro_batches_and_checkpointing_change_no_update(policy, sample, method
     episodes = sample(tasks=[0] * 4)
     episodes[1].turns.pop()
     twin = copy.deepcopy(policy)
-    prepare_for_training(twin.language_model, ModelSettings(gradient_checkpointing=True))
+    prepare_for_training(twin.language_model, ModelConfig(gradient_checkpointing=True))
     train(policy, episodes, micro_batch_tokens=9999, passes=2, **method)
     train(twin, episodes, micro_batch_tokens=1, passes=2, **method)
     torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
@@ -201,19 +201,19 @@ def test_a_step_that_is_not_finite_leaves_the_weights_alone_and_is_reported(poli
     episodes[0].turns[0].reward = float("nan")
     _, trainer = train(policy, episodes)
     assert torch.equal(weights(policy), before)
-    assert trainer.optimiser.skipped_steps == 1
+    assert trainer.optimizer.skipped_steps == 1
     assert "not finite" in capsys.readouterr().err
 
 
 def test_the_merged_model_equals_base_plus_adapter_and_not_the_base(model, renderer, tasks, tmp_path):
     model.save_pretrained(tmp_path / "base")
-    episodes = play(make_player(model, renderer, tasks))
+    episodes = play(make_worker(model, renderer, tasks))
     for episode in episodes:
         for turn in episode.turns:
             turn.reward = float(episode.task)
     ids = torch.tensor([episodes[0].token_ids])
     base_logits = model(ids).logits
-    policy = Policy(model, LoraSettings(rank=4))
+    policy = Policy(model, LoraConfig(rank=4))
     train(policy, episodes, passes=5)
     policy.save(tmp_path / "adapter")
     renderer.save(tmp_path / "adapter")
@@ -226,7 +226,7 @@ def test_the_merged_model_equals_base_plus_adapter_and_not_the_base(model, rende
 
 
 def test_an_update_too_small_for_bf16_survives_the_merge(model):
-    policy = Policy(model.bfloat16(), LoraSettings(rank=4))
+    policy = Policy(model.bfloat16(), LoraConfig(rank=4))
     layers = [layer.mlp.up_proj for layer in model.model.layers]
     for layer in layers:
         layer.lora_B["default"].weight.data.normal_(std=1e-4)
@@ -251,5 +251,5 @@ def test_missing_probabilities_are_those_of_the_policy_that_sampled(policy, samp
     for episode in episodes:
         for turn in episode.turns:
             turn.logprobs = []
-    for experience in trainer.assess(episodes, live=bool(policy_version)):
+    for experience in trainer.make_experience(episodes, live=bool(policy_version)):
         assert experience.old_logprobs.tolist() == pytest.approx(recorded[experience.episode.task], abs=1e-4)

@@ -109,7 +109,7 @@ def test_the_actions_grammar_is_the_originals(action):
 @given(st.lists(st.tuples(tricky, tricky), min_size=1, max_size=3))
 def test_an_episode_grows_by_appending_and_keeps_its_text(renderer, pairs):
     turns = [Turn(observation=page, reply=reply) for page, reply in pairs]
-    whole, shorter = (renderer.tokenise(Episode(task=0, turns=part)) for part in (turns, turns[:-1]))
+    whole, shorter = (renderer.tokenize(Episode(task=0, turns=part)) for part in (turns, turns[:-1]))
     assert whole.token_ids[: shorter.n_tokens] == shorter.token_ids
     for turn in whole.turns:
         assert turn.observation in renderer.tokenizer.decode(turn.context_ids)

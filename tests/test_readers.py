@@ -123,7 +123,7 @@ def test_every_spelling_reads_as_the_clean_file(spelling, clean, experts, tasks,
 def test_a_reply_without_loss_is_context_and_is_not_trained_on(clean, tasks, renderer, tmp_path):
     clean[0]["conversations"][1]["loss"] = False
     (tmp_path / "data").write_text(lines(clean[:1]))
-    [episode] = map(renderer.tokenise, read_experts(tmp_path / "data", tasks.read_dialogue))
+    [episode] = map(renderer.tokenize, read_experts(tmp_path / "data", tasks.read_dialogue))
     trained = Pack.predicting_replies([episode])[1].tolist()
     assert trained == [token for turn in episode.turns[1:] for token in turn.reply_ids]
 
@@ -155,8 +155,8 @@ def test_every_real_file_has_the_counts_that_a_plain_reading_gives(data, checked
     responses = load(steps / "sampled_data_rl_training_webshop.json")["response"]
     expected[steps / "sampled_data_rl_training_webshop.json"] = len(responses), sum(len(one) - 1 for one in responses)
     for path, counts in expected.items():
-        figures = checked(path)
-        assert (figures["records"], figures["actions"], figures["dropped"]) == (*counts, 0), path.name
+        metrics = checked(path)
+        assert (metrics["records"], metrics["actions"], metrics["dropped"]) == (*counts, 0), path.name
 
 
 @pytest.mark.parametrize(
@@ -180,8 +180,8 @@ def test_a_bad_record_is_named_or_on_request_skipped_and_counted(line, reason, c
     path.write_bytes(lines(clean[:2]).encode() + line + b"\n" + lines(clean[2:]).encode())
     message = refused("data", "check", path)
     assert f"{path}, record 3" in message and reason in message
-    figures = checked(path, "--skip-bad")
-    assert (figures["records"], figures["episodes"], figures["dropped"]) == (13, 12, 1)
+    metrics = checked(path, "--skip-bad")
+    assert (metrics["records"], metrics["episodes"], metrics["dropped"]) == (13, 12, 1)
 
 
 @pytest.mark.parametrize("container", ["array", "indented objects", "gzip", "parquet", "arrow file", "arrow stream"])

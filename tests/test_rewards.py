@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from spa_rl.algorithms.shaping import step_rewards
-from spa_rl.config.recipe import RewardSettings
+from spa_rl.config.recipe import RewardConfig
 from spa_rl.credit.validation import regression_errors, split_by_task
 from spa_rl.data.episode import Episode
 from spa_rl.envs.grounding import ground, unparseable
@@ -20,16 +20,14 @@ GOOD, IDLE, MISSING = (
 
 
 def test_the_manuals_reward_equals_its_worked_example():
-    manual = RewardSettings(
-        grounding_weight=0.5, grounding_baseline=0, invalid_action_penalty=-0.2, match_outcome=False
-    )
+    manual = RewardConfig(grounding_weight=0.5, grounding_baseline=0, invalid_action_penalty=-0.2, match_outcome=False)
     rewards = step_rewards([0.1, 0, 0, 0], [GOOD, IDLE, MISSING, unparseable(None)], 1.0, manual)
     assert rewards == pytest.approx([0.6, 0.40625, -0.025, -0.2])
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(1, [0.2, 0.235, 0.3]), (0, [0, -0.065, 0.8])])
 def test_the_default_reward_moves_credit_but_invents_none(weight, expected):
-    rewards = step_rewards([0.2, 0.3, 0.9], [GOOD, MISSING, GOOD], 0.8, RewardSettings(progress_weight=weight))
+    rewards = step_rewards([0.2, 0.3, 0.9], [GOOD, MISSING, GOOD], 0.8, RewardConfig(progress_weight=weight))
     assert rewards == pytest.approx(expected)
 
 
@@ -37,7 +35,7 @@ def test_valid_idle_steps_never_raise_the_return_whatever_the_estimator_says():
     rng = random.Random(0)
 
     def episode_return(checks):
-        return sum(step_rewards([rng.uniform(-1, 1) for _ in checks], checks, 0.6, RewardSettings()))
+        return sum(step_rewards([rng.uniform(-1, 1) for _ in checks], checks, 0.6, RewardConfig()))
 
     for n_idle in range(1, 20):
         padded = [GOOD, *rng.choices([GOOD, IDLE], k=n_idle), GOOD]
@@ -62,7 +60,7 @@ def test_a_turns_value_is_read_at_its_end_marker_and_ignores_what_follows(model,
     model.save_pretrained(tmp_path)
     estimator = new_estimator(tmp_path, model.dtype)
     torch.nn.init.normal_(estimator.score.weight)
-    whole = renderer.tokenise(experts[0])
+    whole = renderer.tokenize(experts[0])
     start = whole.model_copy(update={"turns": whole.turns[:2]})
     of_whole, of_start = progress(estimator, [whole, start])
     torch.testing.assert_close(of_whole[:2], of_start)

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from helpers import make_player, plain_logprobs, play, replies
+from helpers import make_worker, plain_logprobs, play, replies
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.eval.metrics import compute_metrics
@@ -28,10 +28,10 @@ def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, tem
     # A third of all tokens stop a reply, so that replies and episodes end at different times.
     renderer = copy.copy(renderer)
     renderer.stop_ids = frozenset(range(0, len(renderer.tokenizer), 3)) | {renderer.end_id}
-    player = make_player(copy.deepcopy(model), renderer, tasks, max_turns=8)
+    worker = make_worker(copy.deepcopy(model), renderer, tasks, max_turns=8)
     # Memory that was never written may hold anything.
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *size, **kind: like.new_full(size, torch.nan, **kind))
-    for episode in play(player, [0, 0, 1, 2, 2, 2, 3], temperature):
+    for episode in play(worker, [0, 0, 1, 2, 2, 2, 3], temperature):
         expected = plain_logprobs(model, episode)
         tokens = torch.tensor([token for turn in episode.turns for token in turn.reply_ids])
         assert episode.logprobs == pytest.approx(expected.gather(1, tokens[:, None])[:, 0].tolist(), abs=1e-4)
@@ -41,7 +41,7 @@ def test_cached_sampling_equals_a_plain_forward_pass(model, renderer, tasks, tem
 def test_no_token_goes_through_the_model_twice_nor_a_start_that_episodes_share(model, renderer, tasks):
     seen = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    episodes = play(make_player(model, renderer, tasks), [0, 0, 1])
+    episodes = play(make_worker(model, renderer, tasks), [0, 0, 1])
     first, _, other = (episode.turns[0].context_ids for episode in episodes)
     preamble = next(at for at, token in enumerate(first) if token != other[at])
     assert preamble > 20
@@ -66,25 +66,25 @@ def test_sampling_goes_on_while_an_environment_waits(model, renderer, tasks):
             return tasks.open(task)
 
     episodes = []
-    for episode in make_player(model, renderer, Stalling()).play(range(4), 1.0, 0):
+    for episode in make_worker(model, renderer, Stalling()).play(range(4), 1.0, 0):
         episodes.append(episode)
         if len(episodes) == 3:
             released.set()
     assert episodes[-1].task == 0
-    assert replies(in_task_order(episodes)) == replies(play(make_player(model, renderer, tasks)))
+    assert replies(in_task_order(episodes)) == replies(play(make_worker(model, renderer, tasks)))
 
 
 def test_new_weights_on_a_used_engine_equal_a_cold_start(model, renderer, tasks):
-    warm = make_player(model, renderer, tasks)
+    warm = make_worker(model, renderer, tasks)
     before = play(warm)
     with torch.no_grad():
         model.model.layers[0].self_attn.v_proj.weight.mul_(-1)
-    after, cold = play(warm), play(make_player(model, renderer, tasks))
+    after, cold = play(warm), play(make_worker(model, renderer, tasks))
     assert [e.logprobs for e in after] == [e.logprobs for e in cold] != [e.logprobs for e in before]
 
 
 def test_a_run_of_zeros_says_why_its_episodes_ended(model, renderer, tasks, capsys):
-    episodes = play(make_player(model, renderer, tasks), temperature=0)
+    episodes = play(make_worker(model, renderer, tasks), temperature=0)
     assert count_mishaps(episodes) == {
         "endings": {"max_turns": 4},
         "replies": 12,
@@ -99,7 +99,7 @@ def test_an_episode_that_outgrows_the_context_ends_and_is_reported(
     model, renderer, tasks, capsys, spare_tokens, n_turns
 ):
     first = renderer.context_ids([], tasks.open(0).reset())
-    [episode] = play(make_player(model, renderer, tasks, max_context=len(first) + spare_tokens), [0])
+    [episode] = play(make_worker(model, renderer, tasks, max_context=len(first) + spare_tokens), [0])
     assert (episode.ending, episode.outcome, len(episode.turns)) == ("context_full", 0, n_turns)
     assert episode.n_reply_tokens == spare_tokens
     assert count_mishaps([episode])["endings"] == {"context_full": 1}
@@ -131,8 +131,8 @@ class Unreliable:
 
 
 def test_a_harness_error_is_retried_then_counted_apart(model, renderer, tasks):
-    healthy = play(make_player(model, renderer, tasks))
-    episodes = play(make_player(model, renderer, Unreliable(tasks, {1: 2, 2: 99})))
+    healthy = play(make_worker(model, renderer, tasks))
+    episodes = play(make_worker(model, renderer, Unreliable(tasks, {1: 2, 2: 99})))
     assert replies(episodes)[:2] == replies(healthy)[:2]
     assert [episode.trainable for episode in episodes] == [True, True, False, True]
     assert (episodes[2].ending, episodes[2].outcome) == ("harness_error", None)

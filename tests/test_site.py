@@ -11,7 +11,7 @@ import gymnasium
 import httpx
 import pytest
 from gymnasium.utils.env_checker import check_env
-from helpers import make_player, play
+from helpers import make_worker, play
 from shop_sessions import play_rounds, serving, wander
 
 import spa_rl.envs  # noqa: F401
@@ -62,7 +62,7 @@ def test_a_run_on_a_served_shop_has_the_same_splits_and_rollouts(url, shop_folde
         for place in (f"shop.path={shop_folder}", f"shop.url={url}")
     )
     assert (remote.identity, remote.splits) == (local.identity, local.splits)
-    here, there = (play(make_player(model, renderer, run.tasks)) for run in (local, remote))
+    here, there = (play(make_worker(model, renderer, run.tasks)) for run in (local, remote))
     assert [episode.token_ids for episode in here] == [episode.token_ids for episode in there]
     assert open_sessions(client) == before
 
@@ -85,7 +85,7 @@ def test_the_client_is_a_gymnasium_environment(url):
 def test_a_server_that_has_gone_is_a_harness_error(shop_folder, model, renderer):
     with serving(shop_folder) as (address, _):
         tasks = WebShopTasks(open_storefront(address))
-    [episode] = play(make_player(model, renderer, tasks), [0])
+    [episode] = play(make_worker(model, renderer, tasks), [0])
     assert (episode.ending, episode.outcome) == ("harness_error", None)
     with pytest.raises(UserError, match="No shop answers"):
         open_storefront(address)

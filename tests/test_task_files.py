@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.task_files import read_tasks
 from spa_rl.envs.verifiable.tasks import VerifiableTasks
 
@@ -52,7 +52,7 @@ def test_a_question_that_opens_with_json_is_text_and_broken_messages_are_refused
 def test_a_recipe_names_the_columns(write, tmp_path, refused, capsys):
     path = write({"query": "Half of 10?", "target": "5", "answer": "B"})
     named = {"prompt_column": "query", "answer_column": "target"}
-    tasks = VerifiableTasks(TaskSettings(train=[path], test=[path], **named), False)
+    tasks = VerifiableTasks(TaskConfig(train=[path], test=[path], **named), False)
     assert tasks.open(0).reset() == "Half of 10?" and tasks.open(0).step("#### 5").reward == 1
     assert named.items() <= tasks.identity.items()
 
@@ -63,7 +63,7 @@ def test_a_recipe_names_the_columns(write, tmp_path, refused, capsys):
 
     out = tmp_path / "out.parquet"
     main(["data", "convert", str(path), "--out", str(out), "--prompt-column", "query", "--answer-column", "target"])
-    converted = VerifiableTasks(TaskSettings(train=[out], test=[out]), False)
+    converted = VerifiableTasks(TaskConfig(train=[out], test=[out]), False)
     assert converted.identity == {"test_set": tasks.identity["test_set"], "reward": "maths, format error 0"}
 
 
@@ -78,8 +78,8 @@ def test_a_recipe_names_the_columns(write, tmp_path, refused, capsys):
 )
 def test_check_counts_a_record_as_all_that_a_run_can_read_it_as(record, tasks, episodes, write, capsys):
     main(["data", "check", str(write(record)), "--json"])
-    figures = json.loads(capsys.readouterr().out)
-    assert (figures["records"], figures["tasks"], figures["episodes"]) == (1, tasks, episodes)
+    metrics = json.loads(capsys.readouterr().out)
+    assert (metrics["records"], metrics["tasks"], metrics["episodes"]) == (1, tasks, episodes)
 
 
 def test_check_and_a_run_find_the_same_bad_records(write, refused, capsys):

@@ -11,7 +11,7 @@ import pytest
 from helpers import load, summary
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.episode import read_episodes
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task, read_tasks
@@ -50,7 +50,7 @@ def test_gsm8ks_own_solutions_score_1_and_0_with_another_answer(name, data, grad
 
 def test_answers_are_compared_by_value():
     pairs = EQUAL + [pair[::-1] for pair in EQUAL] + UNEQUAL
-    grader = Grader([read_task(verl("?", truth)) for truth, _ in pairs], TaskSettings())
+    grader = Grader([read_task(verl("?", truth)) for truth, _ in pairs], TaskConfig())
     for number, (truth, answer) in enumerate(pairs):
         for reply in (f"So 7.\n#### {answer}\nDone.", rf"#### 7, or rather $\boxed{{{answer}}}$."):
             assert grader.grade(number, reply).reward == (number < 2 * len(EQUAL)), (truth, reply)

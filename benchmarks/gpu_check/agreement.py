@@ -41,7 +41,7 @@ def plain_logprobs(model: Qwen3ForCausalLM, episodes: list[Plain]) -> Tensor:
     return torch.cat(rows)
 
 
-def figures_of(model: Qwen3ForCausalLM, logprobs: Tensor) -> dict[str, Tensor]:
+def compute_loss(model: Qwen3ForCausalLM, logprobs: Tensor) -> dict[str, Tensor]:
     model.zero_grad()
     logprobs.sum().backward()
     return {"logprobs": logprobs.detach(), "gradient": torch.cat([one.grad.flatten() for one in trainable(model)])}
@@ -81,8 +81,8 @@ def main() -> None:
         ours = copy.deepcopy(plain)
         prepare_for_training(ours, Plain(precision=precision, gradient_checkpointing=True))
         episodes, drawn = sampled(ours, prompts)
-        truth, theirs = (figures_of(model, plain_logprobs(model, episodes)) for model in (exact, plain))
-        found = figures_of(ours, trained_logprobs(ours, ours, episodes)) | {"sampling": drawn}
+        truth, theirs = (compute_loss(model, plain_logprobs(model, episodes)) for model in (exact, plain))
+        found = compute_loss(ours, trained_logprobs(ours, ours, episodes)) | {"sampling": drawn}
         for name, figure in found.items():
             key = "logprobs" if name == "sampling" else name
             our_error, plain_error = (error_of(name, one, truth[key]) for one in (figure, theirs[key]))

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, Qwen3Config
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import lora_config
-from spa_rl.optim.optimizer import Optimiser
+from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.ranks import DEVICE
 
 CONFIG = Qwen3Config(**SHAPES["qwen3-8b" if ON_GPU else "small"])
@@ -36,10 +36,10 @@ def new_step(contender: str) -> Callable[[list[Plain]], object]:
     """Both have the recipe's checkpointing and the same optimiser. The plain one takes an episode a pass, unpadded."""
     settings, model = settings_of("sft"), random_model(CONFIG)
     get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
-    optimiser = Optimiser(model, settings, 100)
+    optimizer = Optimizer(model, settings, 100)
     if contender == "plain":
-        return lambda episodes: optimiser.step(episodes, lambda episode: {"loss": plain_loss(model, episode)})
-    return lambda episodes: optimiser.step(
+        return lambda episodes: optimizer.step(episodes, lambda episode: {"loss": plain_loss(model, episode)})
+    return lambda episodes: optimizer.step(
         micro_batches(model, episodes, RECIPE["sft"].get("micro_batch_tokens", 4096)),
         lambda part: {"loss": -trained_logprobs(model, model, part).mean()},
     )

@@ -44,9 +44,9 @@ def table(results: dict) -> str:
                 ratio = seconds[name] / own[0]["episodes"] / (seconds["ours"] / runs["ours"][0]["episodes"])
                 share = own[0]["sft_flops"] / seconds[name] / results["flops"]
                 work = f"{contest}, {own[0]['episodes']} episodes"
-                figures = f"{seconds[name]:.1f}", f"{median(run['peak_mb'] for run in own):,.0f}"
+                metrics = f"{seconds[name]:.1f}", f"{median(run['peak_mb'] for run in own):,.0f}"
                 beside = "" if name.startswith("ours") else f"{ratio:.1f}", f"{share:.0%}" * (contest == "SFT")
-                rows.append([model, work, name, *figures, *beside])
+                rows.append([model, work, name, *metrics, *beside])
     return markdown(rows)
 
 

@@ -39,19 +39,19 @@ def measure(folder: Path, contest: str, name: str, n_episodes: int) -> dict[str,
     """The peak is the growth of resident memory from before the model was loaded."""
     before = _resident("VmRSS")
     work = Workload.load(folder, n_episodes, training.GROUP if contest == "GRPO round" else 1)
-    figures = {"episodes": n_episodes, "tokens": sum(one.n_tokens for one in work.episodes)}
-    figures["sft_flops"], job = work.useful_flops(), CONTESTS[contest][name](work)
+    metrics = {"episodes": n_episodes, "tokens": sum(one.n_tokens for one in work.episodes)}
+    metrics["sft_flops"], job = work.useful_flops(), CONTESTS[contest][name](work)
     started = time.perf_counter()
     job()
-    return figures | {"seconds": time.perf_counter() - started, "peak_mb": _resident("VmHWM") - before}
+    return metrics | {"seconds": time.perf_counter() - started, "peak_mb": _resident("VmHWM") - before}
 
 
 def tokens_in_each_mode(folder: Path) -> dict[str, int]:
     renderer, episodes = Renderer.load(folder, Prompt.saved_in(folder)), read_episodes(folder)
-    whole = sum(renderer.tokenise(episode).n_tokens for episode in episodes)
+    whole = sum(renderer.tokenize(episode).n_tokens for episode in episodes)
     for episode in episodes:
         compact_turns(episode.turns)
-    return {"text": whole, "compact": sum(renderer.tokenise(episode).n_tokens for episode in episodes)}
+    return {"text": whole, "compact": sum(renderer.tokenize(episode).n_tokens for episode in episodes)}
 
 
 def _resident(key: str) -> float:

@@ -10,7 +10,7 @@ from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from spa_rl.algorithms.shaping import add_rewards
-from spa_rl.config.recipe import LoraSettings, ModelSettings, PpoSettings, RewardSettings, SftSettings
+from spa_rl.config.recipe import LoraConfig, ModelConfig, PpoConfig, RewardConfig, SftConfig
 from spa_rl.models.loading import lora_config, prepare_for_training
 from spa_rl.models.policy import Policy
 from spa_rl.trainers.rl.learner import PpoTrainer
@@ -29,14 +29,14 @@ def _training(kind, work: Workload, config, settings: dict, *inputs, **options) 
         model=work.model,
         args=config(tempfile.gettempdir(), **_QUIET | settings),
         processing_class=work.renderer.tokenizer,
-        peft_config=lora_config(work.model, LoraSettings(), task_type="CAUSAL_LM"),
+        peft_config=lora_config(work.model, LoraConfig(), task_type="CAUSAL_LM"),
         **options,
     )
     trainer.remove_callback(PrinterCallback)
     return trainer.train
 
 
-def our_sft(work: Workload, tokens: int = SftSettings().micro_batch_tokens) -> Job:
+def our_sft(work: Workload, tokens: int = SftConfig().micro_batch_tokens) -> Job:
     settings = {"num_train_epochs": 1, "activation_checkpointing": False}
     return _training(PackedTrainer, work, SFTConfig, settings, work.episodes, SFT_BATCH, tokens)
 
@@ -61,15 +61,15 @@ def trl_sft(work: Workload) -> Job:
 
 def our_grpo(work: Workload) -> Job:
     size = len(work.episodes)
-    settings = PpoSettings(advantage="grpo", divide_by_std=True, kl_weight=0, batch_size=size, episodes_per_round=size)
-    prepare_for_training(work.model, ModelSettings())
+    settings = PpoConfig(advantage="grpo", divide_by_std=True, kl_weight=0, batch_size=size, episodes_per_round=size)
+    prepare_for_training(work.model, ModelConfig())
     trainer = PpoTrainer(Policy(work.model, settings.lora), settings, 1, random.Random(0))
 
     def play_and_train() -> None:
         episodes = rollouts.ours(work)
         for episode in episodes:
             episode.task, episode.rollout = divmod(episode.task, GROUP)
-        add_rewards(episodes, RewardSettings(credit="outcome"))
+        add_rewards(episodes, RewardConfig(credit="outcome"))
         trainer.train_round(episodes, live=True)
 
     return play_and_train

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, Qwen3ForCausalLM
 
-from spa_rl.config.recipe import PretrainSettings
+from spa_rl.config.recipe import PretrainConfig
 from spa_rl.data.episode import Episode, Message, read_episodes, write_episodes
 from spa_rl.data.experts import read_experts
 from spa_rl.data.records import read_records
@@ -36,7 +36,7 @@ class Workload:
     def load(cls, folder: Path, n_episodes: int, rollouts: int = 1) -> "Workload":
         renderer = Renderer.load(folder, Prompt.saved_in(folder))
         chosen = read_episodes(folder)[: n_episodes // rollouts]
-        episodes = [renderer.tokenise(episode) for episode in chosen for _ in range(rollouts)]
+        episodes = [renderer.tokenize(episode) for episode in chosen for _ in range(rollouts)]
         renderer = copy.copy(renderer)
         renderer.stop_ids = frozenset()
         return cls(load_model(folder, torch.float32), renderer, episodes)
@@ -66,9 +66,9 @@ def prepare(expert_file: Path, name: str, folder: Path) -> None:
         model, tokenizer = load_model(fetch_model(source), torch.float32), AutoTokenizer.from_pretrained(source)
     else:
         texts = [text for episode in experts for turn in episode.turns for text in (turn.observation, turn.reply)]
-        tokenizer = train_tokenizer([rules, *texts], [], PretrainSettings().vocabulary)
+        tokenizer = train_tokenizer([rules, *texts], [], PretrainConfig().vocabulary)
         torch.manual_seed(0)
-        model = Qwen3ForCausalLM(tiny_config(PretrainSettings(), len(tokenizer), CONTEXT))
+        model = Qwen3ForCausalLM(tiny_config(PretrainConfig(), len(tokenizer), CONTEXT))
     model.save_pretrained(folder)
     Renderer(tokenizer, prompt).save(folder)
     write_episodes(folder, experts)

@@ -11,7 +11,7 @@ import pytest
 from program_styles import ADD, ADDS, FAULTY_CHECKERS, ONE_SUM, PRINTS, PROGRAMS, SUBTRACTS, fenced
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.envs.verifiable.tasks import VerifiableTasks
@@ -28,7 +28,7 @@ def task(tests, prompt="Write it.", source="code"):
 
 
 def rewards(record, *programs, **settings):
-    grader = Grader([read_task(record)], TaskSettings(**settings))
+    grader = Grader([read_task(record)], TaskConfig(**settings))
     return [grader.grade(0, fenced(code)).reward for code in programs]
 
 
@@ -40,7 +40,7 @@ def with_replies(path, *rows):
 @pytest.mark.parametrize("reward", [1, 0])
 def test_every_style_earns_what_it_should(reward):
     rows = [row for row in PROGRAMS if row[3] == reward]
-    grader = Grader([read_task(task(tests)) for _, tests, _, _ in rows], TaskSettings())
+    grader = Grader([read_task(task(tests)) for _, tests, _, _ in rows], TaskConfig())
     grades = [(name, grader.grade(number, reply)) for number, (name, _, reply, _) in enumerate(rows)]
     assert [(name, grade[2:]) for name, grade in grades if grade.reward != reward] == []
 
@@ -85,7 +85,7 @@ def test_a_recipe_allows_packages_and_no_others(tmp_path):
     with pytest.raises(UserError, match="pip install no-such-thing"):
         rewards(record, packages=["no-such-thing"])
     files = dict(zip(("train", "test"), with_replies(tmp_path / "tasks", (ADD, "")), strict=True))
-    usual, other = (VerifiableTasks(TaskSettings(**files, packages=names), False) for names in ([], ["psutil"]))
+    usual, other = (VerifiableTasks(TaskConfig(**files, packages=names), False) for names in ([], ["psutil"]))
     assert usual.identity["reward"] == "code, format error 0" != other.identity["reward"]
 
 
@@ -110,7 +110,7 @@ def test_no_more_programs_run_at_once_than_there_are_cores_allowed(tmp_path):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        grader = Grader([read_task(task(ONE_SUM))], TaskSettings(sandbox="none"))
+        grader = Grader([read_task(task(ONE_SUM))], TaskConfig(sandbox="none"))
         with ThreadPoolExecutor(3) as threads:
             assert [grade.reward for grade in threads.map(grader.grade, [0] * 3, [fenced(alone)] * 3)] == [1] * 3
     finally:

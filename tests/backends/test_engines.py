@@ -8,13 +8,13 @@ import torch
 from helpers import generate, plain_logprobs, play, replies
 from transformers import AutoModelForCausalLM
 
-from spa_rl.config.recipe import LoraSettings, Recipe, RolloutSettings
+from spa_rl.config.recipe import LoraConfig, Recipe, RolloutConfig
 from spa_rl.models.policy import Policy
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.rollout.engines.vllm.client import VllmEngine
 from spa_rl.rollout.engines.vllm.servers import open_servers
-from spa_rl.rollout.worker import Player
+from spa_rl.rollout.worker import RolloutWorker
 
 IN_FLIGHT = 300
 
@@ -46,11 +46,11 @@ def engine(request, model, recipe):
 
 
 @pytest.fixture
-def player(engine, renderer, tasks):
+def worker(engine, renderer, tasks):
     # A third of all tokens stop a reply, so that replies end at different times.
     renderer = copy.copy(renderer)
     renderer.stop_ids = frozenset(range(0, len(renderer.tokenizer), 3)) | {renderer.end_id}
-    return Player(engine, renderer, tasks, RolloutSettings(max_turns=3, max_reply_tokens=5), 2048)
+    return RolloutWorker(engine, renderer, tasks, RolloutConfig(max_turns=3, max_reply_tokens=5), 2048)
 
 
 def expected_logprobs(model, episode):
@@ -58,23 +58,23 @@ def expected_logprobs(model, episode):
     return pytest.approx(plain_logprobs(model, episode).gather(1, tokens[:, None])[:, 0].tolist(), abs=1e-3)
 
 
-def test_greedy_replies_are_the_models_most_likely_tokens(player, model):
-    for episode in play(player, temperature=0):
+def test_greedy_replies_are_the_models_most_likely_tokens(worker, model):
+    for episode in play(worker, temperature=0):
         tokens = [token for turn in episode.turns for token in turn.reply_ids]
         assert tokens == plain_logprobs(model, episode).argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
-def test_log_probabilities_hold_at_the_sampling_temperature_or_are_left_to_the_trainer(player, model, temperature):
-    left_to_trainer = isinstance(player.engine, VllmEngine) and temperature != 1
-    for episode in play(player, temperature=temperature):
+def test_log_probabilities_hold_at_the_sampling_temperature_or_are_left_to_the_trainer(worker, model, temperature):
+    left_to_trainer = isinstance(worker.engine, VllmEngine) and temperature != 1
+    for episode in play(worker, temperature=temperature):
         assert episode.logprobs == ([] if left_to_trainer else expected_logprobs(model, episode))
 
 
-def test_a_reply_ends_with_its_first_stop_token_or_at_the_limit(player):
-    turns = [turn for episode in play(player, range(16)) for turn in episode.turns]
+def test_a_reply_ends_with_its_first_stop_token_or_at_the_limit(worker):
+    turns = [turn for episode in play(worker, range(16)) for turn in episode.turns]
     for turn in turns:
-        stops = [token in player.renderer.stop_ids for token in turn.reply_ids]
+        stops = [token in worker.renderer.stop_ids for token in turn.reply_ids]
         assert stops == ([False] * 5 if turn.cut_off else [False] * (len(stops) - 1) + [True])
     assert {turn.cut_off for turn in turns} == {True, False}
 
@@ -87,22 +87,22 @@ def test_hundreds_of_samples_follow_the_whole_distribution_whatever_the_models_o
         assert abs(torch.isin(drawn, tokens).float().mean() - probabilities[tokens].sum()) < 0.08
 
 
-def test_an_episode_depends_on_its_seed_and_not_on_its_company(player):
-    together = replies(play(player, [0, 0, 1, 2]))
-    assert replies(play(player, [2])) == together[3:] != replies(play(player, [2], seed=1))
+def test_an_episode_depends_on_its_seed_and_not_on_its_company(worker):
+    together = replies(play(worker, [0, 0, 1, 2]))
+    assert replies(play(worker, [2])) == together[3:] != replies(play(worker, [2], seed=1))
     assert together[0] != together[1]
 
 
-def test_each_new_adapter_is_sampled_as_from_a_cold_start(player, model, tmp_path):
-    policy, first_replies = Policy(model, LoraSettings(rank=4)), []
+def test_each_new_adapter_is_sampled_as_from_a_cold_start(worker, model, tmp_path):
+    policy, first_replies = Policy(model, LoraConfig(rank=4)), []
     for version in range(2):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.data.normal_(std=0.02)
-        if isinstance(player.engine, VllmEngine):
+        if isinstance(worker.engine, VllmEngine):
             policy.save(tmp_path / str(version) / "adapter")
-            player.engine.use_adapter(tmp_path / str(version) / "adapter")
-        episodes = play(player)
+            worker.engine.use_adapter(tmp_path / str(version) / "adapter")
+        episodes = play(worker)
         for episode in episodes:
             assert episode.logprobs == expected_logprobs(model, episode)
         first_replies.append(episodes[0].logprobs)

@@ -26,8 +26,8 @@ def test_the_server_samples_each_new_version_of_the_policy(shop_folder, model_fo
     main(["prm", *arguments])
     main(["ppo", *arguments, "hardware.devices=2"])
 
-    figures = summary(tmp_path, "ppo")
-    assert (figures["engine"], figures["ranks"], figures["live_rounds"]) == ("DeepSpeed ZeRO-2", 1, 2)
+    metrics = summary(tmp_path, "ppo")
+    assert (metrics["engine"], metrics["ranks"], metrics["live_rounds"]) == ("DeepSpeed ZeRO-2", 1, 2)
     lines = map(json.loads, (tmp_path / "ppo" / "log.jsonl").read_text().splitlines())
     first, second = (line for line in lines if "source" in line)
     # The policy has left the reference, and the server has followed it.

@@ -30,9 +30,9 @@ def real_queries(data):
 def require_agreement(folder, index, real_queries):
     shop = Shop(folder)
     instructions = [shop.goal(task).instruction for task in range(1000)]
-    figures = compare_searches(folder, index, real_queries + instructions)
-    print(f"{figures['same_first_page']:.2%} of {figures['queries']} queries on {shop.about.n_products} products")
-    assert figures["same_first_page"] >= 0.995 and figures["queries"] > 1500
+    metrics = compare_searches(folder, index, real_queries + instructions)
+    print(f"{metrics['same_first_page']:.2%} of {metrics['queries']} queries on {shop.about.n_products} products")
+    assert metrics["same_first_page"] >= 0.995 and metrics["queries"] > 1500
 
 
 def test_first_pages_agree_on_the_real_products(real_shop_folders, index, real_queries):

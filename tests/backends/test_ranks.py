@@ -97,8 +97,8 @@ def log(folder):
 
 def assert_all_trainers(out, expected, source, engine):
     for stage in WEIGHTS:
-        figures = load(out / stage / "summary.json")
-        assert (figures["engine"], figures["ranks"], figures["attempts"]) == (engine, 2, 2)
+        metrics = load(out / stage / "summary.json")
+        assert (metrics["engine"], metrics["ranks"], metrics["attempts"]) == (engine, 2, 2)
         assert_same_training(out, expected, stage, source)
 
 

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.envs.verifiable.tasks import VerifiableTasks
@@ -30,7 +30,7 @@ def task(tests):
 
 
 def grade(code, tests, **settings):
-    grader = Grader([read_task(task(tests))], TaskSettings(**{"code_memory_mb": 128} | settings))
+    grader = Grader([read_task(task(tests))], TaskConfig(**{"code_memory_mb": 128} | settings))
     return grader.grade(0, f"Here:\n```python\n{code}\n```\nDone.")
 
 
@@ -103,7 +103,7 @@ def test_without_a_sandbox_it_refuses(monkeypatch, tmp_path):
 
 def test_a_sandbox_that_breaks_is_a_harness_error_and_no_reward(monkeypatch, tmp_path):
     (tmp_path / "tasks").write_text(json.dumps(task(KINDS["calls"])))
-    env = VerifiableTasks(TaskSettings(train=[tmp_path / "tasks"], test=[tmp_path / "tasks"]), False).open(0)
+    env = VerifiableTasks(TaskConfig(train=[tmp_path / "tasks"], test=[tmp_path / "tasks"]), False).open(0)
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'no namespaces left' >&2\nexit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

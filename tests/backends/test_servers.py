@@ -13,26 +13,26 @@ import psutil
 import pytest
 from helpers import play, replies
 
-from spa_rl.config.recipe import Recipe, RolloutSettings
+from spa_rl.config.recipe import Recipe, RolloutConfig
 from spa_rl.rollout.engines.vllm.client import VllmEngine
 from spa_rl.rollout.engines.vllm.servers import free_port, open_servers
-from spa_rl.rollout.worker import Player, in_task_order
+from spa_rl.rollout.worker import RolloutWorker, in_task_order
 from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture
 def connect(model_folder, renderer, tasks, tmp_path):
     @contextmanager
-    def open_player(urls=(), gpus=(), model=model_folder, max_context=2048, **settings):
+    def open_worker(urls=(), gpus=(), model=model_folder, max_context=2048, **settings):
         values = {f"vllm.{key}": value for key, value in ({"urls": urls, "episodes_per_server": 3} | settings).items()}
         recipe = Recipe().changed(values | {"model.precision": "fp32", "model.max_context": max_context})
         with (
             open_servers(recipe, model, gpus, tmp_path) as servers,
             closing(VllmEngine(servers, recipe.vllm)) as engine,
         ):
-            yield Player(engine, renderer, tasks, RolloutSettings(max_turns=3, max_reply_tokens=4), 2048), servers
+            yield RolloutWorker(engine, renderer, tasks, RolloutConfig(max_turns=3, max_reply_tokens=4), 2048), servers
 
-    return open_player
+    return open_worker
 
 
 def is_running(pid):
@@ -48,8 +48,8 @@ def eventually(condition, seconds=120):
 
 def test_episodes_are_spread_over_the_servers_and_each_stays_on_one(connect, serve):
     stand_ins = [serve(), serve()]
-    with connect([server.url + "/v1" for server in stand_ins]) as (player, _):
-        episodes = play(player, range(10))
+    with connect([server.url + "/v1" for server in stand_ins]) as (worker, _):
+        episodes = play(worker, range(10))
     assert all(server.prompts for server in stand_ins)
     for episode in episodes:
         prompts = [episode.token_ids[: span.start] for span in episode.reply_spans]
@@ -60,9 +60,9 @@ def test_episodes_are_spread_over_the_servers_and_each_stays_on_one(connect, ser
 def test_a_server_killed_mid_run_loses_no_episode_and_changes_none(
     connect, server_command, tmp_path, capsys, n_servers
 ):
-    with connect(gpus=["3", "5"][:n_servers], command=server_command) as (player, servers):
-        healthy = play(player, range(12))
-        playing = player.play(range(12), 1.0, 0)
+    with connect(gpus=["3", "5"][:n_servers], command=server_command) as (worker, servers):
+        healthy = play(worker, range(12))
+        playing = worker.play(range(12), 1.0, 0)
         episodes = [next(playing)]
         os.killpg(servers[0].process.pid, signal.SIGKILL)
         episodes = in_task_order([*episodes, *playing])
@@ -76,8 +76,8 @@ def test_a_server_killed_mid_run_loses_no_episode_and_changes_none(
 
 def test_a_server_that_stays_down_stops_the_run_and_no_episode_takes_the_blame(connect, serve):
     stand_in, finished = serve(), []
-    with connect([stand_in.url], patience_seconds=2) as (player, _), pytest.raises(UserError, match="No reply came"):
-        for episode in player.play(range(12), 1.0, 0):
+    with connect([stand_in.url], patience_seconds=2) as (worker, _), pytest.raises(UserError, match="No reply came"):
+        for episode in worker.play(range(12), 1.0, 0):
             finished.append(episode)
             stand_in.shutdown()
             stand_in.server_close()
@@ -87,8 +87,8 @@ def test_a_server_that_stays_down_stops_the_run_and_no_episode_takes_the_blame(c
 def test_a_server_that_is_still_loading_is_waited_for(connect, serve):
     port = free_port()
     threading.Timer(1, serve, kwargs={"port": port}).start()
-    with connect([f"http://127.0.0.1:{port}"]) as (player, _):
-        assert len(play(player)) == 4
+    with connect([f"http://127.0.0.1:{port}"]) as (worker, _):
+        assert len(play(worker)) == 4
 
 
 def test_a_server_that_cannot_start_shows_the_end_of_its_log(connect):
@@ -107,17 +107,17 @@ def test_a_server_of_another_model_or_a_shorter_context_is_refused(connect, serv
 
 
 def test_a_server_that_takes_no_adapters_says_how_to_start_it(connect, serve, tmp_path):
-    with connect([serve(enable_lora=False).url]) as (player, _), pytest.raises(UserError, match="--enable-lora"):
-        player.engine.use_adapter(tmp_path)
-        play(player)
+    with connect([serve(enable_lora=False).url]) as (worker, _), pytest.raises(UserError, match="--enable-lora"):
+        worker.engine.use_adapter(tmp_path)
+        play(worker)
 
 
 def test_a_download_proxy_is_not_asked_for_the_server(connect, serve, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
-    with connect([serve().url], patience_seconds=2) as (player, _):
-        assert len(play(player)) == 4
+    with connect([serve().url], patience_seconds=2) as (worker, _):
+        assert len(play(worker)) == 4
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)

@@ -1,4 +1,4 @@
-"""Single steps of the optimisers that DeepSpeed drives."""
+"""Single steps of the optimizers that DeepSpeed drives."""
 
 import sys
 
@@ -10,18 +10,18 @@ from spa_rl.optim.streamed_adam import CHUNK, StreamedAdamW
 
 NOT_FINITE = """
 import sys, torch
-from spa_rl.config.recipe import PrmSettings
+from spa_rl.config.recipe import PrmConfig
 from spa_rl.models.loading import load_model
-from spa_rl.optim.optimizer import Optimiser
+from spa_rl.optim.optimizer import Optimizer
 
 for sharding in ({"zero_stage": 2, "offload": "partial"}, {"zero_stage": 2}, {"zero_stage": 3}):
     model, ids = load_model(sys.argv[1], torch.bfloat16), torch.tensor([[5, 6, 7, 8]])
-    optimiser = Optimiser(model, PrmSettings(learning_rate=1e-3, **sharding), 100)
+    optimizer = Optimizer(model, PrmConfig(learning_rate=1e-3, **sharding), 100)
     losses = []
     for scale in (1, float("nan"), 1, 1):
         figures = lambda factor: {"plain": (loss := model(ids, labels=ids).loss), "loss": loss * factor}
-        losses.append(optimiser.step([scale, 1], figures)["plain"])
-    assert losses[0] > losses[1] == losses[2] > losses[3] and optimiser.skipped_steps == 1, (sharding, losses)
+        losses.append(optimizer.step([scale, 1], figures)["plain"])
+    assert losses[0] > losses[1] == losses[2] > losses[3] and optimizer.skipped_steps == 1, (sharding, losses)
 """
 
 
@@ -29,11 +29,11 @@ for sharding in ({"zero_stage": 2, "offload": "partial"}, {"zero_stage": 2}, {"z
 def test_streamed_adam_follows_torchs(dtype, tolerance):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.zeros(CHUNK + 5)) for _ in range(2))
-    optimisers = StreamedAdamW([ours], 0.1, 0.01, dtype), torch.optim.AdamW([theirs], 0.1, weight_decay=0.01)
+    optimizers = StreamedAdamW([ours], 0.1, 0.01, dtype), torch.optim.AdamW([theirs], 0.1, weight_decay=0.01)
     for _ in range(10):
         ours.grad = theirs.grad = torch.randn_like(ours) + 0.3
-        for optimiser in optimisers:
-            optimiser.step()
+        for optimizer in optimizers:
+            optimizer.step()
     for part in (slice(CHUNK), slice(CHUNK, None)):
         assert (ours - theirs)[part].norm() < tolerance * theirs[part].norm()
 

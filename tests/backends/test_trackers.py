@@ -14,11 +14,11 @@ import sys
 from pathlib import Path
 from spa_rl.config.recipe import Recipe
 from spa_rl.pipeline.trackers import tracking
-from spa_rl.runtime.log import log_figures
+from spa_rl.runtime.log import log_metrics
 
 with tracking(Recipe(trackers=sys.argv[2:]), Path(sys.argv[1]), "ppo", Path(sys.argv[1])):
     for number in range(3):
-        log_figures(Path(sys.argv[1]), round=number, dev_score=0.25 * number + 0.125, source="live")
+        log_metrics(Path(sys.argv[1]), round=number, dev_score=0.25 * number + 0.125, source="live")
 """
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_MODE": "offline"}
 

@@ -37,7 +37,7 @@ def train_all(source, out, overrides):
                 summary = stage_named(run.recipe, name).work(run, out / name) | {"attempts": attempt}
                 break
             unset_hf_deepspeed_config()
-        ranks.on_main(lambda: write_json(out / name / "summary.json", summary))  # noqa: B023
+        ranks.run_on_rank_zero(lambda: write_json(out / name / "summary.json", summary))  # noqa: B023
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: fl
 
 def grpo(tasks: Sequence[Hashable], rewards: Sequence[Sequence[float]], divide_by_std: bool) -> list[list[float]]:
     """An episode's return against those of its task. Every turn of the episode gets the same."""
-    relative = against_peers(tasks, [sum(turns) for turns in rewards], divide_by_std)
+    relative = group_normalize(tasks, [sum(turns) for turns in rewards], divide_by_std)
     return [[advantage] * len(turns) for advantage, turns in zip(relative, rewards, strict=True)]
 
 
@@ -38,20 +38,21 @@ def gigpo(
     has_steps = {task for task, turns in zip(tasks, rewards, strict=True) if len(turns) > 1}
     by_step = (
         step_weight * relative if task in has_steps else 0.0
-        for (task, _), relative in zip(pools, against_peers(pools, returns, divide_by_std), strict=True)
+        for (task, _), relative in zip(pools, group_normalize(pools, returns, divide_by_std), strict=True)
     )
     return [[whole + next(by_step) for whole in turns] for turns in grpo(tasks, rewards, divide_by_std)]
 
 
 def discounted_returns(rewards: Sequence[float], gamma: float) -> list[float]:
-    returns, later = [], 0.0
+    returns = []
+    later = 0.0
     for reward in reversed(rewards):
         later = reward + gamma * later
         returns.append(later)
     return returns[::-1]
 
 
-def against_peers(keys: Sequence[Hashable], values: Sequence[float], divide_by_std: bool) -> list[float]:
+def group_normalize(keys: Sequence[Hashable], values: Sequence[float], divide_by_std: bool) -> list[float]:
     """Each value less the mean of those with its key. It is exactly 0 where they are all equal."""
     peers = defaultdict(list)
     for key, value in zip(keys, values, strict=True):
@@ -64,8 +65,8 @@ def against_peers(keys: Sequence[Hashable], values: Sequence[float], divide_by_s
     ]
 
 
-def standardised(advantages: Sequence[Sequence[float]]) -> list[list[float]]:
+def whiten(advantages: Sequence[Sequence[float]]) -> list[list[float]]:
     """Over all the turns of a round."""
     flat = [value for turns in advantages for value in turns]
-    scaled = iter(against_peers([None] * len(flat), flat, divide_by_std=True))
+    scaled = iter(group_normalize([None] * len(flat), flat, divide_by_std=True))
     return [[next(scaled) for _ in turns] for turns in advantages]

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Sequence
 
-from spa_rl.config.recipe import Recipe, RewardSettings
+from spa_rl.config.recipe import Recipe, RewardConfig
 from spa_rl.data.episode import Episode, Grounding, by_task
 from spa_rl.runtime.errors import UserError
 
@@ -12,14 +12,15 @@ _SAMPLE_SEED = 42
 
 def credit_of_turns(episode: Episode, kind: str) -> list[float]:
     """Each turn's part of the outcome: the estimator's, an equal one, or all of it at the end."""
-    n_turns, outcome = len(episode.turns), episode.outcome or 0.0
+    n_turns = len(episode.turns)
+    outcome = episode.outcome or 0.0
     if kind == "progress":
         return [turn.progress for turn in episode.turns if turn.progress is not None]
     return [outcome / n_turns] * n_turns if kind == "uniform" else [0.0] * (n_turns - 1) + [outcome]
 
 
 def step_rewards(
-    turn_progress: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardSettings
+    turn_progress: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardConfig
 ) -> list[float]:
     rewards = [
         settings.progress_weight * added
@@ -33,7 +34,7 @@ def step_rewards(
     return rewards
 
 
-def add_rewards(episodes: Iterable[Episode], settings: RewardSettings) -> None:
+def add_rewards(episodes: Iterable[Episode], settings: RewardConfig) -> None:
     """Fill in each turn's `reward`, from its credit and its `grounding`."""
     for episode in episodes:
         assert episode.outcome is not None
@@ -51,12 +52,14 @@ def samples_groups(recipe: Recipe) -> bool:
 
 
 def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
-    most, rng = recipe.rewards.max_episodes, random.Random(_SAMPLE_SEED)
+    most = recipe.rewards.max_episodes
+    rng = random.Random(_SAMPLE_SEED)
     if most is None or len(episodes) <= most:
         return episodes
     if not samples_groups(recipe):
         return rng.sample(episodes, most)
-    groups, chosen = list(by_task(episodes).values()), list[Episode]()
+    groups = list(by_task(episodes).values())
+    chosen = list[Episode]()
     for group in rng.sample(groups, len(groups)):
         if len(chosen) + len(group) <= most:
             chosen += group
@@ -67,7 +70,8 @@ def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
 
 def why_estimator_is_idle(recipe: Recipe) -> str | None:
     """The settings under which it is trained, and yet can change no advantage."""
-    rewards, ppo = recipe.rewards, recipe.ppo
+    rewards = recipe.rewards
+    ppo = recipe.ppo
     if rewards.credit != "progress":
         return None
     if not rewards.progress_weight:
@@ -81,6 +85,6 @@ def why_estimator_is_idle(recipe: Recipe) -> str | None:
     return None
 
 
-def idling_pays(settings: RewardSettings) -> bool:
+def idling_pays(settings: RewardConfig) -> bool:
     """Whether one more valid step adds to the return. A policy that samples its own episodes finds that out."""
     return settings.grounding_weight * (1 - settings.grounding_baseline) > 0

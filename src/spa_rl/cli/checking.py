@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.dialogues import Recorded
 from spa_rl.data.episode import Turn
 from spa_rl.data.experts import plain_dialogue, recorded_turns
@@ -21,7 +21,7 @@ from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 _MOST_NAMED = 20
-_DEFAULTS = TaskSettings()
+_DEFAULTS = TaskConfig()
 _DIALOGUES = {"conversations", "agent_conversations", "messages", "turns", "steps"}
 
 
@@ -33,9 +33,7 @@ class _Entry(NamedTuple):
     reward: float | None = None
 
 
-def check_file(
-    path: Path, skip_bad: bool, shop: Storefront | None, settings: TaskSettings = _DEFAULTS
-) -> dict[str, Any]:
+def check_file(path: Path, skip_bad: bool, shop: Storefront | None, settings: TaskConfig = _DEFAULTS) -> dict[str, Any]:
     counts = Counter(records=0, episodes=0, tasks=0, actions=0, malformed_actions=0, empty_replies=0, with_reward=0)
     sources: Counter[str] = Counter()
     skipped: list[str] = []
@@ -66,13 +64,13 @@ def check_file(
     for kind in ("tasks", "episodes"):
         if 0 < counts[kind] < counts["records"]:
             warn(f"Only {counts[kind]} of {counts['records']} records are {kind}. A run refuses a mixture.")
-    figures: dict[str, Any] = {**counts, "records": counts["records"] + len(skipped), "dropped": len(skipped)}
+    metrics: dict[str, Any] = {**counts, "records": counts["records"] + len(skipped), "dropped": len(skipped)}
     if shop:
-        figures |= {"not_matching_shop": counts["not_matching_shop"], "mismatches": mismatches}
-    return figures | {"sources": dict(sources), "bad_records": skipped[:_MOST_NAMED]}
+        metrics |= {"not_matching_shop": counts["not_matching_shop"], "mismatches": mismatches}
+    return metrics | {"sources": dict(sources), "bad_records": skipped[:_MOST_NAMED]}
 
 
-def _entries(value: dict[str, Any], settings: TaskSettings) -> list[_Entry]:
+def _entries(value: dict[str, Any], settings: TaskConfig) -> list[_Entry]:
     """It is bad only if no reader takes it. The manual's step 12 holds all its episodes in one record."""
     task = None
     try:

@@ -7,9 +7,9 @@ from cyclopts import App
 
 from spa_rl.cli.runs import Flag
 from spa_rl.config.loading import with_overrides
-from spa_rl.config.recipe import Recipe, TaskSettings
+from spa_rl.config.recipe import Recipe, TaskConfig
 from spa_rl.data.records import read_records, skipping
-from spa_rl.runtime.console import format_figures, say, track, warn
+from spa_rl.runtime.console import format_metrics, say, track, warn
 from spa_rl.runtime.errors import UserError
 
 app = App(name="data", help="Check, convert or export episodes and tasks.")
@@ -36,12 +36,12 @@ def check(file: Path, /, *overrides: str, shop: str | None = None, skip_bad: Fla
     from spa_rl.envs.webshop.storefront import open_storefront
 
     settings = with_overrides(Recipe(), overrides).tasks
-    figures = check_file(file, skip_bad, open_storefront(shop) if shop else None, settings)
+    metrics = check_file(file, skip_bad, open_storefront(shop) if shop else None, settings)
     if json:
-        print(json_module.dumps(figures, indent=2))
+        print(json_module.dumps(metrics, indent=2))
         return
-    named = figures.pop("bad_records") + figures.pop("mismatches", [])
-    print(format_figures({name: value for name, value in figures.items() if value != {}}), *named, sep="\n")
+    named = metrics.pop("bad_records") + metrics.pop("mismatches", [])
+    print(format_metrics({name: value for name, value in metrics.items() if value != {}}), *named, sep="\n")
 
 
 @app.command
@@ -65,7 +65,7 @@ def convert(
     """
     from spa_rl.data.export import convert_tasks
 
-    settings = TaskSettings(prompt_column=prompt_column, answer_column=answer_column)
+    settings = TaskConfig(prompt_column=prompt_column, answer_column=answer_column)
     with skipping(skip_bad) as skipped:
         say(f"Wrote {convert_tasks(files, out, settings, skipped)} tasks to {out}")
 
@@ -106,7 +106,8 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
     from spa_rl.envs.verifiable.task_files import read_tasks
 
     recipe = with_overrides(Recipe(), overrides)
-    questions, answers = read_tasks([tasks], settings=recipe.tasks), list(read_records(replies, _reply))
+    questions = read_tasks([tasks], settings=recipe.tasks)
+    answers = list(read_records(replies, _reply))
     if len(questions) != len(answers):
         raise UserError(f"{tasks} has {len(questions)} tasks, and {replies} has {len(answers)} replies. Give one each.")
     grader = Grader(questions, recipe.tasks)
@@ -135,7 +136,7 @@ def check_env(environment: str, /, *, max_turns: int = 10) -> None:
     """
     from spa_rl.envs.custom import CustomTasks
 
-    tasks = CustomTasks(TaskSettings(environment=environment))
+    tasks = CustomTasks(TaskConfig(environment=environment))
     try:
         print(f"{environment} has {len(tasks)} tasks, and kept to the protocol in {tasks.check(max_turns)} steps.")
     except OSError as error:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from spa_rl.config.loading import load_recipe
-from spa_rl.runtime.console import format_figures, say
+from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.errors import UserError
 
 STAGE_COMMANDS = {
@@ -138,13 +138,14 @@ def evaluate(
         return
     if not (endpoint and model):
         raise UserError("--endpoint and --model go together. Give both.")
-    settings, folder = load_recipe(recipe, overrides), out or default_folder(recipe)
+    settings = load_recipe(recipe, overrides)
+    folder = out or default_folder(recipe)
 
     from spa_rl.pipeline.run import Run
     from spa_rl.rollout.endpoint import evaluate_endpoint
 
     results = folder / f"eval_{re.sub(r'[^A-Za-z0-9.-]+', '-', model)}"
-    print(format_figures(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))
+    print(format_metrics(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))
     say(f"Wrote {results}")
 
 
@@ -194,7 +195,8 @@ def _show(folder_a: Path, folder_b: Path, name_a: str, name_b: str, markdown: bo
     from spa_rl.eval.compare import Evaluation, compare_evaluations
     from spa_rl.eval.yardsticks import table_rows
 
-    a, b = Evaluation.read(folder_a), Evaluation.read(folder_b)
+    a = Evaluation.read(folder_a)
+    b = Evaluation.read(folder_b)
     comparison = compare_evaluations(a, b)
     rows = table_rows(comparison, a, b, name_a, name_b)
     if markdown:

@@ -10,7 +10,7 @@ from cyclopts import App, Parameter, validators
 from spa_rl.cli.runs import Flag
 from spa_rl.config.loading import with_overrides
 from spa_rl.config.recipe import Recipe
-from spa_rl.runtime.console import format_figures, say
+from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.folders import new_folder
 
 app = App(name="shop", help="Download, import, generate, serve or play a shop.")
@@ -61,7 +61,7 @@ def import_(
 
     with new_folder(out) as folder:
         manifest = import_shop(data_dir, folder, goals, tagger, seed)
-    say(f"Wrote {out}: {format_figures(manifest.figures)}")
+    say(f"Wrote {out}: {format_metrics(manifest.metrics)}")
 
 
 @app.command
@@ -82,8 +82,8 @@ def generate(
     from spa_rl.envs.webshop.generator import generate_shop
 
     with new_folder(out) as folder:
-        figures = generate_shop(folder, products, seed)
-    say(f"Wrote {out}: {format_figures(figures)}")
+        metrics = generate_shop(folder, products, seed)
+    say(f"Wrote {out}: {format_metrics(metrics)}")
 
 
 @app.command

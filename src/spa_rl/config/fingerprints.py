@@ -5,7 +5,9 @@ from typing import Any
 
 from spa_rl.config.recipe import Recipe
 
-MODEL_FILES, USER_MODULES, BY_GROUP = "the model's files", "the modules beside your code", "sampling by group"
+MODEL_FILES = "the model's files"
+USER_MODULES = "the modules beside your code"
+BY_GROUP = "sampling by group"
 # A released record lacks these, or has one that its stage no longer depends on. They count where both sides have them.
 _NOT_IN_EVERY_RECORD = {MODEL_FILES, USER_MODULES, BY_GROUP, "eval.temperature"}
 
@@ -17,6 +19,7 @@ def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Records keep every value, so a default that a later version changes still counts as a change."""
-    old, new = without_defaults(before), without_defaults(now)
+    old = without_defaults(before)
+    new = without_defaults(now)
     unknown = _NOT_IN_EVERY_RECORD - (before.keys() & now.keys())
     return ", ".join(key for key in new | old if new.get(key) != old.get(key) and key not in unknown)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.recipe import LoraSettings, PrmSettings, Recipe, flatten, table_of, validated
+from spa_rl.config.recipe import LoraConfig, PrmConfig, Recipe, flatten, table_of, validated
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_text
 
@@ -67,7 +67,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
 
 
 def known_keys() -> list[str]:
-    return list(Recipe(prm=PrmSettings(lora=LoraSettings())).flat())
+    return list(Recipe(prm=PrmConfig(lora=LoraConfig())).flat())
 
 
 def require_known(key: str, source: str) -> None:

@@ -37,7 +37,8 @@ def _nearest_multiples(whole: int, part: int) -> str:
 
 
 def _require_multiple(section: Section, whole_key: str, part_key: str) -> None:
-    whole, part = getattr(section, whole_key), getattr(section, part_key)
+    whole = getattr(section, whole_key)
+    part = getattr(section, part_key)
     if whole % part:
         divisor = max(value for value in range(1, part) if whole % value == 0)
         raise ValueError(
@@ -46,26 +47,26 @@ def _require_multiple(section: Section, whole_key: str, part_key: str) -> None:
         )
 
 
-class ModelSettings(Section):
+class ModelConfig(Section):
     name: str | None = None
     max_context: Size = 8192
     gradient_checkpointing: bool = False
     precision: Literal["auto", "bf16", "fp32"] = "auto"
 
 
-class HardwareSettings(Section):
+class HardwareConfig(Section):
     devices: Size = 1
     gpu_gib: Positive | None = None
     ram_gib: Positive | None = None
 
 
-class PromptSettings(Section):
+class PromptConfig(Section):
     system: str | None = None
     rules: str | None = None
     thinking: bool = False
 
 
-class ShopSettings(Section):
+class ShopConfig(Section):
     path: Path | None = None
     url: Url | None = None
     data: Path | None = None
@@ -104,7 +105,7 @@ class ShopSettings(Section):
         return self
 
 
-class TaskSettings(Section):
+class TaskConfig(Section):
     train: Annotated[list[Path], _OneOrMore] = []
     test: Annotated[list[Path], _OneOrMore] = []
     prompt_column: str | None = None
@@ -129,14 +130,14 @@ class TaskSettings(Section):
         return self
 
 
-class RolloutSettings(Section):
+class RolloutConfig(Section):
     max_turns: Size = 10
     max_reply_tokens: Size = 512
     batch_size: Size = 16
     engine: Literal["local", "vllm"] = "local"
 
 
-class VllmSettings(Section):
+class VllmConfig(Section):
     urls: list[Url] = []
     command: Annotated[list[str], Field(min_length=1)] = ["vllm", "serve"]
     arguments: list[str] = []
@@ -146,13 +147,13 @@ class VllmSettings(Section):
     patience_seconds: Positive = 900
 
 
-class LoraSettings(Section):
+class LoraConfig(Section):
     rank: Size = 16
     alpha: Positive = 32
     modules: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-class TrainingSettings(Section):
+class TrainingConfig(Section):
     learning_rate: Positive = 2e-5
     batch_size: Size = 16
     micro_batch_tokens: Size = 4096
@@ -164,7 +165,7 @@ class TrainingSettings(Section):
     checkpoint_minutes: Amount = 10.0
 
 
-class ShardedSettings(TrainingSettings):
+class ShardedConfig(TrainingConfig):
     zero_stage: Count = 0
     offload: Literal["none", "partial", "all"] = "none"
 
@@ -177,12 +178,12 @@ class ShardedSettings(TrainingSettings):
         return self
 
 
-class TeacherSettings(Section):
+class TeacherConfig(Section):
     agent: Literal["copy", "browse", "oracle"] | None = None
     rollouts: Size = 1
 
 
-class PretrainSettings(TrainingSettings):
+class PretrainConfig(TrainingConfig):
     learning_rate: Positive = 3e-3
     copy_steps: Count = 400
     steps: Size = 1000
@@ -203,31 +204,31 @@ class PretrainSettings(TrainingSettings):
         return self
 
 
-class SftSettings(ShardedSettings):
+class SftConfig(ShardedConfig):
     offload: Literal["none", "all"] = "none"
     data: Path | None = None
     max_episodes: Size | None = None
     epochs: Size = 3
-    lora: LoraSettings = LoraSettings()
+    lora: LoraConfig = LoraConfig()
     lora_dropout: Share = 0.05
 
 
-class ExploreSettings(Section):
+class ExploreConfig(Section):
     tasks: Size | None = None
     rollouts: Size = 5
     used_episodes: Size | None = None
     temperature: Positive = 1.0
 
 
-class PrmSettings(ShardedSettings):
+class PrmConfig(ShardedConfig):
     learning_rate: Positive = 3e-6
     epochs: Size = 1
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     prefix_weight: Amount = 0.0
-    lora: LoraSettings | None = None
+    lora: LoraConfig | None = None
 
 
-class RewardSettings(Section):
+class RewardConfig(Section):
     credit: Literal["progress", "uniform", "outcome"] = "progress"
     progress_weight: float = 1.0
     grounding_weight: float = 0.1
@@ -237,7 +238,7 @@ class RewardSettings(Section):
     max_episodes: Size | None = None
 
 
-class PpoSettings(ShardedSettings):
+class PpoConfig(ShardedConfig):
     learning_rate: Positive = 1e-5
     value_learning_rate: Positive = 1e-4
     stored_epochs: Count = 1
@@ -262,7 +263,7 @@ class PpoSettings(ShardedSettings):
     estimator_learning_rate: Amount = 0.0
     staleness: Count = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    lora: LoraSettings = LoraSettings()
+    lora: LoraConfig = LoraConfig()
     dev_every: Size = 10
     dev_tasks: Size | None = None
 
@@ -295,14 +296,14 @@ class PpoSettings(ShardedSettings):
         return self
 
 
-class GuardSettings(Section):
+class GuardConfig(Section):
     stop: bool = False
     window: Size = 128
     kl: Positive = 1.0
     mismatch: Positive = 0.1
 
 
-class EvalSettings(Section):
+class EvalConfig(Section):
     tasks: Size | None = None
     rollouts: Size = 1
     temperature: Amount = 0.0
@@ -320,22 +321,22 @@ class Recipe(Section):
     seed: Count = 0
     skip_bad_records: bool = False
     trackers: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], _OneOrMore] = []
-    model: ModelSettings = ModelSettings()
-    hardware: HardwareSettings = HardwareSettings()
-    prompt: PromptSettings = PromptSettings()
-    shop: ShopSettings = ShopSettings()
-    tasks: TaskSettings = TaskSettings()
-    rollout: RolloutSettings = RolloutSettings()
-    vllm: VllmSettings = VllmSettings()
-    teacher: TeacherSettings = TeacherSettings()
-    pretrain: PretrainSettings = PretrainSettings()
-    sft: SftSettings = SftSettings()
-    explore: ExploreSettings = ExploreSettings()
-    prm: PrmSettings = PrmSettings()
-    rewards: RewardSettings = RewardSettings()
-    ppo: PpoSettings = PpoSettings()
-    guards: GuardSettings = GuardSettings()
-    eval: EvalSettings = EvalSettings()
+    model: ModelConfig = ModelConfig()
+    hardware: HardwareConfig = HardwareConfig()
+    prompt: PromptConfig = PromptConfig()
+    shop: ShopConfig = ShopConfig()
+    tasks: TaskConfig = TaskConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    vllm: VllmConfig = VllmConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    pretrain: PretrainConfig = PretrainConfig()
+    sft: SftConfig = SftConfig()
+    explore: ExploreConfig = ExploreConfig()
+    prm: PrmConfig = PrmConfig()
+    rewards: RewardConfig = RewardConfig()
+    ppo: PpoConfig = PpoConfig()
+    guards: GuardConfig = GuardConfig()
+    eval: EvalConfig = EvalConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -384,7 +385,7 @@ class Recipe(Section):
     def needs_exploration(self) -> bool:
         return self.rewards.credit == "progress" or self.ppo.stored_epochs > 0 or self.ppo.task_pool != "all"
 
-    def shaping(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """`flat`, less the keys that change no result, so that a run can go on under other values of them."""
         return {key: value for key, value in self.flat().items() if not key.endswith(_HARMLESS)}
 

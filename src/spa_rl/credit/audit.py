@@ -6,14 +6,14 @@ from statistics import fmean
 
 import numpy as np
 
-from spa_rl.algorithms.returns import against_peers
+from spa_rl.algorithms.returns import group_normalize
 from spa_rl.algorithms.shaping import credit_of_turns
 from spa_rl.credit.estimator import VALIDATION_TASKS_FILE
 from spa_rl.credit.validation import regression_errors
 from spa_rl.data.episode import read_episodes
 from spa_rl.models.estimator import load_estimator
 from spa_rl.models.loading import compute_dtype
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.stages.credit import add_progress
 from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.runtime import world
@@ -26,7 +26,7 @@ _BINS = 10
 ByTurn = Sequence[Sequence[float]]
 
 
-def audit_estimator(run: Run, out: Path) -> Summary:
+def audit_estimator(run: Run, out: Path) -> Metrics:
     held_out = set(read_json(run.path("prm") / VALIDATION_TASKS_FILE))
     episodes = [episode for episode in explored_episodes(run) if episode.task in held_out]
     estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
@@ -34,10 +34,8 @@ def audit_estimator(run: Run, out: Path) -> Summary:
     credits = {
         kind: [credit_of_turns(episode, kind) for episode in episodes] for kind in ("progress", "uniform", "outcome")
     }
-    predicted, outcomes = (
-        [sum(turns) for turns in credits["progress"]],
-        [episode.outcome or 0.0 for episode in episodes],
-    )
+    predicted = [sum(turns) for turns in credits["progress"]]
+    outcomes = [episode.outcome or 0.0 for episode in episodes]
     summary = {"episodes": len(episodes), "r2": regression_errors(predicted, outcomes)["r2"]}
     bins, summary["calibration_error"] = calibration(predicted, outcomes)
 
@@ -54,9 +52,10 @@ def audit_estimator(run: Run, out: Path) -> Summary:
     return summary | placements.get("progress", {})
 
 
-def credit_test_episodes(run: Run, out: Path) -> Summary:
+def credit_test_episodes(run: Run, out: Path) -> Metrics:
     """Each turn's progress in both evaluations, for the report. Nothing is trained on it."""
-    estimator, progress = load_estimator(run.path("prm"), compute_dtype(run.recipe.model)), {}
+    estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
+    progress = {}
     for stage in ("eval_baseline", "eval"):
         episodes = read_episodes(run.path(stage))
         played = [episode for episode in episodes if episode.turns]
@@ -66,7 +65,7 @@ def credit_test_episodes(run: Run, out: Path) -> Summary:
     return {}
 
 
-def calibration(predicted: Sequence[float], actual: Sequence[float]) -> tuple[list[Summary], float]:
+def calibration(predicted: Sequence[float], actual: Sequence[float]) -> tuple[list[Metrics], float]:
     """Bins of equal size by prediction, and the mean gap between a bin's prediction and its outcome."""
     ordered = np.array(sorted(zip(predicted, actual, strict=True), key=lambda pair: pair[0]))
     bins = [
@@ -76,7 +75,7 @@ def calibration(predicted: Sequence[float], actual: Sequence[float]) -> tuple[li
     return bins, sum(row["episodes"] * abs(row["predicted"] - row["actual"]) for row in bins) / len(ordered)
 
 
-def placement(credit: ByTurn, truth: ByTurn) -> Summary:
+def placement(credit: ByTurn, truth: ByTurn) -> Metrics:
     """None where the truth, or the credit, never varies."""
     positions = [position for turns in truth for position in range(len(turns))]
     given, true = ([value for turns in rows for value in turns] for rows in (credit, truth))
@@ -84,7 +83,7 @@ def placement(credit: ByTurn, truth: ByTurn) -> Summary:
     return {
         "correlation": _correlation(given, true),
         # A constant for each position, such as the mean outcome given to every first turn, teaches nothing.
-        "correlation_within_position": _correlation(*(against_peers(positions, row, False) for row in (given, true))),
+        "correlation_within_position": _correlation(*(group_normalize(positions, row, False) for row in (given, true))),
         # Turns that tie for the most credit count in equal parts.
         "top_turn_mattered": fmean((real[ours == ours.max()] > 0).mean() for ours, real in mattering)
         if mattering

@@ -16,9 +16,9 @@ from spa_rl.models.estimator import new_estimator, predictions, train_step
 from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training, save_through_ram
 from spa_rl.models.merging import folded
 from spa_rl.optim.checkpoints import train_in_steps
-from spa_rl.optim.optimizer import Optimiser
+from spa_rl.optim.optimizer import Optimizer
 from spa_rl.optim.sharding import whole_weights
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.stages.experts import load_renderer
 from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.runtime import world
@@ -28,14 +28,14 @@ from spa_rl.runtime.files import write_json
 VALIDATION_TASKS_FILE = "validation_tasks.json"
 
 
-def train_estimator(run: Run, out: Path) -> Summary:
+def train_estimator(run: Run, out: Path) -> Metrics:
     rng = run.rng("prm")
     return fit_estimator(run, out, *split_by_task(explored_episodes(run), run.recipe.prm.validation_share, rng), rng)
 
 
 def fit_estimator(
     run: Run, out: Path, training: list[Episode], validation: list[Episode], rng: random.Random
-) -> Summary:
+) -> Metrics:
     settings = run.recipe.prm
     set_seed(run.seed("prm"))
     # bf16 rounds a small update away. DeepSpeed keeps an fp32 copy for that; without it, the model must be one.
@@ -47,13 +47,13 @@ def fit_estimator(
     model.score.requires_grad_(True)
 
     steps = count_batches(len(training), settings.batch_size, settings.epochs)
-    optimiser = Optimiser(model, settings, steps)
+    optimizer = Optimizer(model, settings, steps)
     batches = shuffled_batches(training, settings.batch_size, settings.epochs, rng)
-    update = partial(train_step, model, optimiser, settings=settings)
-    train_in_steps(optimiser, out, settings.checkpoint_minutes, track(batches, "estimator", steps), update)
+    update = partial(train_step, model, optimizer, settings=settings)
+    train_in_steps(optimizer, out, settings.checkpoint_minutes, track(batches, "estimator", steps), update)
 
     parts = micro_batches(model, validation, settings.micro_batch_tokens)
-    predicted = optimiser.read(lambda part: predictions(model, part).tolist(), parts, "validating")
+    predicted = optimizer.read(lambda part: predictions(model, part).tolist(), parts, "validating")
     errors = regression_errors(
         np.concatenate(predicted).tolist(), [episode.outcome or 0.0 for part in parts for episode in part]
     )
@@ -65,4 +65,4 @@ def fit_estimator(
             save_through_ram(folded(adapted) if adapted else model, out)
             load_renderer(run, run.baseline_model).save(out)
             write_json(out / VALIDATION_TASKS_FILE, list(dict.fromkeys(episode.task for episode in validation)))
-    return {"training_episodes": len(training), "validation_episodes": len(validation), **errors, **optimiser.summary}
+    return {"training_episodes": len(training), "validation_episodes": len(validation), **errors, **optimizer.summary}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spa_rl.data.episode import Episode
-from spa_rl.pipeline.run import Summary
+from spa_rl.pipeline.run import Metrics
 
 _CLOSE_ENOUGH = 0.1
 
@@ -21,7 +21,7 @@ def split_by_task(episodes: list[Episode], share: float, rng: random.Random) -> 
     )
 
 
-def regression_errors(predicted: Sequence[float], actual: Sequence[float]) -> Summary:
+def regression_errors(predicted: Sequence[float], actual: Sequence[float]) -> Metrics:
     """R² is None when every outcome is the same, and there is no variance to explain."""
     errors = np.subtract(predicted, actual)
     mse = float(np.mean(errors**2))

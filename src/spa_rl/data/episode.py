@@ -97,7 +97,8 @@ class Episode(BaseModel):
     @property
     def reply_spans(self) -> list[range]:
         """Where each reply lies in `token_ids`."""
-        spans, end = [], 0
+        spans = []
+        end = 0
         for turn in self.turns:
             start = end + len(turn.context_ids)
             end = start + len(turn.reply_ids)

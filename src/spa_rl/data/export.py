@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.dialogues import Recorded, turn_list
 from spa_rl.data.records import read_records
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.files import whole_file
+from spa_rl.runtime.files import atomic_file
 
 _ROWS_AT_ONCE = 1000
 
@@ -33,7 +33,7 @@ def export_episodes(source: Path, out: Path, skipped: list[str] | None) -> int:
     return _write(read_records(source, row, skipped), out, schema)
 
 
-def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskSettings, skipped: list[str] | None) -> int:
+def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskConfig, skipped: list[str] | None) -> int:
     """A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON."""
     read = partial(read_task, settings=settings)
     rows = [task.model_dump() for source in sources for task in read_records(source, read, skipped)]
@@ -56,7 +56,7 @@ def _write(rows: Iterator[dict[str, Any]], out: Path, schema: Any) -> int:
     if out.suffix not in (".json", ".jsonl", ".parquet") or out.exists():
         raise UserError(f"Cannot write {out}. Give a new file whose name ends in .json, .jsonl or .parquet.")
     count = 0
-    with whole_file(out) as draft:
+    with atomic_file(out) as draft:
         if out.suffix == ".parquet":
             from pyarrow import Table, parquet
 

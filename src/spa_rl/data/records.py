@@ -20,7 +20,8 @@ from spa_rl.runtime.json_scanner import DEEPEST_RECORD, LONGEST_RECORD, Scanner,
 Item = TypeVar("Item")
 
 EPISODES_FILE = "episodes.jsonl"
-_BLOCK, _ROWS_AT_ONCE = 1 << 16, 64
+_BLOCK = 1 << 16
+_ROWS_AT_ONCE = 64
 # What datasets, the manual and we ourselves put beside records.
 _NOT_RECORDS = re.compile(
     r"\..*|logs|.*\.(md|txt|log)|(dataset_info|dataset_infos|dataset_dict|state|metrics|stage|summary)\.json"
@@ -131,15 +132,20 @@ def _json_values(text: TextIO, longest: float) -> Iterator[Any]:
 
 
 def _lines(text: TextIO, start: str, longest: float) -> Iterator[Any]:
-    pieces, length, piece = [], 0, start
+    pieces = []
+    length = 0
+    piece = start
     while piece:
         pieces.append(piece)
         length += len(piece)
         if length > longest:
             raise ValueError(too_long(longest))
-        ended, piece = piece.endswith("\n"), text.readline(_BLOCK)
+        ended = piece.endswith("\n")
+        piece = text.readline(_BLOCK)
         if ended or not piece:
-            line, pieces, length = "".join(pieces), [], 0
+            line = "".join(pieces)
+            pieces = []
+            length = 0
             try:
                 yield from [json.loads(line)] if line.strip() else []
             except (ValueError, RecursionError) as error:

@@ -21,7 +21,9 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
 
 _PROMPT_FILE = "prompt.json"
-_FIRST_PAGE, _REPLY, _NEXT_PAGE = "\ue000first\ue000", "\ue000reply\ue000", "\ue000next\ue000"
+_FIRST_PAGE = "\ue000first\ue000"
+_REPLY = "\ue000reply\ue000"
+_NEXT_PAGE = "\ue000next\ue000"
 
 
 class Prompt(BaseModel):
@@ -87,7 +89,7 @@ class Renderer:
     def reply_text(self, reply_ids: list[int]) -> str:
         return str(self.tokenizer.decode([token for token in reply_ids if token not in self.stop_ids]))
 
-    def tokenise(self, written: Episode) -> Episode:
+    def tokenize(self, written: Episode) -> Episode:
         """Give token ids to a recorded episode. Sampled ids are kept, if this tokenizer reads them as the replies."""
         sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
@@ -22,13 +22,16 @@ class CustomTasks:
     stock_phrases = passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
-    def __init__(self, settings: TaskSettings) -> None:
+    def __init__(self, settings: TaskConfig) -> None:
         assert settings.environment
-        self._settings, self._name, self._kind = settings, settings.environment, user_code.load(settings.environment)
+        self._settings = settings
+        self._name = settings.environment
+        self._kind = user_code.load(settings.environment)
         self._count: Any = getattr(self._kind, "n_tasks", None)
         if type(self._count) is not int or self._count < 1:
             raise UserError(f"{self._name} needs n_tasks, a whole number above 0, as an attribute of the class.")
-        self.rules, self.waits = getattr(self._kind, "rules", ""), bool(getattr(self._kind, "waits", False))
+        self.rules = getattr(self._kind, "rules", "")
+        self.waits = bool(getattr(self._kind, "waits", False))
         if not isinstance(self.rules, str):
             raise UserError(f"The rules of {self._name} must be text.")
         self.identity = {"environment": user_code.fingerprint(self._name)}
@@ -70,10 +73,13 @@ class CustomTasks:
 
 
 class _CustomEnv:
-    source, preamble = None, ()
+    source = None
+    preamble = ()
 
     def __init__(self, kind: Any, task: int, who: str, seconds: float) -> None:
-        self._who, self._seconds, self._seen = who, seconds, hashlib.sha256()
+        self._who = who
+        self._seconds = seconds
+        self._seen = hashlib.sha256()
         self._env = self._call("its constructor", lambda: kind(task))
 
     @property

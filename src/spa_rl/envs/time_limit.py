@@ -13,7 +13,8 @@ from spa_rl.runtime.errors import STOP_ASKED
 
 Result = TypeVar("Result")
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_WARN = 0.2, 60
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_WARN = 60
 # A trainer that is asked to stop first ends its round and saves. It does not wait longer than this for one call.
 _SECONDS_OF_GRACE = 10
 # Ignored by default, so one that comes late does no harm. Users' code may need SIGALRM for itself.
@@ -79,7 +80,8 @@ def _abandoning(seconds: float, what: str, work: Callable[[], Result]) -> Result
 
 def _wait_for(ended: Future[Any], seconds: float, what: str) -> BaseException | None:
     """None if it ends, or else the reason for giving up on it."""
-    started, warned = time.monotonic(), False
+    started = time.monotonic()
+    warned = False
     while not wait([ended], _SECONDS_BETWEEN_LOOKS).done:
         waited = time.monotonic() - started
         if waited > seconds:

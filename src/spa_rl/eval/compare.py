@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from spa_rl.data.episode import Episode, by_task, read_episodes
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.eval.metrics import FIGURES, METRICS_FILE, metrics_with_sources
+from spa_rl.eval.metrics import METRICS, METRICS_FILE, metrics_with_sources
 from spa_rl.eval.statistics import paired_difference, paired_intervals, sign_test
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
@@ -76,13 +76,13 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
 
     before, after = (np.array([_totals(groups[task]) for task in tasks]) for groups in (groups_a, groups_b))
     changes = {}
-    for number, (key, (low, high)) in enumerate(zip(FIGURES, paired_intervals(before, after).tolist(), strict=True)):
+    for number, (key, (low, high)) in enumerate(zip(METRICS, paired_intervals(before, after).tolist(), strict=True)):
         (sum_a, count_a), (sum_b, count_b) = (side[:, number].sum(axis=0).tolist() for side in (before, after))
         if count_a and count_b:
             changes[key] = {"delta": sum_b / count_b - sum_a / count_a, "ci_low": low, "ci_high": high}
 
     def means(key: str) -> list[list[float]]:
-        column = list(FIGURES).index(key)
+        column = list(METRICS).index(key)
         return [(side[:, column, 0] / side[:, column, 1]).tolist() for side in (before, after)]
 
     scores = paired_difference(*means("avg_reward"))
@@ -111,5 +111,5 @@ def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:
 
 
 def _totals(episodes: Sequence[Episode]) -> list[tuple[float, int]]:
-    known = ([value for one in episodes for value in of(one) if value is not None] for of in FIGURES.values())
+    known = ([value for one in episodes for value in of(one) if value is not None] for of in METRICS.values())
     return [(sum(values), len(values)) for values in known]

@@ -17,7 +17,7 @@ def _checks(episode: Episode) -> list[Grounding]:
 
 
 # Each is the mean of what the episodes give, less any None.
-FIGURES: dict[str, Callable[[Episode], Iterable[float | None]]] = {
+METRICS: dict[str, Callable[[Episode], Iterable[float | None]]] = {
     "avg_reward": lambda episode: [episode.outcome],
     "task_completion_rate": lambda episode: [episode.succeeded],
     "purchase_rate": lambda episode: [episode.ending == "finished"],
@@ -47,7 +47,7 @@ def compute_metrics(all_episodes: Sequence[Episode]) -> dict[str, Any]:
         "n_episodes": len(episodes),
         "n_harness_errors": len(all_episodes) - len(episodes),
     }
-    means = {key: mean_of_known(value for one in episodes for value in of(one)) for key, of in FIGURES.items()}
+    means = {key: mean_of_known(value for one in episodes for value in of(one)) for key, of in METRICS.items()}
     tries = [(len(group), sum(episode.succeeded for episode in group)) for group in groups]
     fewest = min((n_rollouts for n_rollouts, _ in tries), default=0)
     sizes = [k for k in range(1, fewest + 1) if k == fewest or k.bit_count() == 1]

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 SMALLEST_GAIN = 0.04
-_RESAMPLES, _DRAWS_AT_ONCE = 10_000, 1 << 20
+_RESAMPLES = 10_000
+_DRAWS_AT_ONCE = 1 << 20
 # For a two-sided test at 5% that finds the gain 80% of the time.
 _STANDARD_ERRORS_TO_DETECT = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
 
 
 def paired_intervals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """95% percentile bootstrap intervals of changes in ratios. `[task, figure, sum or count]` in, `[figure, 2]` out."""
-    n_tasks, rng, changes = len(before), np.random.default_rng(0), []
-    both, at_once = np.stack([before, after], axis=1), max(_DRAWS_AT_ONCE // n_tasks, 1)
+    n_tasks = len(before)
+    rng = np.random.default_rng(0)
+    changes = []
+    both = np.stack([before, after], axis=1)
+    at_once = max(_DRAWS_AT_ONCE // n_tasks, 1)
     for done in range(0, _RESAMPLES, at_once):
         draws = rng.integers(n_tasks, size=(min(at_once, _RESAMPLES - done), n_tasks))
         draws += n_tasks * np.arange(len(draws))[:, None]
@@ -33,7 +37,8 @@ def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[s
     [[low, high]] = paired_intervals(
         *(np.column_stack([side, np.ones(len(side))])[:, None] for side in (before, after))
     ).tolist()
-    delta, n_tasks = float(differences.mean()), len(differences)
+    delta = float(differences.mean())
+    n_tasks = len(differences)
     # One task has no spread to resample, so its interval means nothing.
     error = float(differences.std(ddof=1)) / math.sqrt(n_tasks) if n_tasks > 1 else None
     return {
@@ -49,7 +54,8 @@ def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[s
 def sign_test(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
     """Exact and two-sided. With one rollout a task, it is McNemar's."""
     signs = np.sign(np.subtract(after, before))
-    better, worse = int((signs > 0).sum()), int((signs < 0).sum())
+    better = int((signs > 0).sum())
+    worse = int((signs < 0).sum())
     tail = sum(math.comb(better + worse, count) for count in range(min(better, worse) + 1))
     return {"better": better, "worse": worse, "p": min(2 * tail / 2 ** (better + worse), 1.0)}
 

@@ -30,7 +30,8 @@ def comparison_rows(
     comparison: dict[str, Any], name_a: str, name_b: str, beside: dict[str, dict[str, Any]] | None = None
 ) -> list[list[str]]:
     """The headings come first. `beside` has the metrics of other agents, by name."""
-    sides, others = (comparison["a"], comparison["b"]), beside or {}
+    sides = (comparison["a"], comparison["b"])
+    others = beside or {}
     labels = _ONE_TURN_ROWS if "test_set" in sides[0] else _ROWS
     rows = [["", name_a, name_b, "Change", _INTERVAL, *others]]
 
@@ -72,7 +73,8 @@ def verdict(comparison: dict[str, Any]) -> str:
 
 
 def small_print(comparison: dict[str, Any]) -> str:
-    test, smallest = comparison["success_test"], comparison["detectable_gain"]
+    test = comparison["success_test"]
+    smallest = comparison["detectable_gain"]
     p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
     text = f"Success rose on {test['better']} of {comparison['n_tasks']} tasks and fell on {test['worse']} (exact {p})."
     return text + (f" This many tasks could detect a gain of {100 * smallest:.1f} points." if smallest else "")

@@ -8,7 +8,7 @@ from spa_rl.data.dialogues import turn_list
 from spa_rl.data.episode import Episode
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import Dialogue, extras, messages_of, read_dialogues
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.trackers import tracking
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
@@ -41,7 +41,7 @@ def train_estimator() -> None:
     model = run.places["sft_merged"] = require_model(flags.model_path)
     if model.resolve() == flags.output_dir.resolve():
         raise UserError(f"Writing {flags.output_dir} would destroy the model. Choose another --output_dir.")
-    training, validation, counts = ranks.on_main(lambda: _read_split(run, flags.train_path, flags.val_path))
+    training, validation, counts = ranks.run_on_rank_zero(lambda: _read_split(run, flags.train_path, flags.val_path))
     marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
     made_from = workspace.command_on(run, model, flags.train_path, flags.val_path)
     with (
@@ -52,10 +52,10 @@ def train_estimator() -> None:
     ranks.leave()
 
 
-def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Summary]:
+def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Metrics]:
     """No task is on both sides, even when the validation file is a slice of the training file."""
-    episodes, counts = workspace.training_episodes(run, _read_tokenised(run, train_path), train_path)
-    validation = _read_tokenised(run, val_path)
+    episodes, counts = workspace.training_episodes(run, _read_tokenized(run, train_path), train_path)
+    validation = _read_tokenized(run, val_path)
     held_out = {episode.task_key for episode in validation}
     training = [episode for episode in episodes if episode.task_key not in held_out]
     if not training or not validation:
@@ -66,12 +66,12 @@ def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episod
     return training, validation, counts
 
 
-def _read_tokenised(run: Run, path: Path) -> list[Episode]:
-    from spa_rl.pipeline.stages.experts import load_renderer, tokenise_fitting
+def _read_tokenized(run: Run, path: Path) -> list[Episode]:
+    from spa_rl.pipeline.stages.experts import load_renderer, tokenize_fitting
 
     renderer = load_renderer(run, run.path("sft_merged"))
     episodes = [dialogue.episode for dialogue in _with_reward(read_dialogues(path, run.recipe.skip_bad_records), path)]
-    return tokenise_fitting(episodes, renderer, run.recipe.model.max_context)
+    return tokenize_fitting(episodes, renderer, run.recipe.model.max_context)
 
 
 def _with_reward(dialogues: list[Dialogue], path: Path) -> list[Dialogue]:
@@ -104,10 +104,11 @@ def score_exploration() -> None:
     if (flags.model_path / "our_model_state.pt").exists():
         raise UserError(f"{flags.model_path} keeps its head in a pickle, which could run any code. Run step 10 again.")
     model = require_model(flags.model_path)
-    renderer, dialogues = load_renderer(run, model), read_dialogues(flags.data_path, run.recipe.skip_bad_records)
+    renderer = load_renderer(run, model)
+    dialogues = read_dialogues(flags.data_path, run.recipe.skip_bad_records)
     usable = _with_reward(dialogues, flags.data_path)
     for dialogue in usable:
-        dialogue.episode = renderer.tokenise(dialogue.episode)
+        dialogue.episode = renderer.tokenize(dialogue.episode)
     episodes = [dialogue.episode for dialogue in usable if dialogue.episode.n_tokens <= run.recipe.model.max_context]
     if not episodes:
         raise UserError(f"No record of {flags.data_path} has a reward and fits model.max_context. Check the file.")
@@ -117,12 +118,14 @@ def score_exploration() -> None:
     estimator = load_estimator(model, compute_dtype(run.recipe.model))
     add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "scoring")
     results = [_result(position, dialogue) for position, dialogue in enumerate(dialogues)]
-    ranks.on_main(lambda: write_json(flags.output_path, results, indent=None))
+    ranks.run_on_rank_zero(lambda: write_json(flags.output_path, results, indent=None))
     scored = [result for result in results if result["turn_values"]]
     errors = regression_errors(
         [result["prediction"] for result in scored], [result["ground_truth"] for result in scored]
     )
-    ranks.on_main(lambda: print(f"avg_loss: {errors['mse']:.6f}\nmse: {errors['mse']:.6f}\nmae: {errors['mae']:.6f}"))
+    ranks.run_on_rank_zero(
+        lambda: print(f"avg_loss: {errors['mse']:.6f}\nmse: {errors['mse']:.6f}\nmae: {errors['mae']:.6f}")
+    )
     ranks.leave()
     say(f"Wrote {flags.output_path}. These errors include training episodes; step 10 printed the held-out ones.")
 

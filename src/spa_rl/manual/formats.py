@@ -46,7 +46,8 @@ class Sampled(_Finite):
     def of(cls, episode: Episode) -> "Sampled | None":
         if not episode.temperature:
             return None
-        ids, logprobs = [turn.reply_ids for turn in episode.turns], [turn.logprobs for turn in episode.turns]
+        ids = [turn.reply_ids for turn in episode.turns]
+        logprobs = [turn.logprobs for turn in episode.turns]
         return cls(temperature=episode.temperature, ending=episode.ending, ids=ids, logprobs=logprobs)
 
 
@@ -99,9 +100,11 @@ def _dialogue(record: Record) -> Dialogue:
     episode = Episode(task=record.task, rollout=record.iteration, turns=turns, outcome=outcome, temperature=1)
     # A record whose turns were edited is read from its text.
     if (sampled := record.sampled) and len(sampled.ids) == len(sampled.logprobs) == len(turns):
-        episode.temperature, episode.ending = sampled.temperature, sampled.ending
+        episode.temperature = sampled.temperature
+        episode.ending = sampled.ending
         for turn, ids, logprobs in zip(turns, sampled.ids, sampled.logprobs, strict=True):
-            turn.reply_ids, turn.logprobs = ids, logprobs
+            turn.reply_ids = ids
+            turn.logprobs = logprobs
     preamble = (
         [Message(role="user", content=pages[0]), Message(role="assistant", content=replies[0])] if has_preamble else []
     )
@@ -169,13 +172,15 @@ def read_evaluation(folder: Path) -> list[Episode]:
     """The files of an evaluation by the manual's own code, scored as we score."""
 
     def episode_of(value: dict[str, Any]) -> Episode:
-        meta, episode = _Meta.model_validate(value.get("meta")), _dialogue(Record.model_validate(value)).episode
+        meta = _Meta.model_validate(value.get("meta"))
+        episode = _dialogue(Record.model_validate(value)).episode
         # It has no check for a reply without an action.
         checks = iter(meta.grounding_checks)
         for turn in episode.turns:
             checked = "Action: " in turn.reply or len(meta.grounding_checks) == len(episode.turns)
             turn.grounding = (next(checks, None) if checked else None) or unparseable(None)
-        episode.ending, episode.seconds = "finished" if meta.success else "max_turns", meta.total_time
+        episode.ending = "finished" if meta.success else "max_turns"
+        episode.seconds = meta.total_time
         episode.outcome = meta.reward if meta.success else 0.0
         return episode
 

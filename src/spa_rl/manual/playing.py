@@ -11,11 +11,11 @@ from spa_rl.manual.formats import evaluated_record, explored_record
 from spa_rl.models.batches import chunks
 from spa_rl.models.hubs import require_model
 from spa_rl.pipeline.doctor.checks import check_packages
-from spa_rl.pipeline.launch import carry_out
+from spa_rl.pipeline.launch import launch_stage
 from spa_rl.pipeline.plan import stage_named
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.stages.experts import load_renderer
-from spa_rl.runtime.console import format_figures
+from spa_rl.runtime.console import format_metrics
 from spa_rl.runtime.files import read_json, write_json
 
 _EPISODES_IN_A_FILE = 500
@@ -30,18 +30,19 @@ def evaluate() -> None:
     made_from = workspace.command_on(run, model)
     with workspace.replacing(folder, METRICS_FILE, "logs/model_worker.log", made_from=made_from) as out:
         _play(run, "eval", out)
-        preamble, lines = load_renderer(run, model).prompt.preamble, []
+        preamble = load_renderer(run, model).prompt.preamble
+        lines = []
         for episode in read_episodes(out):
             name = f"{episode.task}_{episode.rollout}" if episode.rollout else episode.task
             write_json(out / f"{name}.json", evaluated_record(preamble, episode))
-            figures = {
+            metrics = {
                 "task": episode.task,
                 "reward": episode.outcome,
                 "steps": len(episode.turns),
                 "ending": episode.ending,
             }
-            lines.append(format_figures(figures))
-        lines.append(format_figures(read_json(out / METRICS_FILE)))
+            lines.append(format_metrics(metrics))
+        lines.append(format_metrics(read_json(out / METRICS_FILE)))
         (out / "log.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(lines[-1])
 
@@ -59,7 +60,7 @@ def explore() -> None:
         (out / EPISODES_FILE).unlink()
 
 
-def _play(run: Run, stage: str, out: Path) -> Summary:
+def _play(run: Run, stage: str, out: Path) -> Metrics:
     check_packages(run, [stage])
     workspace.find_shop(run, required=True)
-    return carry_out(stage_named(run.recipe, stage), run, out)
+    return launch_stage(stage_named(run.recipe, stage), run, out)

@@ -9,13 +9,13 @@ from spa_rl.data.episode import Episode
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import read_training_file
 from spa_rl.manual.ppo_folders import new_run_folder
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.trackers import tracking
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate
-from spa_rl.runtime.folders import whole_folder
+from spa_rl.runtime.folders import atomic_folder
 
 _KEYS = {"epochs": "ppo.stored_epochs", "max_context_len": "model.max_context", "seed": "seed"}
 _CONFIG_KEYS = {
@@ -78,14 +78,14 @@ def train_ppo() -> None:
     if run.recipe.ppo.live_rounds and run.recipe.rewards.credit == "progress":
         require_model(run.path("prm"))
 
-    has_shop = ranks.on_main(lambda: workspace.find_shop(run, required=bool(run.recipe.ppo.live_rounds)))
+    has_shop = ranks.run_on_rank_zero(lambda: workspace.find_shop(run, required=bool(run.recipe.ppo.live_rounds)))
     if not has_shop:
         say("With no shop there are no dev checks, and the last checkpoint is kept.")
-    stored, counts = ranks.on_main(lambda: _read_stored(run, flags.data_file))
-    folder = ranks.on_main(lambda: new_run_folder(flags.model_type))
+    stored, counts = ranks.run_on_rank_zero(lambda: _read_stored(run, flags.data_file))
+    folder = ranks.run_on_rank_zero(lambda: new_run_folder(flags.model_type))
     made_from = workspace.command_on(run, flags.model_path, flags.data_file)
     with (
-        ranks.main_folder(lambda: whole_folder(folder, made_from)) as out,
+        ranks.main_folder(lambda: atomic_folder(folder, made_from)) as out,
         tracking(run.recipe, run.folder, "ppo", out),
     ):
         workspace.report(counts | fit_policy(run, out, stored, has_shop, _ROUNDS_BETWEEN_CHECKPOINTS), out)
@@ -93,11 +93,11 @@ def train_ppo() -> None:
     say(f"Wrote {folder}")
 
 
-def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Summary]:
-    from spa_rl.pipeline.stages.experts import load_renderer, tokenise_fitting
+def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Metrics]:
+    from spa_rl.pipeline.stages.experts import load_renderer, tokenize_fitting
 
     episodes, counts = workspace.training_episodes(run, read_training_file(path), path)
-    fitting = tokenise_fitting(episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context)
+    fitting = tokenize_fitting(episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context)
     from_text = sum(not episode.logprobs for episode in fitting)
     return fitting, counts | {"left_out_too_long": len(episodes) - len(fitting), "without_logprobs": from_text}
 

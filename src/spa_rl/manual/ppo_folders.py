@@ -8,7 +8,8 @@ from spa_rl.manual import workspace
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import RESUME
 
-_RUNS, _PREFIX = Path("ckpts"), "steptool_"
+_RUNS = Path("ckpts")
+_PREFIX = "steptool_"
 
 
 def new_run_folder(model_type: str) -> Path:

@@ -13,7 +13,7 @@ from spa_rl.envs.webshop.recorded import ground_recorded
 from spa_rl.eval.metrics import mean_of_known
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import Dialogue, Template, extras, messages_of, read_dialogues, training_file
-from spa_rl.runtime.console import format_figures, say, warn
+from spa_rl.runtime.console import format_metrics, say, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json
 
@@ -60,9 +60,12 @@ def make_training_file() -> None:
     workspace.apply_flags(run, flags, _KEYS)
     settings = run.recipe.rewards
 
-    dialogues, kept, left_out = read_dialogues(flags.inference_results, run.recipe.skip_bad_records), [], Counter[str]()
+    dialogues = read_dialogues(flags.inference_results, run.recipe.skip_bad_records)
+    kept = []
+    left_out = Counter[str]()
     for dialogue in dialogues:
-        episode, values = dialogue.episode, dialogue.record.turn_values
+        episode = dialogue.episode
+        values = dialogue.record.turn_values
         if not dialogue.record.grounding_checks:
             recorded = ground_recorded(episode.turns, dialogue.record.available_actions)
             for turn, check in zip(episode.turns, recorded, strict=True):
@@ -82,19 +85,19 @@ def make_training_file() -> None:
             f"None of the {len(dialogues)} records of {flags.inference_results} can be used: {dict(left_out)}."
         )
     if left_out:
-        warn(f"{left_out.total()} of {len(dialogues)} records are left out: {format_figures(left_out)}.")
+        warn(f"{left_out.total()} of {len(dialogues)} records are left out: {format_metrics(left_out)}.")
 
     dialogue_of = {id(dialogue.episode): dialogue for dialogue in kept}
     chosen = [dialogue_of[id(episode)] for episode in sample_for_ppo([one.episode for one in kept], run.recipe)]
     add_rewards((dialogue.episode for dialogue in chosen), settings)
     write_json(flags.output, training_file(chosen, flags.template), indent=None)
     checks = [turn.grounding for dialogue in dialogues for turn in dialogue.episode.turns if turn.grounding]
-    for name, figure in _grounding_figures(checks).items():
+    for name, figure in _grounding_metrics(checks).items():
         print(f"{name}: {figure}")
     say(f"Wrote {len(chosen)} episodes to {flags.output}. --max_samples left out {len(kept) - len(chosen)}.")
 
 
-def _grounding_figures(checks: list[Grounding]) -> dict[str, float | None]:
+def _grounding_metrics(checks: list[Grounding]) -> dict[str, float | None]:
     def share(values: Iterable[bool | None]) -> float | None:
         mean = mean_of_known(values)
         return None if mean is None else round(mean, 4)

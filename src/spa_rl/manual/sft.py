@@ -9,7 +9,7 @@ from spa_rl.data.experts import read_experts
 from spa_rl.data.records import skipping
 from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.manual import workspace
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.trackers import tracking
 
 _KEYS = {
@@ -67,8 +67,9 @@ def train_sft() -> None:
     ranks.join()
     check_packages(run, ["sft"])
     check_model(run.base_model, run.recipe)
-    experts, counts = ranks.on_main(lambda: _read_experts(run))
-    marks, made_from = ("adapter_config.json", "checkpoint-*"), workspace.command_on(run, run.expert_file)
+    experts, counts = ranks.run_on_rank_zero(lambda: _read_experts(run))
+    marks = ("adapter_config.json", "checkpoint-*")
+    made_from = workspace.command_on(run, run.expert_file)
     with (
         ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out,
         tracking(run.recipe, run.folder, "sft", out),
@@ -77,7 +78,7 @@ def train_sft() -> None:
     ranks.leave()
 
 
-def _read_experts(run: Run) -> tuple[list[Episode], Summary]:
+def _read_experts(run: Run) -> tuple[list[Episode], Metrics]:
     shop = run.recipe.shop
     # Only a shop can bring pages to another observation mode.
     has_shop = workspace.find_shop(run, required=shop.observation != "text" or shop.list_actions)

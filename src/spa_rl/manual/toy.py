@@ -18,9 +18,12 @@ def make_demo_data() -> None:
     with tempfile.TemporaryDirectory() as shop:
         generate_shop(Path(shop), n_products=3, seed=0)
         demonstrations = read_json(Path(shop) / DEMONSTRATIONS_FILE)[:3]
-    experts, explored, scored = [], [], []
+    experts = []
+    explored = []
+    scored = []
     for number, demonstration in enumerate(demonstrations):
-        conversations, reward = demonstration["conversations"], demonstration["reward"]
+        conversations = demonstration["conversations"]
+        reward = demonstration["reward"]
         record = {"id": f"demo_{number}", "iteration": 0, "conversations": conversations, "agent_final_reward": reward}
         n_turns = len(conversations) // 2
         # No estimator made these values. They are even shares, to show the format.

@@ -13,12 +13,12 @@ from spa_rl.config.loading import load_recipe
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode
 from spa_rl.envs.webshop.importing import import_shop
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.runtime import world
-from spa_rl.runtime.console import format_figures, say, warn
+from spa_rl.runtime.console import format_metrics, say, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json
-from spa_rl.runtime.folders import new_folder, whole_folder
+from spa_rl.runtime.folders import atomic_folder, new_folder
 
 PLACES = {
     "shop": Path("envs/webshop/shop"),
@@ -109,11 +109,11 @@ def find_shop(run: Run, required: bool = False) -> bool:
         return False
     with new_folder(run.shop_folder) as folder:
         manifest = import_shop(settings.data, folder, settings.goals, settings.tagger, settings.seed)
-    say(f"Wrote {run.shop_folder}: {format_figures(manifest.figures)}")
+    say(f"Wrote {run.shop_folder}: {format_metrics(manifest.metrics)}")
     return True
 
 
-def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Summary]:
+def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Metrics]:
     """Those that are on no dev or test task."""
     from spa_rl.pipeline.stages.experts import leave_out_held_out
 
@@ -130,7 +130,7 @@ def replacing(folder: Path, *marks: str, made_from: dict[str, Any] | None = None
         folder.is_dir() and (not any(folder.iterdir()) or any(any(folder.glob(mark)) for mark in marks))
     ):
         raise UserError(f"{folder} holds something other than this step's results. Move it, or name another folder.")
-    with whole_folder(folder, made_from) as scratch:
+    with atomic_folder(folder, made_from) as scratch:
         yield scratch
 
 
@@ -140,10 +140,12 @@ def command_on(run: Run, *inputs: Path) -> dict[str, Any]:
         file for path in inputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()
     ]
     stamps = {str(file): [file.stat().st_size, file.stat().st_mtime] for file in files}
-    return run.recipe.shaping() | stamps | {"the flags": [word for word in sys.argv[1:] if "local_rank" not in word]}
+    return (
+        run.recipe.fingerprint() | stamps | {"the flags": [word for word in sys.argv[1:] if "local_rank" not in word]}
+    )
 
 
-def report(summary: Summary, out: Path) -> None:
-    say(format_figures(summary))
+def report(summary: Metrics, out: Path) -> None:
+    say(format_metrics(summary))
     if world.IS_MAIN:
         write_json(out / "summary.json", summary)

@@ -56,7 +56,9 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, scale: float, positions
         query = query[None]
         key, value = (states.repeat_interleave(query.shape[1] // len(states), 0)[None] for states in (key, value))
     else:
-        query, key, value = query[None], key[None], value[None]
+        query = query[None]
+        key = key[None]
+        value = value[None]
     output = scaled_dot_product_attention(
         query, key, value, visible, is_causal=visible is None, scale=scale, enable_gqa=True
     )

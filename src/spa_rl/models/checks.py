@@ -6,7 +6,7 @@ import torch
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
-from spa_rl.config.recipe import LoraSettings, Recipe
+from spa_rl.config.recipe import LoraConfig, Recipe
 from spa_rl.models.families import describe_path
 from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import load_config, lora_config, unusable
@@ -39,11 +39,13 @@ def examine_model(name: str, recipe: Recipe) -> str:
 
 
 def _check_context(name: str, config: PretrainedConfig, max_context: int) -> None:
-    limit, reason = getattr(config, "max_position_embeddings", None), ""
+    limit = getattr(config, "max_position_embeddings", None)
+    reason = ""
     positions = getattr(config, "rope_parameters", None) or {}
     if positions.get("rope_type") == "longrope":
         # Past that, a trainer would see the episode's start otherwise than the sampler did.
-        limit, reason = positions["original_max_position_embeddings"], " before it rescales every position"
+        limit = positions["original_max_position_embeddings"]
+        reason = " before it rescales every position"
     if limit and 0 < limit < max_context:
         raise UserError(f"{name} reads {limit} tokens{reason}. Lower model.max_context from {max_context}.")
 
@@ -69,7 +71,7 @@ def _check_lora(name: str, model: PreTrainedModel, recipe: Recipe) -> None:
         key, modules = next(iter(wrong.items()))
         every = " ".join(f"'{key}={json.dumps(layers, separators=(',', ':'))}'" for key in wrong)
         raise UserError(f"{key} is {modules}. Choose from the linear layers of {name}. For all of them, add {every}")
-    together = LoraSettings(modules=sorted({module for modules in asked.values() for module in modules}))
+    together = LoraConfig(modules=sorted({module for modules in asked.values() for module in modules}))
     try:
         with torch.device("meta"):
             get_peft_model(model, lora_config(model, together))

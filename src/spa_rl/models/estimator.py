@@ -19,9 +19,9 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import PrmSettings
+    from spa_rl.config.recipe import PrmConfig
     from spa_rl.data.episode import Episode
-    from spa_rl.optim.optimizer import Optimiser
+    from spa_rl.optim.optimizer import Optimizer
 
 
 def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
@@ -78,9 +78,9 @@ def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_we
 
 
 def train_step(
-    model: PreTrainedModel, optimiser: Optimiser, batch: Sequence[Episode], settings: PrmSettings
+    model: PreTrainedModel, optimizer: Optimizer, batch: Sequence[Episode], settings: PrmConfig
 ) -> dict[str, float]:
-    return optimiser.step(
+    return optimizer.step(
         micro_batches(model, batch, settings.micro_batch_tokens),
         lambda part: {"loss": squared_error(model, part, settings.prefix_weight) / len(batch)},
     )

@@ -59,7 +59,9 @@ class _ThroughHead(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperatures: Tensor, training: bool
     ) -> Tensor:
-        logprobs, slopes, excesses = [], [], []
+        logprobs = []
+        slopes = []
+        excesses = []
         parts = (tensor.split(LOGITS_CHUNK) for tensor in (hidden, targets[:, None], temperatures))
         for states, chosen, temperature in zip(*parts, strict=True):
             every = product(states, weight).float().div_(temperature).log_softmax(-1)

@@ -73,7 +73,8 @@ def _download_shards(name: str, into: Path) -> None:
         return shard.lfs is None or shard.lfs.sha256.startswith(digest(path))
 
     for shard in list_repo_tree(name):
-        target, draft = into / shard.path, into / f"{shard.path}.partial"
+        target = into / shard.path
+        draft = into / f"{shard.path}.partial"
         if isinstance(shard, RepoFile) and target.suffix == ".safetensors" and not is_whole(target, shard):
             download(hf_hub_url(name, shard.path), draft, build_hf_headers())
             if not is_whole(draft, shard):

@@ -36,7 +36,8 @@ class _Adapted(lora.Linear):
 
     def forward(self, x: Tensor, *inputs: Any, **options: Any) -> Tensor:
         name, *others = self.active_adapters
-        down, up = self.lora_A[name].weight, self.lora_B[name].weight
+        down = self.lora_A[name].weight
+        up = self.lora_B[name].weight
         unusual = others or self.lora_variant or self.lora_bias[name]
         # ZeRO-3 gathers a weight only when its own module is called.
         if unusual or self.disable_adapters or self.merged or hasattr(down, "ds_id"):
@@ -60,7 +61,8 @@ class _GatedMlp(LlamaMLP):
     """The activation is computed again for the backward pass, which is cheaper than keeping it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        gate = self.gate_proj(x)
+        up = self.up_proj(x)
         if not gate.requires_grad:
             return self.down_proj(self._gated(gate, up))
         return self.down_proj(checkpoint(self._gated, gate, up, use_reentrant=False, preserve_rng_state=False))

@@ -21,7 +21,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import LoraSettings, ModelSettings
+    from spa_rl.config.recipe import LoraConfig, ModelConfig
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -34,7 +34,7 @@ CHECKPOINTING = (
 )
 
 
-def compute_dtype(settings: ModelSettings, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
+def compute_dtype(settings: ModelConfig, on_gpu: bool = DEVICE.type == "cuda") -> torch.dtype:
     bf16 = on_gpu if settings.precision == "auto" else settings.precision == "bf16"
     return torch.bfloat16 if bf16 else torch.float32
 
@@ -73,7 +73,7 @@ def load_model(
     return model.to(device)
 
 
-def prepare_for_training(model: PreTrainedModel, settings: ModelSettings) -> None:
+def prepare_for_training(model: PreTrainedModel, settings: ModelConfig) -> None:
     """Dropout and routers' noise go off, so that a forward pass repeats the sampler's probabilities."""
     model.train()
     for module in model.modules():
@@ -99,7 +99,7 @@ def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> 
         return type(decoder).forward(decoder, *inputs, **options)
 
 
-def lora_config(model: PreTrainedModel, settings: LoraSettings, **options: Any) -> LoraConfig:
+def lora_config(model: PreTrainedModel, settings: LoraConfig, **options: Any) -> LoraConfig:
     if model.config.get_text_config() is not model.config:
         # A vision tower's layers have the same names, and would never get a gradient.
         decoder = next(path for path, module in model.named_modules() if module is model.get_decoder())

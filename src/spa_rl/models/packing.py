@@ -47,7 +47,9 @@ class Pack:
         paths: dict[int, np.ndarray] = {}
         tokens: list[int] = []
         positions: list[int] = []
-        path, branches, ends = np.arange(0), [], [0]
+        path = np.arange(0)
+        branches = []
+        ends = [0]
         for number, shared in zip(order, shared_lengths([rows[number] for number in order]), strict=True):
             own = rows[number][shared:]
             paths[number] = path = np.concatenate([path[:shared], len(tokens) + np.arange(len(own))])
@@ -65,7 +67,8 @@ class Pack:
         )
         # Of each branch: the tokens that it sees, those that are its own, and those of them that are read.
         self._n_seen = [len(branch) for branch in branches]
-        self._n_own, self._n_read = np.diff(ends).tolist(), np.diff(np.searchsorted(read, ends)).tolist()
+        self._n_own = np.diff(ends).tolist()
+        self._n_read = np.diff(np.searchsorted(read, ends)).tolist()
 
     @classmethod
     def predicting_replies(cls, episodes: Sequence[Episode]) -> tuple[Pack, Tensor]:
@@ -89,7 +92,8 @@ class Pack:
         if len(self._seen) > len(self.token_ids):
             key, value = (states.transpose(0, 1).index_select(0, self._seen).transpose(0, 1) for states in (key, value))
         counts, positions = (self._n_read, self.positions[self.read]) if last else (self._n_own, self.positions)
-        keys, values = key.split(self._n_seen, 1), value.split(self._n_seen, 1)
+        keys = key.split(self._n_seen, 1)
+        values = value.split(self._n_seen, 1)
         outputs = []
         for queries, at, *seen in zip(query.split(counts, 1), positions.split(counts), keys, values, strict=True):
             skipped = seen[0].shape[1] - len(at)

@@ -20,12 +20,12 @@ from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import LoraSettings
+    from spa_rl.config.recipe import LoraConfig
     from spa_rl.data.episode import Episode
 
 
 class Policy(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, lora: LoraSettings) -> None:
+    def __init__(self, model: PreTrainedModel, lora: LoraConfig) -> None:
         super().__init__()
         self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM"))
         self.value_head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=DEVICE)

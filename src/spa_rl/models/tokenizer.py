@@ -8,7 +8,9 @@ import regex
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-_PAD, _START, _END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+_PAD = "<|endoftext|>"
+_START = "<|im_start|>"
+_END = "<|im_end|>"
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

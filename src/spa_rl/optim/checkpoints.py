@@ -12,14 +12,14 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
-from spa_rl.optim.optimizer import Optimiser
+from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import say
 from spa_rl.runtime.damage import lengths_in, require_whole
 from spa_rl.runtime.errors import STOP_ASKED, UserError
 from spa_rl.runtime.files import read_json, validate, write_json
 from spa_rl.runtime.folders import RESUME, flush
-from spa_rl.runtime.log import log_figures
+from spa_rl.runtime.log import log_metrics
 
 Batch = TypeVar("Batch")
 
@@ -40,8 +40,10 @@ class Checkpoints:
     """Every rank makes the same calls. `step` and `state` are those of the `latest` one, if there is any."""
 
     def __init__(self, out: Path, minutes: float) -> None:
-        self._out, self._minutes, self._stopping = out, minutes, False
-        self.latest = ranks.on_main(self._roll_back)
+        self._out = out
+        self._minutes = minutes
+        self._stopping = False
+        self.latest = ranks.run_on_rank_zero(self._roll_back)
         record = _read_record(self.latest) if self.latest else None
         self.step, self.state = (record.step, record.state) if record else (0, {})
         if record:
@@ -80,12 +82,13 @@ class Checkpoints:
         STOP_ASKED.set()
 
     def _save(self, step: int, write: Callable[[Path], dict[str, Any] | None]) -> None:
-        draft, folder = self._out / RESUME / "draft", self._out / RESUME / f"step-{step}"
+        draft = self._out / RESUME / "draft"
+        folder = self._out / RESUME / f"step-{step}"
         try:
             draft.mkdir(parents=True, exist_ok=True)
             state = write(draft) or {}
             ranks.gather(None)
-            ranks.on_main(lambda: self._finish(draft, folder, step, state))
+            ranks.run_on_rank_zero(lambda: self._finish(draft, folder, step, state))
         except Exception as error:  # torch, safetensors and DeepSpeed each have their own for a failed write.
             free = shutil.disk_usage(self._out).free
             shutil.rmtree(draft, ignore_errors=True)
@@ -94,7 +97,8 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self._out}, with {free / 1e6:,.0f} MB of the disk free "
                 f"({str(error).strip() or repr(error)}). {kept}. Free some space, and run the same command again."
             ) from error
-        self.latest, self._last_save = folder, time.monotonic()
+        self.latest = folder
+        self._last_save = time.monotonic()
 
     def _finish(self, draft: Path, folder: Path, step: int, state: dict[str, Any]) -> None:
         logs = {path.name: path.stat().st_size for path in self._out.glob("*.jsonl")}
@@ -132,7 +136,7 @@ class Checkpoints:
 
 
 def train_in_steps(
-    optimiser: Optimiser,
+    optimizer: Optimizer,
     out: Path,
     minutes: float,
     batches: Iterable[Batch],
@@ -141,10 +145,10 @@ def train_in_steps(
     """Log each batch's update. A resumed run passes over the batches that it has had, so they must be seeded."""
     with Checkpoints(out, minutes) as checkpoints:
         if checkpoints.latest:
-            optimiser.load(checkpoints.latest)
+            optimizer.load(checkpoints.latest)
         for step, batch in islice(enumerate(batches, 1), checkpoints.step, None):
-            log_figures(out, step=step, **update(batch))
-            checkpoints.after(step, optimiser.save)
+            log_metrics(out, step=step, **update(batch))
+            checkpoints.after(step, optimizer.save)
 
 
 def _read_record(folder: Path) -> _Record:

@@ -21,7 +21,7 @@ from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import TrainingSettings
+    from spa_rl.config.recipe import TrainingConfig
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -29,11 +29,11 @@ Result = TypeVar("Result")
 _STEPS_FILE = "steps.json"
 
 
-class Optimiser:
+class Optimizer:
     def __init__(
         self,
         model: PreTrainedModel,
-        settings: TrainingSettings,
+        settings: TrainingConfig,
         total_steps: int,
         heads: Sequence[tuple[Module, float]] = (),
     ) -> None:
@@ -51,16 +51,16 @@ class Optimiser:
     def summary(self) -> dict[str, Any]:
         return {"skipped_steps": self.skipped_steps, **sharding.describe(self._main.engine)}
 
-    def step(self, parts: Sequence[Part], figures_of: Callable[[Part], dict[str, Tensor]]) -> dict[str, float]:
+    def step(self, parts: Sequence[Part], compute_loss: Callable[[Part], dict[str, Tensor]]) -> dict[str, float]:
         """Descend the sum of the parts' `loss` figures. Returns every figure, summed over the parts."""
         own: Counter[str] = Counter()
-        dealt = ranks.deal(parts)
-        for number, (part, counts) in enumerate(dealt, 1):
-            self._main.expect(last=number == len(dealt))
-            figures = self._main.engine(figures_of, part)
+        own_batches = ranks.shard(parts)
+        for number, (part, counts) in enumerate(own_batches, 1):
+            self._main.expect(last=number == len(own_batches))
+            metrics = self._main.engine(compute_loss, part)
             # Ranks average their gradients, and we want the sum.
-            self._main.backward(figures["loss"] * (world.SIZE * counts))
-            own.update({name: figure.item() * counts for name, figure in figures.items()})
+            self._main.backward(metrics["loss"] * (world.SIZE * counts))
+            own.update({name: figure.item() * counts for name, figure in metrics.items()})
 
         self.steps += 1
         applied = True
@@ -74,7 +74,7 @@ class Optimiser:
             self.skipped_steps += 1
             warn("A loss or gradient was not finite, so that step left the weights alone.")
         by_rank = ranks.gather(own)
-        return {name: sum(figures[name] for figures in by_rank) for name in own}
+        return {name: sum(metrics[name] for metrics in by_rank) for name in own}
 
     def save(self, folder: Path) -> None:
         """The weights that train, Adam's state and the place in the schedule. Every rank calls it."""
@@ -91,7 +91,7 @@ class Optimiser:
     @torch.no_grad()
     def read(self, work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
         """`work` of each part, where it uses the model but does not train it."""
-        return ranks.share_out(lambda part: self._main.engine(work, part), parts, label)
+        return ranks.map_gather(lambda part: self._main.engine(work, part), parts, label)
 
 
 class _Using(Module):
@@ -108,8 +108,10 @@ class _Using(Module):
 class _Plain:
     """Every rank holds all the weights and all of Adam's state."""
 
-    def __init__(self, module: Module, settings: TrainingSettings, rate: float) -> None:
-        self.engine, self.rate, self._parameters = _Using(module), rate, trainable(module)
+    def __init__(self, module: Module, settings: TrainingConfig, rate: float) -> None:
+        self.engine = _Using(module)
+        self.rate = rate
+        self._parameters = trainable(module)
         self.adam = torch.optim.AdamW(self._parameters, rate, weight_decay=settings.weight_decay, fused=True)
         self._max_norm = settings.max_grad_norm
 
@@ -149,7 +151,7 @@ class _Plain:
 class _Muon(_Plain):
     """Muon moves the layers' matrices, and AdamW the embeddings and norms."""
 
-    def __init__(self, model: PreTrainedModel, settings: TrainingSettings, rate: float) -> None:
+    def __init__(self, model: PreTrainedModel, settings: TrainingConfig, rate: float) -> None:
         super().__init__(model, settings, rate)
         matrices = [weight for weight in trainable(model.get_decoder().layers) if weight.dim() == 2]
         # Its steps are scaled to the size of AdamW's, so that one rate serves both.
@@ -172,7 +174,8 @@ class _Muon(_Plain):
 
 class _Sharded:
     def __init__(self, model: PreTrainedModel, settings: Any) -> None:
-        self.rate, dtype = settings.learning_rate, model.dtype
+        self.rate = settings.learning_rate
+        dtype = model.dtype
         self.adam: torch.optim.Optimizer = (
             StreamedAdamW(trainable(model), self.rate, settings.weight_decay, dtype)
             if settings.offload == "partial"

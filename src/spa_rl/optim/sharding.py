@@ -14,7 +14,7 @@ from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE, join
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import ShardedSettings
+    from spa_rl.config.recipe import ShardedConfig
 
 # Elements in one exchange between ranks. DeepSpeed's default is ten times this, and costs 2 GiB a GPU.
 BUCKET = 50_000_000
@@ -33,7 +33,7 @@ def start_deepspeed() -> Any:
     return deepspeed
 
 
-def deepspeed_config(settings: ShardedSettings, dtype: torch.dtype) -> dict[str, Any]:
+def deepspeed_config(settings: ShardedConfig, dtype: torch.dtype) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": settings.zero_stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
     if settings.zero_stage == 3:
         zero |= {

@@ -42,7 +42,8 @@ class StreamedAdamW(torch.optim.Optimizer):
             state["exp_avg_sq"] = torch.zeros_like(weights, device=DEVICE)
         tensors: tuple[Any, ...] = (weights, weights.grad, state["exp_avg"], state["exp_avg_sq"])
         for chunk, gradient, first, second in zip(*(tensor.view(-1).split(CHUNK) for tensor in tensors), strict=True):
-            moved, exact_first = chunk.to(DEVICE), first.float()
+            moved = chunk.to(DEVICE)
+            exact_first = first.float()
             adamw(
                 params=[moved],
                 grads=[gradient.to(DEVICE)],

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from spa_rl.config.recipe import Recipe
 from spa_rl.pipeline.layout import count_ranks
 from spa_rl.pipeline.plan import Stage, stage_named
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError, run_command
@@ -31,16 +31,16 @@ class _Job(BaseModel):
     stage: str
     out: Path
 
-    def do(self) -> Summary:
+    def do(self) -> Metrics:
         return stage_named(self.recipe, self.stage).work(Run(self.recipe, self.folder, self.places), self.out)
 
 
 class _Outcome(BaseModel):
-    summary: Summary = {}
+    summary: Metrics = {}
     error: str | None = None
 
 
-def carry_out(stage: Stage, run: Run, out: Path) -> Summary:
+def launch_stage(stage: Stage, run: Run, out: Path) -> Metrics:
     n_ranks = count_ranks(run.recipe, stage.name)
     if not n_ranks:
         summary = stage.work(run, out)
@@ -49,20 +49,20 @@ def carry_out(stage: Stage, run: Run, out: Path) -> Summary:
         return summary
     job = _Job(recipe=run.recipe, folder=run.folder, places=run.places, stage=stage.name, out=out)
     if world.LAUNCHED:
-        ranks.on_main(lambda: job)
+        ranks.run_on_rank_zero(lambda: job)
         return stage.work(run, out)
     return _on_new_ranks(job, n_ranks)
 
 
 def follow() -> None:
     """What every rank but 0 does under a launcher: rank 0's jobs, until it calls `dismiss`."""
-    while job := ranks.on_main(_no_job):
+    while job := ranks.run_on_rank_zero(_no_job):
         job.do()
     ranks.leave()
 
 
 def dismiss() -> None:
-    ranks.on_main(_no_job)
+    ranks.run_on_rank_zero(_no_job)
     ranks.leave()
 
 
@@ -70,7 +70,7 @@ def _no_job() -> _Job | None:
     return None
 
 
-def _on_new_ranks(job: _Job, n_ranks: int) -> Summary:
+def _on_new_ranks(job: _Job, n_ranks: int) -> Metrics:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)
         (folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")

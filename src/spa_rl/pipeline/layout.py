@@ -1,6 +1,6 @@
 """How each stage uses the devices: as ranks, as vLLM servers, or some of each."""
 
-from spa_rl.config.recipe import Recipe, ShardedSettings
+from spa_rl.config.recipe import Recipe, ShardedConfig
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
 
@@ -35,7 +35,7 @@ def count_ranks(recipe: Recipe, stage: str) -> int:
 
 def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> None:
     """`n_ranks` is for a caller that starts no ranks of its own."""
-    settings: ShardedSettings = getattr(recipe, stage)
+    settings: ShardedConfig = getattr(recipe, stage)
     if not (world.LAUNCHED or n_ranks) and count_servers(recipe, stage) >= recipe.hardware.devices:
         raise UserError(
             f"PPO's {recipe.vllm.ppo_servers} servers leave none of the {recipe.hardware.devices} devices to train. "

@@ -14,7 +14,7 @@ from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import compute_dtype
 from spa_rl.models.merging import merge
 from spa_rl.models.model_card import write_model_card
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.stages.credit import reward_exploration
 from spa_rl.pipeline.stages.evaluate import evaluate_baseline, evaluate_final
 from spa_rl.pipeline.stages.experts import load_renderer, select_experts
@@ -34,7 +34,7 @@ class Stage:
     name: str
     # The `spa-rl` command that runs it alone.
     command: str
-    work: Callable[[Run, Path], Summary]
+    work: Callable[[Run, Path], Metrics]
     needs: tuple[str, ...]
     # Recipe keys, or whole sections. Those of the stages that it needs count through them.
     settings: tuple[str, ...] = ()
@@ -102,22 +102,22 @@ def _check_model(run: Run) -> None:
     check_model(run.base_model, run.recipe)
 
 
-def _make_shop(run: Run, out: Path) -> Summary:
+def _make_shop(run: Run, out: Path) -> Metrics:
     settings = run.recipe.shop
     if settings.data:
-        return import_shop(settings.data, out, settings.goals, settings.tagger, settings.seed).figures
+        return import_shop(settings.data, out, settings.goals, settings.tagger, settings.seed).metrics
     return generate_shop(out, settings.products, settings.seed, settings.adverts)
 
 
-def _merge_sft(run: Run, out: Path) -> Summary:
+def _merge_sft(run: Run, out: Path) -> Metrics:
     return _merge(run, fetch_model(run.base_model), "sft", out)
 
 
-def _merge_ppo(run: Run, out: Path) -> Summary:
+def _merge_ppo(run: Run, out: Path) -> Metrics:
     return _merge(run, run.baseline_model, "ppo", out)
 
 
-def _merge(run: Run, base: Path, stage: str, out: Path) -> Summary:
+def _merge(run: Run, base: Path, stage: str, out: Path) -> Metrics:
     merge(base, run.path(stage), out, compute_dtype(run.recipe.model), load_renderer(run, run.path(stage)))
     write_model_card(out, run.recipe, stage.upper())
     return {}

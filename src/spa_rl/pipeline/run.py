@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from spa_rl.envs.webshop.storefront import Storefront
 
 # A stage's figures, printed when it ends and kept in its `stage.json`.
-Summary = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 def derive_seed(*parts: object) -> int:

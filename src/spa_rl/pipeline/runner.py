@@ -16,21 +16,23 @@ from spa_rl.data.stage_records import RECORD_FILE, StageRecord, read_record
 from spa_rl.eval.compare import compare
 from spa_rl.eval.metrics import METRICS_FILE
 from spa_rl.pipeline.doctor.report import require_ready
-from spa_rl.pipeline.launch import carry_out, dismiss, follow
+from spa_rl.pipeline.launch import dismiss, follow, launch_stage
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage, plan
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.stage_inputs import stage_inputs
 from spa_rl.pipeline.trackers import tracking
 from spa_rl.report.page import REPORT_FILE, write_report
 from spa_rl.runtime import ranks, world
-from spa_rl.runtime.console import format_figures, say, warn
+from spa_rl.runtime.console import format_metrics, say, warn
 from spa_rl.runtime.damage import lengths_in
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json, write_text
-from spa_rl.runtime.folders import RESUME, locked, tidy, whole_folder
+from spa_rl.runtime.folders import RESUME, atomic_folder, locked, tidy
 
-_RECIPE_FILE, _COMPARISON_FILE, _EARLIER = "recipe.toml", "comparison.json", "earlier"
+_RECIPE_FILE = "recipe.toml"
+_COMPARISON_FILE = "comparison.json"
+_EARLIER = "earlier"
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
 
 
@@ -150,7 +152,7 @@ def _obstacle(stage: Stage, folder: Path, changes: str) -> str:
     return f"{folder} {state}. Run `spa-rl {stage.command}` first."
 
 
-def stage_summary(run: Run, stage: str) -> Summary:
+def stage_summary(run: Run, stage: str) -> Metrics:
     record = read_record(run.path(stage))
     assert record, f"{stage} is not finished"
     return record.summary
@@ -181,10 +183,11 @@ def _require_free(run: Run, stage_folder: Path, changes: str, overwrite: bool, r
 def _execute(stage: Stage, run: Run, made_from: dict[str, Any], earlier: Path, same_id: str | None = None) -> str:
     """`earlier` keeps the scores that it replaces or outdates, which are small and may have been quoted."""
     say(stage.name, style="bold")
-    started, stage_id = time.monotonic(), same_id or uuid.uuid4().hex
-    with whole_folder(run.path(stage.name), made_from) as out:
+    started = time.monotonic()
+    stage_id = same_id or uuid.uuid4().hex
+    with atomic_folder(run.path(stage.name), made_from) as out:
         with tracking(run.recipe, run.folder, stage.name, out) if stage.name in TRAINERS else nullcontext():
-            summary = carry_out(stage, run, out)
+            summary = launch_stage(stage, run, out)
         record = StageRecord(
             id=stage_id,
             made_from=made_from,
@@ -201,5 +204,5 @@ def _execute(stage: Stage, run: Run, made_from: dict[str, Any], earlier: Path, s
                 earlier.mkdir(parents=True, exist_ok=True)
                 outdated.replace(earlier / outdated.name)
         write_text(run.folder / _RECIPE_FILE, run.recipe.as_toml())
-    say(f"  {format_figures(summary | {'seconds': record.seconds})}")
+    say(f"  {format_metrics(summary | {'seconds': record.seconds})}")
     return stage_id

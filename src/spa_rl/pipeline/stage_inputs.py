@@ -26,7 +26,7 @@ def stage_inputs(stage: Stage, run: Run, stage_ids: Mapping[str, str]) -> dict[s
 
 
 def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
-    values = run.recipe.shaping()
+    values = run.recipe.fingerprint()
     # Input files count by their content, so they may move but not change.
     del values["sft.data"]
     if "inputs" in stage.settings:

@@ -21,7 +21,8 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.runtime import world
 from spa_rl.runtime.console import warn
 
-_PROJECT, _SECONDS_TO_FINISH = "spa-rl", 30
+_PROJECT = "spa-rl"
+_SECONDS_TO_FINISH = 30
 
 # What sends a step's figures, and what ends the tracker's run.
 Tracker = tuple[Callable[[dict[str, float], int], object], Callable[[], object]]
@@ -38,7 +39,8 @@ def tracking(recipe: Recipe, run_folder: Path, stage: str, out: Path) -> Iterato
             continue
         home = (run_folder / "trackers" / name).resolve()
         home.mkdir(parents=True, exist_ok=True)
-        messages, label = home / f"{stage}.txt", f"{run_folder.resolve().name}-{stage}"
+        messages = home / f"{stage}.txt"
+        label = f"{run_folder.resolve().name}-{stage}"
         # Opened here, because the folder may have its final name before the follower has started.
         with (out / "log.jsonl").open("a+b") as log, messages.open("wb") as printed:
             command = [
@@ -91,8 +93,8 @@ def _tensorboard(label: str, home: str, settings: dict[str, Any]) -> Tracker:
 
     writer = Writer(str(Path(home, label)))
 
-    def send(figures: dict[str, float], step: int) -> None:
-        for name, value in figures.items():
+    def send(metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
             writer.add_scalar(name, value, step)
         writer.flush()
 
@@ -103,29 +105,32 @@ def _wandb(label: str, home: str, settings: dict[str, Any]) -> Tracker:
     import wandb
 
     run = wandb.init(project=os.environ.get("WANDB_PROJECT", _PROJECT), name=label, dir=home, config=settings)
-    return lambda figures, step: run.log(figures, step=step), run.finish
+    return lambda metrics, step: run.log(metrics, step=step), run.finish
 
 
 def _swanlab(label: str, home: str, settings: dict[str, Any]) -> Tracker:
     import swanlab
 
     swanlab.init(project=os.environ.get("SWANLAB_PROJECT", _PROJECT), name=label, log_dir=home, config=settings)
-    return lambda figures, step: swanlab.log(figures, step=step), swanlab.finish
+    return lambda metrics, step: swanlab.log(metrics, step=step), swanlab.finish
 
 
 def _follow(name: str, label: str, home: str, log: str, settings: str) -> None:
     """Until its input closes, which also happens if the run is killed."""
     opener = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}[name]
-    (send, end), position, last_step, running = opener(label, home, json.loads(settings)), 0, -1, True
+    (send, end) = opener(label, home, json.loads(settings))
+    position = 0
+    last_step = -1
+    running = True
     while running:
         running = not select.select([sys.stdin], [], [], 1)[0]
         # A resumed trainer cuts its log back, so it is read from the start whenever it has changed.
         if (size := os.fstat(int(log)).st_size) != position:
             position = size
             for line in os.pread(int(log), size, 0).split(b"\n")[:-1]:
-                figures = json.loads(line)
-                if (step := figures.pop("step", None) or figures.pop("round")) > last_step:
-                    send({key: float(value) for key, value in figures.items() if type(value) in (int, float)}, step)
+                metrics = json.loads(line)
+                if (step := metrics.pop("step", None) or metrics.pop("round")) > last_step:
+                    send({key: float(value) for key, value in metrics.items() if type(value) in (int, float)}, step)
                     last_step = step
     end()
 

@@ -62,7 +62,8 @@ def _new_axes() -> Axes:
 
 def _picture(title: str, axes: Axes) -> str:
     axes.set_title(title, fontsize="medium", loc="left", fontweight="bold")
-    figure, picture = axes.get_figure(root=True), io.BytesIO()
+    figure = axes.get_figure(root=True)
+    picture = io.BytesIO()
     assert figure
     figure.savefig(picture, format="svg", metadata={"Date": None})
     return base64.b64encode(picture.getvalue()).decode()

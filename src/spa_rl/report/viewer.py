@@ -35,14 +35,14 @@ def viewer_data(
         turns = []
         for number, turn in enumerate(episode.turns):
             check = turn.grounding
-            figures = (
+            metrics = (
                 estimates[number] if estimates else turn.progress,
                 check.score if check else None,
                 turn.reward,
                 turn.advantage,
             )
             fault = "cut off" if turn.cut_off else check.reason if check and not check.valid else ""
-            rounded = (None if figure is None else round(figure, 3) for figure in figures)
+            rounded = (None if figure is None else round(figure, 3) for figure in metrics)
             turns.append([text(turn.observation), text(turn.reply), text(fault), *rounded])
         causes = causes_of(episode, unfinished) if episode.task is not None else []
         return {"name": name, "outcome": episode.outcome, "causes": causes, "turns": turns}

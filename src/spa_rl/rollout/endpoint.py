@@ -12,33 +12,35 @@ import httpx
 
 from spa_rl.data.episode import Message, Turn, read_episodes, write_episodes
 from spa_rl.data.renderer import Prompt
-from spa_rl.pipeline.run import Run, Summary
-from spa_rl.pipeline.stages.evaluate import play_test_tasks
+from spa_rl.pipeline.run import Metrics, Run
+from spa_rl.pipeline.stages.evaluate import evaluate_on_test
 from spa_rl.pipeline.stages.experts import build_prompt
-from spa_rl.rollout.engine import Request, Sample
+from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.sampler import Sampler
-from spa_rl.rollout.worker import Player
+from spa_rl.rollout.worker import RolloutWorker
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.folders import whole_folder
+from spa_rl.runtime.folders import atomic_folder
 from spa_rl.runtime.http_client import client_for
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-_PAUSES, _TIMEOUT_SECONDS = (0.5, 2, 8, 30), 600
+_PAUSES = (0.5, 2, 8, 30)
+_TIMEOUT_SECONDS = 600
 _END = 0
 
 
-def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Summary:
+def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Metrics:
     if out.exists():
         raise UserError(f"{out} already exists. Choose another --out, or delete it.")
-    made_from = run.recipe.shaping() | run.identity | {"model": model}
+    made_from = run.recipe.fingerprint() | run.identity | {"model": model}
     with closing(_Chat(url, model, build_prompt(run), run.recipe.rollout.batch_size)) as chat:
         # The endpoint counts tokens, so the context has no limit of ours.
-        player = Player(chat, chat, run.tasks, run.recipe.rollout, max_context=1 << 60)
-        with whole_folder(out, made_from) as folder:
-            summary = play_test_tasks(run, folder, Sampler(player, shared=False), model=model)
+        worker = RolloutWorker(chat, chat, run.tasks, run.recipe.rollout, max_context=1 << 60)
+        with atomic_folder(out, made_from) as folder:
+            summary = evaluate_on_test(run, folder, Sampler(worker, shared=False), model=model)
             episodes = read_episodes(folder)
             for turn in (turn for episode in episodes for turn in episode.turns):
-                turn.context_ids, turn.reply_ids = [], []
+                turn.context_ids = []
+                turn.reply_ids = []
             write_episodes(folder, episodes)
     return summary
 
@@ -55,10 +57,13 @@ class _Chat:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         self._client = client_for(url, self._key, _TIMEOUT_SECONDS)
         self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._model, self._prompt, self.capacity = model, prompt, capacity
+        self._model = model
+        self._prompt = prompt
+        self.capacity = capacity
         self._messages: dict[int, Message] = {}
-        self._ids, self._threads = count(_END + 1), ThreadPoolExecutor(capacity)
-        self._pending: dict[Future[Sample], Hashable] = {}
+        self._ids = count(_END + 1)
+        self._threads = ThreadPoolExecutor(capacity)
+        self._pending: dict[Future[Completion], Hashable] = {}
 
     def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]:
         opening = [] if earlier else self._prompt.followed_by(preamble)
@@ -70,7 +75,7 @@ class _Chat:
     def submit(self, request: Request) -> None:
         self._pending[self._threads.submit(self._ask, request)] = request.key
 
-    def collect(self) -> dict[Hashable, Sample]:
+    def collect(self) -> dict[Hashable, Completion]:
         done = wait(self._pending, return_when=FIRST_COMPLETED).done
         return {self._pending.pop(future): future.result() for future in done}
 
@@ -85,7 +90,7 @@ class _Chat:
         self._messages[number := next(self._ids)] = message
         return number
 
-    def _ask(self, request: Request) -> Sample:
+    def _ask(self, request: Request) -> Completion:
         messages = [self._messages[number].model_dump() for number in request.prompt_ids if number != _END]
         body = {"model": self._model, "messages": messages, "temperature": request.temperature}
         response = self._post(body | {"max_tokens": request.max_tokens, "seed": request.seed % 2**31})
@@ -94,7 +99,7 @@ class _Chat:
             reply = Message(role="assistant", content=choice["message"].get("content") or "")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._failure(f"its answer is no chat completion: {response.text}") from error
-        return Sample([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
+        return Completion([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
 
     def _post(self, body: dict[str, object]) -> httpx.Response:
         for pause in (*_PAUSES, None):

@@ -23,7 +23,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Completion:
     token_ids: list[int]
     # After temperature, and at 1 for a greedy request. Empty if the engine cannot tell.
     logprobs: list[float]
@@ -35,7 +35,7 @@ class Engine(Protocol):
 
     def submit(self, request: Request) -> None: ...
 
-    def collect(self) -> dict[Hashable, Sample]:
+    def collect(self) -> dict[Hashable, Completion]:
         """Wait for at least one submitted request, if there is any. Returns the finished ones by key."""
 
     def release(self, key: Hashable) -> None:

@@ -23,7 +23,7 @@ from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.rollout.engines.vllm.client import VllmEngine
 from spa_rl.rollout.engines.vllm.servers import open_servers
 from spa_rl.rollout.journal import Journal
-from spa_rl.rollout.worker import Player, in_task_order
+from spa_rl.rollout.worker import RolloutWorker, in_task_order
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
@@ -42,9 +42,11 @@ class Sampler:
     """Every rank makes the same calls. With servers, only rank 0 has a player."""
 
     def __init__(
-        self, player: Player | None, shared: bool, capture: Capture = _nothing_to_capture, overlap: bool = False
+        self, worker: RolloutWorker | None, shared: bool, capture: Capture = _nothing_to_capture, overlap: bool = False
     ) -> None:
-        self._player, self._shared, self._capture = player, shared, capture
+        self._worker = worker
+        self._shared = shared
+        self._capture = capture
         # One thread, so that samplings take turns at the engine and each has one version.
         self._background = ThreadPoolExecutor(1) if overlap else None
         self._closed = threading.Event()
@@ -52,21 +54,22 @@ class Sampler:
     def play(self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0) -> list[Episode]:
         return self.start(tasks, temperature, seed, version)()
 
-    def play_into(self, out: Path, tasks: Sequence[int], temperature: float, seed: int, label: str) -> list[Episode]:
+    def rollout_into(self, out: Path, tasks: Sequence[int], temperature: float, seed: int, label: str) -> list[Episode]:
         """Write the stage's episodes. Those that an interrupted attempt finished are not played again."""
         journal = Journal(out)
-        kept = ranks.on_main(journal.read)
+        kept = ranks.run_on_rank_zero(journal.read)
         if kept:
             say(f"  {len(kept)} episodes are finished already.")
-        done, own = {(episode.task, episode.rollout) for episode in kept}, self._own(tasks)
+        done = {(episode.task, episode.rollout) for episode in kept}
+        own = self._own(tasks)
 
         def sample() -> list[Episode]:
-            played = self._player.play(own, temperature, seed, 0, done) if self._player else ()
+            played = self._worker.play(own, temperature, seed, 0, done) if self._worker else ()
             n_left = len(own) * (len(tasks) - len(kept)) // len(tasks)
             return list(track(journal.keep(played), label, n_left))
 
         episodes = in_task_order(kept + self._from_all_ranks(sample))
-        ranks.on_main(lambda: write_episodes(out, episodes))
+        ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
         return episodes
 
     def start(self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0) -> Pending:
@@ -74,10 +77,10 @@ class Sampler:
         install = self._capture(version)
 
         def sample() -> list[Episode]:
-            if self._player is None:
+            if self._worker is None:
                 return []
             install()
-            episodes = self._player.play(self._own(tasks), temperature, seed, version)
+            episodes = self._worker.play(self._own(tasks), temperature, seed, version)
             return list(takewhile(lambda _: not self._closed.is_set(), episodes))
 
         result = self._background.submit(sample).result if self._background else sample
@@ -91,7 +94,7 @@ class Sampler:
     def _from_all_ranks(self, sample: Pending) -> list[Episode]:
         if self._shared:
             return [episode for episodes in ranks.gather(sample()) for episode in episodes]
-        return ranks.on_main(sample)
+        return ranks.run_on_rank_zero(sample)
 
     def close(self) -> None:
         self._closed.set()
@@ -104,16 +107,18 @@ def model_sampler(run: Run, model: Path, out: Path) -> Iterator[Sampler]:
     """For a merged model."""
     if run.recipe.rollout.engine == "local":
         engine = LocalEngine(load_model(model, compute_dtype(run.recipe.model)), run.recipe.rollout.batch_size)
-        yield Sampler(_player(run, model, engine), shared=True)
+        yield Sampler(_worker(run, model, engine), shared=True)
     else:
         with _on_servers(run, model, out, 0, count_servers(run.recipe, "explore"), None) as served:
-            yield Sampler(_player(run, model, served) if served else None, shared=False)
+            yield Sampler(_worker(run, model, served) if served else None, shared=False)
 
 
 @contextmanager
 def policy_sampler(run: Run, policy: PeftModel, out: Path) -> Iterator[Sampler]:
     """For the SFT model under an adapter that is being trained. Servers take the GPUs after the ranks'."""
-    model, recipe, overlap = run.baseline_model, run.recipe, run.recipe.ppo.staleness > 0
+    model = run.baseline_model
+    recipe = run.recipe
+    overlap = run.recipe.ppo.staleness > 0
     with ExitStack() as stack:
         if ppo_uses_servers(recipe):
             if world.IS_MAIN:
@@ -121,11 +126,11 @@ def policy_sampler(run: Run, policy: PeftModel, out: Path) -> Iterator[Sampler]:
             servers = _on_servers(run, model, out, world.LOCAL_SIZE, count_servers(recipe, "ppo"), recipe.ppo.lora.rank)
             served = stack.enter_context(servers)
             capture = _AdapterFolders(policy, out / "adapters", served)
-            sampler = Sampler(_player(run, model, served) if served else None, False, capture, overlap)
+            sampler = Sampler(_worker(run, model, served) if served else None, False, capture, overlap)
         else:
             playing, snapshot = _twin_of(policy) if overlap else (policy, _nothing_to_capture)
             engine = LocalEngine(playing.get_base_model(), recipe.rollout.batch_size)
-            sampler = Sampler(_player(run, model, engine), True, snapshot, overlap)
+            sampler = Sampler(_worker(run, model, engine), True, snapshot, overlap)
         yield stack.enter_context(closing(sampler))
 
 
@@ -150,7 +155,9 @@ class _AdapterFolders:
     """Each version reaches the servers through a folder, which goes when the next one is in use."""
 
     def __init__(self, policy: PeftModel, root: Path, engine: VllmEngine | None) -> None:
-        self._policy, self._root, self._engine = policy, root, engine
+        self._policy = policy
+        self._root = root
+        self._engine = engine
         self._saved: Path | None = None
         self._in_use: Path | None = None
 
@@ -169,8 +176,8 @@ class _AdapterFolders:
             self._in_use = folder
 
 
-def _player(run: Run, model: Path, engine: Engine) -> Player:
-    return Player(engine, load_renderer(run, model), run.tasks, run.recipe.rollout, run.recipe.model.max_context)
+def _worker(run: Run, model: Path, engine: Engine) -> RolloutWorker:
+    return RolloutWorker(engine, load_renderer(run, model), run.tasks, run.recipe.rollout, run.recipe.model.max_context)
 
 
 @contextmanager
@@ -192,5 +199,5 @@ def _on_servers(
         engines.append(stack.enter_context(closing(VllmEngine(servers, run.recipe.vllm))))
 
     with ExitStack() as stack:
-        ranks.on_main(start)
+        ranks.run_on_rank_zero(start)
         yield engines[0] if engines else None

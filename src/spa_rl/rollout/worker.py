@@ -7,19 +7,19 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from dataclasses import dataclass, field
 from typing import Any
 
-from spa_rl.config.recipe import RolloutSettings
+from spa_rl.config.recipe import RolloutConfig
 from spa_rl.data.episode import Ending, Episode, Turn
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.envs.replies import Reply
-from spa_rl.pipeline.run import Summary, derive_seed
-from spa_rl.rollout.engine import Codec, Engine, Request, Sample
+from spa_rl.pipeline.run import Metrics, derive_seed
+from spa_rl.rollout.engine import Codec, Completion, Engine, Request
 from spa_rl.runtime.console import warn
 
 _ATTEMPTS = 3
 
 
 @dataclass(eq=False)
-class _Play:
+class _Rollout:
     """An episode in flight. The object itself is the episode's key in the engine."""
 
     episode: Episode
@@ -32,7 +32,8 @@ class _Play:
     over: bool = False
 
     def end(self, ending: Ending, outcome: float | None) -> None:
-        self.episode.ending, self.episode.outcome = ending, outcome
+        self.episode.ending = ending
+        self.episode.outcome = outcome
         self.episode.seconds = time.monotonic() - self.started
         self.over = True
         if self.env:
@@ -53,11 +54,11 @@ class _AtOnce(Executor):
 
 
 @dataclass
-class Player:
+class RolloutWorker:
     engine: Engine
     renderer: Codec
     tasks: TaskSet
-    settings: RolloutSettings
+    settings: RolloutConfig
     max_context: int
 
     def play(
@@ -72,25 +73,26 @@ class Player:
 
         Those whose task and rollout are `done` are passed over.
         """
-        waiting: deque[_Play] = deque()
+        waiting: deque[_Rollout] = deque()
         rollouts: Counter[int] = Counter()
         for task in tasks:
             episode = Episode(task=task, rollout=rollouts[task], temperature=temperature, policy_version=policy_version)
             if (task, episode.rollout) not in done:
-                waiting.append(_Play(episode))
+                waiting.append(_Rollout(episode))
             rollouts[task] += 1
 
         with ThreadPoolExecutor(self.engine.capacity) if self.tasks.waits else _AtOnce() as threads:
-            yield from self._play_all(waiting, seed, threads)
+            yield from self._run_all(waiting, seed, threads)
 
-    def _play_all(self, waiting: deque[_Play], seed: int, threads: Executor) -> Iterator[Episode]:
+    def _run_all(self, waiting: deque[_Rollout], seed: int, threads: Executor) -> Iterator[Episode]:
         """Each episode in flight is with its environment, ready for the engine, or in it."""
-        stepping: dict[Future[None], _Play] = {}
-        ready: list[_Play] = []
+        stepping: dict[Future[None], _Rollout] = {}
+        ready: list[_Rollout] = []
         n_playing = 0
         while waiting or n_playing:
             while waiting and n_playing < self.engine.capacity:
-                play, n_playing = waiting.popleft(), n_playing + 1
+                play = waiting.popleft()
+                n_playing = n_playing + 1
                 stepping[threads.submit(self._begin, play)] = play
             for step in [step for step in stepping if step.done()]:
                 step.result()
@@ -101,37 +103,40 @@ class Player:
                 self.engine.release(play)
                 if play.episode.ending == "harness_error" and play.attempt < _ATTEMPTS:
                     afresh = play.episode.model_copy(update={"turns": [], "error": None})
-                    waiting.append(_Play(afresh, play.attempt + 1))
+                    waiting.append(_Rollout(afresh, play.attempt + 1))
                 else:
                     yield play.episode
             if waiting and n_playing < self.engine.capacity:
                 continue
             for play in ready:
                 self.engine.submit(self._request(play, seed))
-            ready, samples = [], self.engine.collect()
+            ready = []
+            samples = self.engine.collect()
             if not samples:
                 wait(stepping, return_when=FIRST_COMPLETED)
             for key, sample in samples.items():
-                assert isinstance(key, _Play)
+                assert isinstance(key, _Rollout)
                 stepping[threads.submit(self._advance, key, sample)] = key
 
-    def _begin(self, play: _Play) -> None:
+    def _begin(self, play: _Rollout) -> None:
         assert play.episode.task is not None
         play.started = time.monotonic()
         try:
             play.env = self.tasks.open(play.episode.task)
-            play.episode.source, play.episode.preamble = play.env.source, list(play.env.preamble)
+            play.episode.source = play.env.source
+            play.episode.preamble = list(play.env.preamble)
             self._show(play, play.env.reset())
         except OSError as error:
             play.fail(error)
 
-    def _show(self, play: _Play, observation: str) -> None:
-        play.observation, play.shown = observation, time.monotonic()
+    def _show(self, play: _Rollout, observation: str) -> None:
+        play.observation = observation
+        play.shown = time.monotonic()
         play.context_ids = self.renderer.context_ids(play.episode.turns, observation, play.episode.preamble)
         if play.episode.n_tokens + len(play.context_ids) >= self.max_context:
             play.end("context_full", 0.0)
 
-    def _request(self, play: _Play, seed: int) -> Request:
+    def _request(self, play: _Rollout, seed: int) -> Request:
         episode = play.episode
         prompt_ids = episode.token_ids + play.context_ids
         return Request(
@@ -143,11 +148,12 @@ class Player:
             seed=derive_seed(seed, episode.task, episode.rollout, len(episode.turns)),
         )
 
-    def _advance(self, play: _Play, sample: Sample) -> None:
+    def _advance(self, play: _Rollout, sample: Completion) -> None:
         assert play.env
         reply = self.renderer.reply_text(sample.token_ids)
         try:
-            state, step = play.env.state, play.env.step(Reply(self.renderer.reply_opening + reply, sample.token_ids))
+            state = play.env.state
+            step = play.env.step(Reply(self.renderer.reply_opening + reply, sample.token_ids))
         except OSError as error:
             play.fail(error)
             return
@@ -166,7 +172,8 @@ class Player:
         )
         play.episode.last_observation = step.observation
         if step.done:
-            play.episode.shortfalls, play.episode.success = list(step.shortfalls), step.success
+            play.episode.shortfalls = list(step.shortfalls)
+            play.episode.success = step.success
             play.end("finished", step.reward)
         elif len(play.episode.turns) == self.settings.max_turns:
             play.end("max_turns", 0.0)
@@ -178,7 +185,7 @@ def in_task_order(episodes: Iterable[Episode]) -> list[Episode]:
     return sorted(episodes, key=lambda episode: (episode.task, episode.rollout))
 
 
-def count_mishaps(episodes: Sequence[Episode]) -> Summary:
+def count_mishaps(episodes: Sequence[Episode]) -> Metrics:
     """How the episodes ended and what went wrong in them, with a warning where the user can act."""
     endings = dict(Counter(episode.ending for episode in episodes))
     turns = [turn for episode in episodes for turn in episode.turns]

@@ -31,9 +31,9 @@ def warn(message: str) -> None:
     say(f"Warning: {message}", style="yellow")
 
 
-def format_figures(figures: dict[str, Any]) -> str:
+def format_metrics(metrics: dict[str, Any]) -> str:
     return ", ".join(
-        f"{name} {round(value, 4) if isinstance(value, float) else value}" for name, value in figures.items()
+        f"{name} {round(value, 4) if isinstance(value, float) else value}" for name, value in metrics.items()
     )
 
 

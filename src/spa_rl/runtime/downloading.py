@@ -9,7 +9,8 @@ import httpx
 from spa_rl.runtime.console import progress
 from spa_rl.runtime.files import MEGABYTE
 
-_ATTEMPTS, _TIMEOUT_SECONDS = 4, 30
+_ATTEMPTS = 4
+_TIMEOUT_SECONDS = 30
 
 
 class SourceError(Exception):

@@ -103,7 +103,8 @@ def first_and_last(path: Path) -> bytes:
 
 def _passes(stream: BinaryIO, mark: bytes) -> bool:
     """Whether it opens with the mark. If so, the stream then stands after it."""
-    start, head = stream.tell(), stream.read(_GLANCE)
+    start = stream.tell()
+    head = stream.read(_GLANCE)
     found = head.lstrip().startswith(mark)
     stream.seek(start + (head.index(mark) + 1 if found else 0))
     return found
@@ -132,18 +133,18 @@ def validate(model: type[Record], value: Any, place: str) -> Record:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    with whole_file(path) as draft, draft.open("w", encoding="utf-8") as stream:
+    with atomic_file(path) as draft, draft.open("w", encoding="utf-8") as stream:
         json.dump(value, stream, indent=indent, ensure_ascii=False)
         stream.write("\n")
 
 
 def write_text(path: Path, text: str) -> None:
-    with whole_file(path) as draft:
+    with atomic_file(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """A draft, which takes the name only when it is complete."""
     draft = path.with_name(path.name + ".partial")
     try:

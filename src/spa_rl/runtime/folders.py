@@ -20,7 +20,7 @@ _MADE_FROM_FILE = "made_from.json"
 
 
 @contextmanager
-def whole_folder(path: Path, made_from: dict[str, Any] | None = None) -> Iterator[Path]:
+def atomic_folder(path: Path, made_from: dict[str, Any] | None = None) -> Iterator[Path]:
     """A scratch folder that replaces `path` only when the block ends without an error.
 
     What an interrupted block saved for resuming is still there, if `made_from` is given and is the same.
@@ -59,10 +59,10 @@ def tidy(finished: Path) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """As `whole_folder`, but it never replaces anything."""
+    """As `atomic_folder`, but it never replaces anything."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists. Choose another --out, or delete it.")
-    with whole_folder(path) as folder:
+    with atomic_folder(path) as folder:
         yield folder
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 # A real record has some 10,000 characters, and is 4 deep.
-LONGEST_RECORD, DEEPEST_RECORD = 64_000_000, 64
+LONGEST_RECORD = 64_000_000
+DEEPEST_RECORD = 64
 _BLOCK = 1 << 16
 _SPACE = re.compile(r"[ \t\r\n]*")
 _PLAIN = json.JSONDecoder()
@@ -16,7 +17,11 @@ class Scanner:
     """`start` is what was already read of the text, past the bracket of an array or of `entries`."""
 
     def __init__(self, text: TextIO, start: str, longest: float, decoder: json.JSONDecoder = _PLAIN) -> None:
-        self._text, self._held, self._at, self._longest, self._decoder = text, start, 0, longest, decoder
+        self._text = text
+        self._held = start
+        self._at = 0
+        self._longest = longest
+        self._decoder = decoder
 
     def array(self) -> Iterator[Any]:
         mark = self._take() if self._peek() == "]" else ","
@@ -71,7 +76,8 @@ class Scanner:
         if unused > self._longest:
             raise ValueError(too_long(self._longest))
         if more := self._text.read(max(unused, _BLOCK)):
-            self._held, self._at = self._held[self._at :] + more, 0
+            self._held = self._held[self._at :] + more
+            self._at = 0
         return bool(more)
 
 

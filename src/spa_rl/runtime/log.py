@@ -7,10 +7,10 @@ from typing import Any
 from spa_rl.runtime import world
 
 
-def log_figures(folder: Path, **figures: Any) -> None:
+def log_metrics(folder: Path, **metrics: Any) -> None:
     if world.IS_MAIN:
         with (folder / "log.jsonl").open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps(figures) + "\n")
+            stream.write(json.dumps(metrics) + "\n")
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

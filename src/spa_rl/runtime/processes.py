@@ -18,7 +18,8 @@ class Child:
         self._process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
-        self.pid, self._asked = self._process.pid, False
+        self.pid = self._process.pid
+        self._asked = False
         self._watchdog = subprocess.Popen(
             ["sh", "-c", _WATCHDOG, str(self.pid)],
             stdin=subprocess.PIPE,

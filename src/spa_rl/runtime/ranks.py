@@ -69,7 +69,7 @@ def gather(value: Result) -> list[Result]:
     return values
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def run_on_rank_zero(work: Callable[[], Result]) -> Result:
     """Rank 0 does the work. Every rank gets its result, or its `UserError`."""
     if world.SIZE == 1:
         return work()
@@ -85,7 +85,7 @@ def on_main(work: Callable[[], Result]) -> Result:
     return box[0]
 
 
-def deal(parts: Sequence[Part]) -> list[tuple[Part, bool]]:
+def shard(parts: Sequence[Part]) -> list[tuple[Part, bool]]:
     """This rank's parts, each with whether it counts.
 
     Sharded ranks hang unless all make as many passes, so one that is short repeats a part that does not count.
@@ -94,9 +94,9 @@ def deal(parts: Sequence[Part]) -> list[tuple[Part, bool]]:
     return filled[world.RANK :: world.SIZE]
 
 
-def share_out(work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
+def map_gather(work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
     """`work` of each part, in order, on every rank."""
-    by_rank = gather([work(part) for part, _ in track(deal(parts), label)])
+    by_rank = gather([work(part) for part, _ in track(shard(parts), label)])
     return [result for results in zip(*by_rank, strict=True) for result in results][: len(parts)]
 
 
@@ -104,5 +104,5 @@ def share_out(work: Callable[[Part], Result], parts: Sequence[Part], label: str 
 def main_folder(make: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
     """A folder that rank 0 alone makes, writes to and finishes."""
     with ExitStack() as stack:
-        yield on_main(lambda: stack.enter_context(make()))
-        on_main(stack.close)
+        yield run_on_rank_zero(lambda: stack.enter_context(make()))
+        run_on_rank_zero(stack.close)

@@ -25,7 +25,7 @@ _ALWAYS_COUNTED = {f"{section}.{name}" for section, names in _RELEASED.items() f
 
 def folder_name(recipe: Recipe, prefixes: tuple[str, ...]) -> str:
     """From the seed, and the keys that start with one of the `prefixes`."""
-    values = recipe.shaping()
+    values = recipe.fingerprint()
     counted = _ALWAYS_COUNTED | without_defaults(values).keys()
     settings = {key: value for key, value in values.items() if key in counted and key.startswith(prefixes)}
     tag = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

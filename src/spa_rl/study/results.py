@@ -49,7 +49,8 @@ def episodes_to_reach(curve: Curve, target: float) -> float:
 
 
 def _measure(run: Run) -> dict[str, Any]:
-    comparison, curve = compare(run.path("eval_baseline"), run.path("eval")), _curve(run)
+    comparison = compare(run.path("eval_baseline"), run.path("eval"))
+    curve = _curve(run)
     audited = run.recipe.rewards.credit == "progress"
     return {
         "seed": run.recipe.seed,
@@ -70,7 +71,8 @@ def _curve(run: Run) -> Curve:
     recipe = run.recipe
     explored = len(explored_episodes(run)) if recipe.needs_exploration else 0
     spent = explored if recipe.rewards.credit == "progress" or recipe.ppo.task_pool != "all" else 0
-    curve, stored = [], 0
+    curve = []
+    stored = 0
     for line in read_log(run.path("ppo")):
         stored += line["sampled"] if line.get("source") == "stored" else 0
         if "dev_score" in line:
@@ -119,7 +121,8 @@ def _plot(results: Mapping[str, Sequence[dict[str, Any]]], baseline: float, path
         grid = sorted({episodes for run in runs for episodes, _ in run["curve"]})
         scores = 100 * np.array([np.interp(grid, x, y) for x, y in (np.transpose(run["curve"]) for run in runs)])
         (line,) = curves.plot(grid, scores.mean(axis=0), label=name)
-        colour, tests = line.get_color(), [100 * run["score"] for run in runs]
+        colour = line.get_color()
+        tests = [100 * run["score"] for run in runs]
         curves.fill_between(grid, scores.min(axis=0), scores.max(axis=0), color=colour, alpha=0.1, linewidth=0)
         finals.errorbar(fmean(tests), row, xerr=margin(tests), fmt="o", color=colour, capsize=3)
         finals.plot(tests, [row] * len(tests), "|", color="black")

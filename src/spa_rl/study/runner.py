@@ -15,7 +15,8 @@ from spa_rl.runtime.folders import locked
 from spa_rl.study.design import ESTIMATOR_STAGES, SHARED_STAGES, Study
 from spa_rl.study.results import write_results
 
-_TRAINING, _TESTING = ("rewards", "ppo"), ("merged", "eval")
+_TRAINING = ("rewards", "ppo")
+_TESTING = ("merged", "eval")
 
 
 def run_study(study: Study, jobs: int, tune_only: bool) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.choosing import maths_truth, no_reward_for, reward_of
 from spa_rl.envs.verifiable.code.cases import Tests
 from spa_rl.envs.verifiable.code.finding import find_code
@@ -31,13 +31,16 @@ class Grade(NamedTuple):
 
 
 class Grader:
-    def __init__(self, tasks: Sequence[Task], settings: TaskSettings) -> None:
+    def __init__(self, tasks: Sequence[Task], settings: TaskConfig) -> None:
         """It finds now what would stop the grading of any of the tasks. `read_tasks` has checked their truths."""
-        self._tasks, self._settings, self._comparer = tasks, settings, Comparer()
+        self._tasks = tasks
+        self._settings = settings
+        self._comparer = Comparer()
         self._names = [self._choose(task) for task in tasks]
         self._own = {name: OwnReward(name, settings.step_seconds) for name in set(self._names) - {"maths", "code"}}
         self._faults: set[str] = set()
-        unmarked, needs_pytest = [], False
+        unmarked = []
+        needs_pytest = False
         for number, (task, name) in enumerate(zip(tasks, self._names, strict=True)):
             truth = task.reward_model.ground_truth
             if name == "code":

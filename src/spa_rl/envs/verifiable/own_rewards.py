@@ -21,7 +21,8 @@ _BATCHES = {"solution_strs", "reward_inputs", "predicts", "completions", "comple
 
 class OwnReward:
     def __init__(self, name: str, seconds: float) -> None:
-        self._name, self._worker = name, Worker(f"The reward {name}", partial(_Loaded, name), seconds)
+        self._name = name
+        self._worker = Worker(f"The reward {name}", partial(_Loaded, name), seconds)
         try:
             self._named, self._required, self._takes_more = self._worker.call("parameters")
         except OSError as error:
@@ -56,7 +57,8 @@ class OwnReward:
 
 def _conventions(task: Task, reply: str, token_ids: list[int]) -> dict[str, dict[str, Any]]:
     """Each framework's arguments, under the parameters by which it is known."""
-    truth, question = task.reward_model.ground_truth, task.prompt[-1].content
+    truth = task.reward_model.ground_truth
+    question = task.prompt[-1].content
     about = {"data_source": task.data_source, "ground_truth": truth, "extra_info": task.extra_info}
     verl = about | {"solution_str": reply}
     easyr1 = {"response": reply, "response_length": len(token_ids), "ground_truth": truth}
@@ -82,7 +84,8 @@ class _Loaded:
     """The function, in its worker."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._function = name, user_code.load(name)
+        self._name = name
+        self._function = user_code.load(name)
         # One loop for all calls, since a client that the function keeps is bound to it.
         self._loop = asyncio.new_event_loop()
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.dialogues import Utterance, without_nulls
 from spa_rl.data.episode import Message
 from spa_rl.data.records import read_records, skipping
@@ -24,7 +24,7 @@ _QUESTIONS = ("problem", "question")
 _PROMPTS = (*_QUESTIONS, "prompt", "messages")
 _ANSWERS = ("answer", "label", "ground_truth", "solution")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](?:role|content|from|value)["']\s*:""")
-_DEFAULTS = TaskSettings()
+_DEFAULTS = TaskConfig()
 
 
 def _parsed(text: str) -> Any:
@@ -74,22 +74,24 @@ class Task(BaseModel):
         return prompt
 
 
-def has_task_columns(value: dict[str, Any], settings: TaskSettings) -> bool:
+def has_task_columns(value: dict[str, Any], settings: TaskConfig) -> bool:
     return bool(without_nulls(value).keys() & {*_QUESTIONS, "prompt", "answer", "reward_model", settings.prompt_column})
 
 
-def read_task(value: dict[str, Any], settings: TaskSettings = _DEFAULTS) -> Task:
+def read_task(value: dict[str, Any], settings: TaskConfig = _DEFAULTS) -> Task:
     fields = without_nulls(value)
     if any(fields.get(key) for key in _PICTURES):
         raise ValueError("it has images, and images are not supported")
     if "prompt" in fields and "reward_model" in fields:
-        asked, answered = settings.prompt_column or "prompt", settings.answer_column or "reward_model"
+        asked = settings.prompt_column or "prompt"
+        answered = settings.answer_column or "reward_model"
     else:
         asked = settings.prompt_column or next((key for key in _PROMPTS if key in fields), "")
         answered = settings.answer_column or next((key for key in (*_ANSWERS, "reward_model") if key in fields), "")
     if asked not in fields or answered not in fields:
         raise ValueError(_missing_column(fields, settings))
-    prompt, truth = fields[asked], fields[answered]
+    prompt = fields[asked]
+    truth = fields[answered]
     task = {"prompt": prompt, "plain_prompt": _is_plain(prompt) and asked not in _QUESTIONS}
     task["columns"] = {key: cell for key, cell in value.items() if key not in Task.model_fields}
     if answered == "reward_model":
@@ -110,7 +112,7 @@ def read_task(value: dict[str, Any], settings: TaskSettings = _DEFAULTS) -> Task
     return Task.model_validate(task | {"ability": "math", "reward_model": {"ground_truth": truth}})
 
 
-def read_gradable_task(value: dict[str, Any], settings: TaskSettings) -> Task:
+def read_gradable_task(value: dict[str, Any], settings: TaskConfig) -> Task:
     task = read_task(value, settings)
     require_fit(task.reward_model.ground_truth, reward_of(task.data_source, task.ability, settings.rewards))
     return task
@@ -121,7 +123,7 @@ def bare_question(prompt: str) -> str:
     return prompt.removesuffix(_HASHES).removesuffix(_BOXED)
 
 
-def read_tasks(paths: list[Path], skip_bad: bool = False, settings: TaskSettings = _DEFAULTS) -> list[Task]:
+def read_tasks(paths: list[Path], skip_bad: bool = False, settings: TaskConfig = _DEFAULTS) -> list[Task]:
     tasks: list[Task] = []
     with skipping(skip_bad) as skipped:
         for path in paths:
@@ -131,7 +133,7 @@ def read_tasks(paths: list[Path], skip_bad: bool = False, settings: TaskSettings
     return tasks
 
 
-def _missing_column(fields: dict[str, Any], settings: TaskSettings) -> str:
+def _missing_column(fields: dict[str, Any], settings: TaskConfig) -> str:
     has = f"It has {', '.join(fields) or 'no values':.200}"
     for key in ("prompt_column", "answer_column"):
         if (column := getattr(settings, key)) and column not in fields:

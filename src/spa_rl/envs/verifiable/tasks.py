@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections import defaultdict
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
@@ -19,13 +19,11 @@ class VerifiableTasks:
     stock_phrases = passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
-    def __init__(self, settings: TaskSettings, skip_bad: bool) -> None:
+    def __init__(self, settings: TaskConfig, skip_bad: bool) -> None:
         test = read_tasks(settings.test, skip_bad, settings)
-        self._tasks, self._n_test, self._n_dev = (
-            test + read_tasks(settings.train, skip_bad, settings),
-            len(test),
-            settings.dev_tasks,
-        )
+        self._tasks = test + read_tasks(settings.train, skip_bad, settings)
+        self._n_test = len(test)
+        self._n_dev = settings.dev_tasks
         self._grader = Grader(self._tasks, settings)
         self.waits = self._grader.runs_code
         self._by_wording = defaultdict(list)
@@ -62,7 +60,9 @@ class _Question:
     state = "asked"
 
     def __init__(self, grader: Grader, number: int, task: Task) -> None:
-        self._grader, self._number, self.source = grader, number, task.data_source
+        self._grader = grader
+        self._number = number
+        self.source = task.data_source
         *self.preamble, self._question = task.prompt
 
     def reset(self) -> str:

@@ -15,7 +15,8 @@ from typing import Any
 from spa_rl.envs.time_limit import within
 from spa_rl.runtime.errors import UserError
 
-_SECONDS_TO_START, _SECONDS_TO_END = 600, 5
+_SECONDS_TO_START = 600
+_SECONDS_TO_END = 5
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 
 
@@ -23,7 +24,9 @@ class Worker:
     """It takes one call at a time, from any thread. After a failure, the next call starts a new process."""
 
     def __init__(self, who: str, make: Callable[[], object], seconds: float) -> None:
-        self._who, self._make, self._seconds = who, make, seconds
+        self._who = who
+        self._make = make
+        self._seconds = seconds
         self._lock = threading.Lock()
         self._running = False
 
@@ -52,7 +55,8 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._running, self._end = True, weakref.finalize(self, _end, self._process, self._connection)
+        self._running = True
+        self._end = weakref.finalize(self, _end, self._process, self._connection)
         self._exchange(self._make, max(self._seconds, _SECONDS_TO_START))
 
     def _exchange(self, request: object, seconds: float) -> Any:
@@ -82,7 +86,8 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def serve() -> None:
-    connection, served = Connection(int(sys.argv[1])), None
+    connection = Connection(int(sys.argv[1]))
+    served = None
     del sys.argv[1:]
     with suppress(EOFError, ConnectionError):
         while True:
@@ -91,7 +96,8 @@ def serve() -> None:
             faulthandler.dump_traceback_later(seconds + _SECONDS_TO_END, exit=True)
             try:
                 if served is None:
-                    served, result = request(), None
+                    served = request()
+                    result = None
                 else:
                     result = getattr(served, request[0])(*request[1])
             except UserError as error:

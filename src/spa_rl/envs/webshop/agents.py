@@ -33,7 +33,8 @@ def oracle(session: Session, max_turns: int, rng: random.Random) -> Iterator[Mov
     best_reward = -1.0
     for moves, reward in _routes(session, max_turns):
         if reward > best_reward:
-            best, best_reward = moves, reward
+            best = moves
+            best_reward = reward
         if best_reward == 1:
             break
     return iter(best)
@@ -52,7 +53,8 @@ def play_agent(name: str, visit: Any, max_turns: int, rng: random.Random) -> Tra
 
 def _routes(session: Session, max_turns: int) -> Iterator[tuple[list[Move], float]]:
     """The instruction is tried before the hidden title, because a model can copy only the first."""
-    shop, goal = session.shop, session.goal
+    shop = session.shop
+    goal = session.goal
     for words in (without_price(goal.instruction), shop.product(goal.asin).title):
         search = search_for(words)
         for rank, document in enumerate(shop.search(split_action(search)[1])):

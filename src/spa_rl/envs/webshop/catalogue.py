@@ -11,7 +11,9 @@ from pydantic import BaseModel, RootModel, field_validator
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, stream_entries, stream_records, validate
 
-PRODUCTS_FILE, ATTRIBUTES_FILE, HUMAN_GOALS_FILE = "items_shuffle.json", "items_ins_v2.json", "items_human_ins.json"
+PRODUCTS_FILE = "items_shuffle.json"
+ATTRIBUTES_FILE = "items_ins_v2.json"
+HUMAN_GOALS_FILE = "items_human_ins.json"
 _PRICE_WHEN_MISSING = 100.0
 _LONGEST_ASIN = 10
 

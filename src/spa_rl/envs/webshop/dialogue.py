@@ -47,11 +47,14 @@ def find_action(reply: str) -> str | None:
     if not (label := next(labels, None) or _INLINE_LABEL.search(answer)):
         return None
     line = _BEFORE_ACTION.sub("", answer[label.end() :], count=1).partition("\n")[0].strip()
-    depth, lowest, end = 0, 1, len(line)
+    depth = 0
+    lowest = 1
+    end = len(line)
     for bracket in re.finditer(r"[\[\]]", line):
         depth += 1 if bracket[0] == "[" else -1
         if bracket[0] == "]" and (depth < lowest or lowest == 1):
-            lowest, end = min(depth, 1), bracket.end()
+            lowest = min(depth, 1)
+            end = bracket.end()
     return line[:end]
 
 
@@ -73,7 +76,8 @@ def instruction_on(page: str) -> str | None:
 def read_dialogue(messages: list[Message]) -> list[Turn]:
     """The turns of a recorded episode, less its preamble and examples, in the live form."""
     pages, replies = spoken_texts(messages)
-    pages, replies = [bare_page(page) for page in pages], [_with_plain_labels(reply) for reply in replies]
+    pages = [bare_page(page) for page in pages]
+    replies = [_with_plain_labels(reply) for reply in replies]
 
     start = find_episode(pages, replies)
     if start is None:

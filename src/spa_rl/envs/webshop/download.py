@@ -50,7 +50,8 @@ def _gather(target: Path, sources: Sequence[str]) -> str | None:
     if target.is_file():
         say(f"  {target.name}: already here")
         return None
-    draft, failures = target.with_name(f"{target.name}.partial"), []
+    draft = target.with_name(f"{target.name}.partial")
+    failures = []
     # Its own folder comes first: the user may have put a zip there.
     for source in (str(target.parent), *(sources or [_public_source(target.name)])):
         try:

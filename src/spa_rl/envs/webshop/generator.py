@@ -58,7 +58,8 @@ _SHARE_OF_VAGUE_GOALS = 0.25
 def generate_shop(out: Path, n_products: int, seed: int, n_adverts: int = 0) -> dict[str, float]:
     """Fill the folder `out` with a shop and one demonstration a task."""
     rng = random.Random(seed)
-    products, annotations = [], {}
+    products = []
+    annotations = {}
     kinds = _product_kinds(rng)
     for number, (department, noun, attributes) in zip(range(n_products), itertools.cycle(kinds)):
         asin = f"B{number:09d}"

@@ -51,7 +51,8 @@ class WebShopGymEnv(gymnasium.Env[str, str]):
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         if (visit := self._visit) is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        complaint, before = {}, visit.page
+        complaint = {}
+        before = visit.page
         try:
             visit.act(action)
         except ActionTooLongError as error:

@@ -12,7 +12,8 @@ from spa_rl.envs.webshop.analysis import analyse
 from spa_rl.envs.webshop.search import DOCUMENT, SCORE
 from spa_rl.runtime.console import track
 
-_K1, _B = np.float32(0.9), np.float32(0.4)
+_K1 = np.float32(0.9)
+_B = np.float32(0.4)
 _EXACT_LENGTHS = 24
 _POSTINGS_IN_MEMORY = 4_000_000
 
@@ -48,7 +49,9 @@ class IndexWriter:
 
     def write(self, path: Path, fingerprint: str) -> None:
         """The fingerprint, every posting's document, then every posting's score."""
-        lengths, counts, total = np.array(self._lengths), self._counts, int(self._starts[-1])
+        lengths = np.array(self._lengths)
+        counts = self._counts
+        total = int(self._starts[-1])
         n_indexed = int(np.count_nonzero(lengths)) or 1
         idf = np.log(1 + (n_indexed - counts + 0.5) / (counts + 0.5)).astype(np.float32)
         stored = np.array([_stored_length(length) for length in self._lengths], dtype=np.float32)

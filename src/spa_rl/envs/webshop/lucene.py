@@ -43,7 +43,8 @@ class LuceneSearcher:
             raise UserError(f"Lucene cannot open {index} ({_first_line(error)}). {_REMEDY}") from error
         if (size := self._searcher.get_total_num_docs()) != n_products:
             raise UserError(f"{index} holds {size} products, and the shop {n_products}. {_REMEDY}")
-        self._index, self._document_of = index, document_of
+        self._index = index
+        self._document_of = document_of
 
     def search(self, query: str) -> list[int]:
         return [self._document(hit.docid) for hit in self._searcher.search(query, MAX_RESULTS)]

@@ -41,7 +41,8 @@ class SpacyTagger:
     """Loads spaCy only for a title that no process has tagged before. `memory` is the file that they share."""
 
     def __init__(self, name_or_path: str, memory: Path | None = None) -> None:
-        self._source, self._memory = name_or_path, memory
+        self._source = name_or_path
+        self._memory = memory
         self.name = _read_model_name(name_or_path)
         self._lock = threading.Lock()
         # By process, since a connection must not be used across a fork.

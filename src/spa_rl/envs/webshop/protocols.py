@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spa_rl.config.recipe import ShopSettings
+from spa_rl.config.recipe import ShopConfig
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.goals import GoalKind
@@ -22,8 +22,9 @@ class _Published:
 _PUBLISHED = {"original": _Published("human", 12_087, 1000), "1k": _Published("synthetic", 6_910, None)}
 
 
-def cut_splits(settings: ShopSettings, tasks: TaskSet, about: About) -> Splits:
-    n_dev, name = settings.dev_tasks, settings.protocol_name
+def cut_splits(settings: ShopConfig, tasks: TaskSet, about: About) -> Splits:
+    n_dev = settings.dev_tasks
+    name = settings.protocol_name
     if published := _PUBLISHED.get(name):
         if about.goals != published.goals:
             raise UserError(

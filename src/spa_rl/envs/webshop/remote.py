@@ -84,7 +84,8 @@ class RemoteVisit:
 
     def _take(self, body: object) -> bool:
         answer = _Answer.model_validate(body)
-        self._session, self.reward = answer.session, answer.reward
+        self._session = answer.session
+        self.reward = answer.reward
         self.page: Page = answer.page
         self.score: Score | None = answer.score
         return answer.changed

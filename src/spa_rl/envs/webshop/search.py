@@ -11,7 +11,8 @@ import numpy as np
 from spa_rl.envs.webshop.analysis import analyse
 
 MAX_RESULTS = 50
-DOCUMENT, SCORE = np.dtype("<i4"), np.dtype("<f4")
+DOCUMENT = np.dtype("<i4")
+SCORE = np.dtype("<f4")
 _FINGERPRINT_BYTES = 16
 _GROUPS = 2048
 

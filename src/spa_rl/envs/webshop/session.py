@@ -40,7 +40,9 @@ class State(NamedTuple):
 
 class Session:
     def __init__(self, shop: Shop, task: int) -> None:
-        self.shop, self.task, self.goal = shop, task, shop.goal(task)
+        self.shop = shop
+        self.task = task
+        self.goal = shop.goal(task)
         self.score: Score | None = None
         self.query = ""
         self._opened: set[str] = set()
@@ -74,7 +76,8 @@ class Session:
         """It holds nothing but memory."""
 
     def _follow(self, label: str) -> State:
-        state, (target, which) = self.state, self._links[label]
+        state = self.state
+        (target, which) = self._links[label]
         match target:
             case "start":
                 return State()
@@ -109,7 +112,8 @@ class Session:
             pieces, links = _item_page(state.product, state.chosen)
         else:
             details = {"description": [state.product.description], "features": state.product.bullets}
-            pieces, links = [("button", "< Prev")], {"< prev": ("item", "")}
+            pieces = [("button", "< Prev")]
+            links = {"< prev": ("item", "")}
             pieces += _texts(*details.get(state.kind, []))
         return [*self._header, ("button", "Back to Search"), *pieces], {"back to search": ("start", ""), **links}
 

@@ -19,7 +19,9 @@ from spa_rl.envs.webshop.storefront import About
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate
 
-MANIFEST_FILE, STORE_FILE, INDEX_FILE = "shop.json", "catalogue.sqlite", "postings.bin"
+MANIFEST_FILE = "shop.json"
+STORE_FILE = "catalogue.sqlite"
+INDEX_FILE = "postings.bin"
 _NOUNS_FILE = "nouns.sqlite"
 _REMEDY = "Make the shop with `spa-rl shop import` or `spa-rl shop generate`."
 
@@ -39,7 +41,7 @@ class Manifest(BaseModel):
     n_goals: int
 
     @property
-    def figures(self) -> dict[str, int]:
+    def metrics(self) -> dict[str, int]:
         return {"products": self.n_products, "skipped": self.n_skipped_products, "tasks": self.n_goals}
 
 
@@ -69,7 +71,9 @@ class Shop:
             n_tasks=manifest.n_goals,
         )
         self._store = store
-        self.search, self.listing, self.product = searcher.search, store.listing, store.product
+        self.search = searcher.search
+        self.listing = store.listing
+        self.product = store.product
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as for a worker process, opens the same files."""

@@ -39,7 +39,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         uri = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
-        self._database, self._lock = sqlite3.connect(uri, uri=True, check_same_thread=False), threading.Lock()
+        self._database = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        self._lock = threading.Lock()
         self._database.execute(f"PRAGMA mmap_size = {path.stat().st_size}")
         [(self.fingerprint,)] = self._rows("SELECT fingerprint FROM about")
         self.product = lru_cache(1 << 11)(self._product)

@@ -44,10 +44,12 @@ _PASSAGES = (
 
 
 class WebShopEnv:
-    source, preamble = None, ()
+    source = None
+    preamble = ()
 
     def __init__(self, visit: Visit, style: Style = _PLAIN) -> None:
-        self.visit, self._style = visit, style
+        self.visit = visit
+        self._style = style
 
     @property
     def state(self) -> str:
@@ -59,7 +61,9 @@ class WebShopEnv:
         return self._style.show(self.visit.page)
 
     def step(self, reply: str) -> Step:
-        action, visit, before = dialogue.find_action(reply), self.visit, self.visit.page
+        action = dialogue.find_action(reply)
+        visit = self.visit
+        before = self.visit.page
         if action is None:
             return Step(dialogue.NO_ACTION_NOTICE, grounding.unparseable(None))
         if parts := well_formed(action):
@@ -80,7 +84,9 @@ class WebShopTasks:
     passage_patterns = _PASSAGES
 
     def __init__(self, shop: Storefront, style: Style = _PLAIN) -> None:
-        self._shop, self._style, self.waits = shop, style, shop.remote
+        self._shop = shop
+        self._style = style
+        self.waits = shop.remote
         self.rules = dialogue.rules(style.mode)
         self.identity = shop.about.model_dump(include={"shop", "tagger", "search"}) | {"observation": style.name}
 
@@ -113,12 +119,14 @@ class WebShopTasks:
         start = turns[0].observation
         if not (tasks := self.tasks_matching(start)):
             raise ValueError("its instruction is not one of this shop's")
-        styles, instruction = (_style_of(turns), self._style), dialogue.instruction_on(start) or ""
+        styles = (_style_of(turns), self._style)
+        instruction = dialogue.instruction_on(start) or ""
         replayed: list[Turn] = []
         with closing(WebShopEnv(self._shop.visit(tasks[0]))) as env:
             before = None
             for number, turn in enumerate(turns, 1):
-                page, shown = env.visit.page, turn.observation
+                page = env.visit.page
+                shown = turn.observation
                 if shown != dialogue.NO_ACTION_NOTICE:
                     # The record's price limit may come from another draw.
                     theirs, ours = (
@@ -142,5 +150,6 @@ def compact_turns(turns: list[Turn]) -> list[Turn]:
     for turn in turns[1:]:
         if turn.observation != dialogue.NO_ACTION_NOTICE:
             page = dialogue.bare_page(turn.observation)
-            turn.observation, before = dialogue.OBSERVATION_PREFIX + compacted(page, before), page
+            turn.observation = dialogue.OBSERVATION_PREFIX + compacted(page, before)
+            before = page
     return turns

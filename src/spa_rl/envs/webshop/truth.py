@@ -11,10 +11,12 @@ from spa_rl.envs.webshop.tasks import WebShopEnv
 def true_progress(shop: Storefront, episode: Episode) -> list[float]:
     """How each turn changed the reward of buying the open product as it stands. With none open, that is 0."""
     assert episode.task is not None and isinstance(shop, Shop)
-    session, worths = shop.visit(episode.task), [0.0]
+    session = shop.visit(episode.task)
+    worths = [0.0]
     env = WebShopEnv(session)
     for turn in episode.turns:
         env.step(turn.reply)
-        product, chosen = session.state.product, session.state.chosen
+        product = session.state.product
+        chosen = session.state.chosen
         worths.append(shop.score(session.goal, product, chosen.values()).reward if product else 0.0)
     return [after - before for before, after in pairwise(worths)]

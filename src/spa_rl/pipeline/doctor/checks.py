@@ -26,11 +26,13 @@ Stages = Collection[str]
 
 # The oldest driver for each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
-_TORCHRUN_PORT, _DEEPSPEED_PORT = 6603, 29500
+_TORCHRUN_PORT = 6603
+_DEEPSPEED_PORT = 29500
 
 
 def check_gpus(run: Run, stages: Stages) -> str:
-    hardware, gpus = run.recipe.hardware, find_gpus()
+    hardware = run.recipe.hardware
+    gpus = find_gpus()
     if not gpus and not hardware.gpu_gib:
         return f"none, so {hardware.devices} CPU process(es) do the work"
     if len(gpus) < hardware.devices and not world.LAUNCHED:
@@ -68,7 +70,8 @@ def check_driver(run: Run, stages: Stages) -> str:
 
 
 def check_packages(run: Run, stages: Stages) -> str:
-    recipe, needed = run.recipe, ["torch", "transformers", "peft", "trl"]
+    recipe = run.recipe
+    needed = ["torch", "transformers", "peft", "trl"]
     if any(getattr(recipe, stage).zero_stage for stage in TRAINERS if stage in stages):
         needed.append("deepspeed")
     if (recipe.model.name or "").startswith(MODELSCOPE_PREFIX):

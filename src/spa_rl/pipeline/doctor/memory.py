@@ -12,7 +12,7 @@ from spa_rl.optim.streamed_adam import CHUNK
 from spa_rl.rollout.engines.local.kv_cache import GROWTH_TOKENS
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import LoraSettings
+    from spa_rl.config.recipe import LoraConfig
 
 GIB = 2**30
 FP32 = 4
@@ -68,7 +68,8 @@ class Shape:
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
         """Each linear layer's inputs and outputs."""
-        hidden, mlp = self.hidden, self.mlp
+        hidden = self.hidden
+        mlp = self.mlp
         attention = {"q": (hidden, self.queries), "k": (hidden, self.keys), "v": (hidden, self.keys)}
         others = {"o": (self.queries, hidden), "gate": (hidden, mlp), "up": (hidden, mlp), "down": (mlp, hidden)}
         return {f"{name}_proj": sizes for name, sizes in (attention | others).items()}
@@ -85,10 +86,10 @@ class Shape:
     def weights(self, lm_head: bool = True) -> int:
         return self.parameters(lm_head) * self.width
 
-    def adapted(self, lora: LoraSettings) -> list[tuple[int, int]]:
+    def adapted(self, lora: LoraConfig) -> list[tuple[int, int]]:
         return [sizes for name, sizes in self.projections.items() if name in lora.modules]
 
-    def lora_parameters(self, lora: LoraSettings) -> int:
+    def lora_parameters(self, lora: LoraConfig) -> int:
         return self.layers * lora.rank * sum(map(sum, self.adapted(lora)))
 
     def cache(self, tokens: int) -> int:
@@ -103,7 +104,7 @@ class Training:
     tokens: int  # in a micro-batch
     # The estimator has no language-model head.
     with_logits: bool
-    lora: LoraSettings | None
+    lora: LoraConfig | None
     checkpointing: bool
     zero_stage: int = 0
     offload: str = "none"
@@ -127,16 +128,17 @@ class Training:
         held = self.weights // self.ranks + self._gathered if self.zero_stage == 3 else self.weights
         # Every rank loads the whole model, and ZeRO-2 then copies what it trains into one buffer.
         loading = self.weights + (self.trained * self.shape.width if self.zero_stage == 2 else 0)
-        return max(loading, held + self._optimiser[0] + self.passes)
+        return max(loading, held + self._optimizer[0] + self.passes)
 
     @property
     def host(self) -> int:
-        return self._optimiser[1]
+        return self._optimizer[1]
 
     @property
     def passes(self) -> int:
         """The most that a forward and a backward pass hold at once, beside weights and optimiser state."""
-        shape, width = self.shape, self.shape.width
+        shape = self.shape
+        width = self.shape.width
         layer = self.tokens * self._saved_for_a_token
         kept = shape.layers * (self.tokens * shape.hidden * width if self.checkpointing else layer)
         # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
@@ -168,7 +170,7 @@ class Training:
         return (self.shape.embedding + min(2 * BUCKET, self.shape.parameters())) * self.shape.width
 
     @property
-    def _optimiser(self) -> tuple[int, int]:
+    def _optimizer(self) -> tuple[int, int]:
         """Gradients, fp32 weights and Adam's moments: on the device, and in RAM."""
         width = self.shape.width
         if not self.zero_stage:
@@ -179,7 +181,8 @@ class Training:
             return exchange + share * (4 * FP32 + width), 0
         # DeepSpeed keeps fp32 weights and gradients, a narrow copy of each, and room for its largest parameter.
         largest = 0 if self.lora else self.shape.embedding * width
-        device, host = exchange + largest, share * (2 * FP32 + 2 * width) + largest
+        device = exchange + largest
+        host = share * (2 * FP32 + 2 * width) + largest
         if self.offload == "all":
             return device, host + share * 2 * FP32
         return device + share * (FP32 + width) + 3 * min(CHUNK, share) * FP32, host

@@ -14,11 +14,15 @@ from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks, count_s
 from spa_rl.runtime.errors import UserError
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
-_PLAYING, _MERGING = ("eval_baseline", "explore", "ppo", "eval"), ("sft_merged", "merged")
+_PLAYING = ("eval_baseline", "explore", "ppo", "eval")
+_MERGING = ("sft_merged", "merged")
 
 # Allowances, not measurements: CUDA's context, NCCL and fragmentation; Python with its libraries and episodes.
-_GPU_OVERHEAD, _RAM_PER_PROCESS, _RAM_PER_SERVER = 2 * GIB, 3 * GIB // 2, 6 * GIB
-_LONGEST_PAGE, _USUAL_TASKS = 1024, 2000
+_GPU_OVERHEAD = 2 * GIB
+_RAM_PER_PROCESS = 3 * GIB // 2
+_RAM_PER_SERVER = 6 * GIB
+_LONGEST_PAGE = 1024
+_USUAL_TASKS = 2000
 _STORED_BYTES_PER_TOKEN = 8
 
 
@@ -39,7 +43,8 @@ class Planner:
     def need(self, recipe: Recipe, stage: str) -> Need:
         """With every episode as long as the recipe allows."""
         shape = Shape.of(self.config, compute_dtype(recipe.model, on_gpu=bool(self.card)).itemsize)
-        n_ranks, n_servers = max(count_ranks(recipe, stage), 1), count_servers(recipe, stage)
+        n_ranks = max(count_ranks(recipe, stage), 1)
+        n_servers = count_servers(recipe, stage)
         device, host = _rank_memory(recipe, stage, shape, n_ranks)
         server = self._server_memory(recipe, shape) if n_servers else 0
 
@@ -55,7 +60,8 @@ class Planner:
 
     def _server_memory(self, recipe: Recipe, shape: Shape) -> int:
         """vLLM takes its share of the card whatever it needs, and starts only if one episode fits in that."""
-        least, share = shape.weights() + shape.cache(recipe.model.max_context) + _GPU_OVERHEAD, recipe.vllm.gpu_share
+        least = shape.weights() + shape.cache(recipe.model.max_context) + _GPU_OVERHEAD
+        share = recipe.vllm.gpu_share
         return int(share * self.card if self.card and least <= share * self.card else least / share)
 
     def fits(self, need: Need) -> bool:
@@ -87,8 +93,10 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
         return shape.weights() + sampling(shape, 1, 0, max(recipe.prm.micro_batch_tokens, recipe.model.max_context)), 0
     if stage not in TRAINERS:
         return (shape.weights() + _playing(recipe, shape) if _plays_locally(recipe, stage) else 0), 0
-    training, estimator = _training(recipe, stage, shape, n_ranks), shape.weights(lm_head=False)
-    device, host = training.device, training.host * n_ranks
+    training = _training(recipe, stage, shape, n_ranks)
+    estimator = shape.weights(lm_head=False)
+    device = training.device
+    host = training.host * n_ranks
     if stage == "prm":
         host += estimator  # It is saved through RAM.
     if _plays_locally(recipe, stage):

@@ -49,11 +49,13 @@ def examine(run: Run) -> dict[str, Any]:
         if not (planner := _planner(run)):
             findings["Plan"] = {"ok": True, "found": _NO_PLAN}
     except UserError as error:
-        planner, findings["Plan"] = None, {"ok": False, "found": str(error)}
+        planner = None
+        findings["Plan"] = {"ok": False, "found": str(error)}
     if planner:
         rows = list(_plan(run, planner))
         report |= {"stages": rows, "gpu_gib": _gib(planner.card or 0), "ram_gib": _gib(planner.ram)}
-        ram, has_ram = max(row["ram_gib"] for row in rows), _gib(total_ram())
+        ram = max(row["ram_gib"] for row in rows)
+        has_ram = _gib(total_ram())
         disk = sum(row["disk_gib"] for row in rows if not run.path(row["stage"]).exists())
         has_disk = _gib(free_disk(run.folder))
         findings["RAM"] = {"ok": ram <= has_ram, "found": f"{has_ram} GiB, for a planned peak of {ram}"}
@@ -95,16 +97,20 @@ def _stages(run: Run) -> list[str]:
 
 def _planner(run: Run) -> Planner | None:
     """For the cards that are here or, if there are none, for the machine that the recipe describes."""
-    hardware, gpus = run.recipe.hardware, find_gpus()[: run.recipe.hardware.devices]
-    card, ram = min((gpu.memory for gpu in gpus), default=None), total_ram()
+    hardware = run.recipe.hardware
+    gpus = find_gpus()[: run.recipe.hardware.devices]
+    card = min((gpu.memory for gpu in gpus), default=None)
+    ram = total_ram()
     if not gpus and hardware.gpu_gib:
-        card, ram = int(hardware.gpu_gib * GIB), int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
+        card = int(hardware.gpu_gib * GIB)
+        ram = int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
     config = _config(run)
     return Planner(config, card, ram) if Shape.describes(config) else None
 
 
 def _config(run: Run) -> PretrainedConfig:
-    recipe, name = run.recipe, run.recipe.model.name
+    recipe = run.recipe
+    name = run.recipe.model.name
     if not name:
         return tiny_config(
             recipe.pretrain, recipe.pretrain.vocabulary + recipe.pretrain.passages, recipe.model.max_context

@@ -12,7 +12,7 @@ from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.estimator import load_estimator, progress
 from spa_rl.models.loading import compute_dtype
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.runtime import ranks
 
@@ -23,21 +23,21 @@ def add_progress(
 ) -> None:
     """Fill in each turn's `progress`, on every rank."""
     parts = micro_batches(estimator, episodes, micro_batch_tokens)
-    results = ranks.share_out(lambda part: [turns.tolist() for turns in progress(estimator, part)], parts, label)
+    results = ranks.map_gather(lambda part: [turns.tolist() for turns in progress(estimator, part)], parts, label)
     for part, estimates in zip(parts, results, strict=True):
         for episode, turn_progress in zip(part, estimates, strict=True):
             for turn, added in zip(episode.turns, turn_progress, strict=True):
                 turn.progress = added
 
 
-def reward_exploration(run: Run, out: Path) -> Summary:
+def reward_exploration(run: Run, out: Path) -> Metrics:
     explored = explored_episodes(run)
     episodes = sample_for_ppo(explored, run.recipe)
     if run.recipe.rewards.credit == "progress":
         estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
         add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "scoring")
     add_rewards(episodes, run.recipe.rewards)
-    ranks.on_main(lambda: write_episodes(out, episodes))
+    ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
     return {
         "episodes": len(episodes),
         "left_out_by_max_episodes": len(explored) - len(episodes),

@@ -11,30 +11,30 @@ from spa_rl.data.episode import Episode, Message, Turn, write_episodes
 from spa_rl.data.experts import read_experts
 from spa_rl.data.records import skipping
 from spa_rl.data.renderer import Prompt, Renderer
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.runtime.console import say, track, warn
 from spa_rl.runtime.errors import UserError
 
 
-def select_experts(run: Run, out: Path) -> Summary:
+def select_experts(run: Run, out: Path) -> Metrics:
     kept: list[Episode] = []
-    counts: Summary = {}
+    counts: Metrics = {}
     if run.recipe.reads_expert_file:
         with skipping(run.recipe.skip_bad_records) as skipped:
             experts = read_experts(run.expert_file, run.tasks.read_dialogue, skipped, bool(run.recipe.tasks.train))
             kept, counts = leave_out_held_out(run, experts, run.expert_file)
         counts["skipped_bad_records"] = len(skipped or ())
     if run.recipe.teacher_agent:
-        taught, figures = _ask_teacher(run, run.recipe.teacher_agent)
+        taught, metrics = _ask_teacher(run, run.recipe.teacher_agent)
         kept += taught
-        counts |= figures
+        counts |= metrics
     write_episodes(out, kept)
     splits = run.splits
     sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
     return {**counts, "tasks": sizes | {"overlap_left_out": splits.n_left_out}}
 
 
-def _ask_teacher(run: Run, agent: str) -> tuple[list[Episode], Summary]:
+def _ask_teacher(run: Run, agent: str) -> tuple[list[Episode], Metrics]:
     """The agent's episodes on the training tasks. One with no purchase is nothing to imitate, and is counted."""
     from spa_rl.envs.webshop.agents import play_agent
     from spa_rl.envs.webshop.tasks import WebShopTasks
@@ -43,7 +43,8 @@ def _ask_teacher(run: Run, agent: str) -> tuple[list[Episode], Summary]:
     assert isinstance(tasks, WebShopTasks)
     rng = run.rng("teacher")
     plays = list(product(run.splits.train, range(run.recipe.teacher.rollouts)))
-    episodes, rewards = [], []
+    episodes = []
+    rewards = []
     for task, rollout in track(plays, f"{agent} demonstrates"):
         with closing(run.shop.visit(task)) as visit:
             transcript = play_agent(agent, visit, run.recipe.rollout.max_turns, rng)
@@ -57,9 +58,10 @@ def _ask_teacher(run: Run, agent: str) -> tuple[list[Episode], Summary]:
     return episodes, {**counts, "teacher_score": fmean(rewards)}
 
 
-def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Summary]:
+def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Metrics]:
     """The recorded episodes that are not about a dev or test task, and the counts."""
-    splits, kept = run.splits, []
+    splits = run.splits
+    kept = []
     held_out = {*splits.test, *splits.dev}
     counts = Counter(records=0, left_out_test=0, left_out_dev=0, left_out_same_wording=0, not_in_shop=0)
     for episode in episodes:
@@ -103,18 +105,18 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     return Renderer.load(model, prompt or build_prompt(run))
 
 
-def tokenise_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
+def tokenize_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
     """The episodes that fit the context, whole. The others are left out with a warning, never cut."""
     if empty := [episode.task for episode in episodes if not episode.turns]:
         raise UserError(f"The record for task {empty[0]} has no token to train on. Remove it.")
-    tokenised = [renderer.tokenise(episode) for episode in track(episodes, "tokenising")]
-    fitting = [episode for episode in tokenised if episode.n_tokens <= max_context]
-    if len(fitting) < len(tokenised):
+    tokenized = [renderer.tokenize(episode) for episode in track(episodes, "tokenising")]
+    fitting = [episode for episode in tokenized if episode.n_tokens <= max_context]
+    if len(fitting) < len(tokenized):
         problem = (
-            f"{len(tokenised) - len(fitting)} of {len(tokenised)} episodes are longer than "
+            f"{len(tokenized) - len(fitting)} of {len(tokenized)} episodes are longer than "
             f"model.max_context ({max_context} tokens)"
         )
-        remedy = f"Raise it to {max(episode.n_tokens for episode in tokenised)} to keep all."
+        remedy = f"Raise it to {max(episode.n_tokens for episode in tokenized)} to keep all."
         if not fitting:
             raise UserError(f"{problem}. {remedy}")
         warn(f"{problem} and are left out. {remedy}")

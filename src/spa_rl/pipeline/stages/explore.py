@@ -4,17 +4,17 @@ from pathlib import Path
 from statistics import fmean
 
 from spa_rl.data.episode import Episode, read_episodes
-from spa_rl.pipeline.run import Run, Summary, derive_seed
+from spa_rl.pipeline.run import Metrics, Run, derive_seed
 from spa_rl.rollout.sampler import model_sampler
 from spa_rl.rollout.worker import count_mishaps
 from spa_rl.runtime.errors import UserError
 
 
-def explore(run: Run, out: Path) -> Summary:
+def explore(run: Run, out: Path) -> Metrics:
     settings = run.recipe.explore
     tasks = [task for task in run.exploration_tasks for _ in range(settings.rollouts)]
     with model_sampler(run, run.baseline_model, out) as sampler:
-        episodes = sampler.play_into(out, tasks, settings.temperature, run.seed("explore"), "exploring")
+        episodes = sampler.rollout_into(out, tasks, settings.temperature, run.seed("explore"), "exploring")
     mishaps = count_mishaps(episodes)
     if len({episode.task for episode in episodes if episode.trainable}) < 2:
         raise UserError(f"Fewer than two tasks gave an episode to learn from: {mishaps['endings']}. See {out}.")
@@ -28,7 +28,8 @@ def explore(run: Run, out: Path) -> Summary:
 
 def explored_episodes(run: Run) -> list[Episode]:
     """Those that later stages learn from. `explore.used_episodes` goes task by task, in one fixed order."""
-    episodes, wanted = read_episodes(run.path("explore")), run.recipe.explore.used_episodes
+    episodes = read_episodes(run.path("explore"))
+    wanted = run.recipe.explore.used_episodes
     if wanted is not None:
         if wanted > len(episodes):
             raise UserError(f"explore.used_episodes is {wanted}, but {len(episodes)} were explored. Lower it.")

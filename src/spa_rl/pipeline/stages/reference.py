@@ -10,17 +10,19 @@ from spa_rl.envs.webshop.agents import play_agent
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.eval.metrics import compute_metrics, write_metrics
 from spa_rl.eval.yardsticks import NEW_PRODUCTS_FILE, REFERENCES
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.runtime.console import track
 from spa_rl.runtime.files import write_json
 
 
-def evaluate_reference(run: Run, name: str, tasks: Sequence[int], out: Path | None) -> Summary:
+def evaluate_reference(run: Run, name: str, tasks: Sequence[int], out: Path | None) -> Metrics:
     """`out` also gets the episodes that ended in a purchase, as expert data."""
-    shop, max_turns = run.shop, run.recipe.rollout.max_turns
+    shop = run.shop
+    max_turns = run.recipe.rollout.max_turns
     assert isinstance(shop, Shop), "the oracle reads goals, which a server does not give out"
     rng = run.rng(name)
-    episodes, records = [], []
+    episodes = []
+    records = []
     for task in track(tasks, name):
         started = time.monotonic()
         session = shop.visit(task)
@@ -44,12 +46,12 @@ def evaluate_reference(run: Run, name: str, tasks: Sequence[int], out: Path | No
     return compute_metrics(episodes)
 
 
-def evaluate_references(run: Run, out: Path) -> Summary:
+def evaluate_references(run: Run, out: Path) -> Metrics:
     scores = {name: evaluate_reference(run, name, run.test_tasks, out / name)["avg_reward"] for name in REFERENCES}
     return scores | _find_new_products(run, out)
 
 
-def _find_new_products(run: Run, out: Path) -> Summary:
+def _find_new_products(run: Run, out: Path) -> Metrics:
     """Goals are split, not products. Only a product that no training goal asks for tests more than memory."""
     shop = run.shop
     assert isinstance(shop, Shop)

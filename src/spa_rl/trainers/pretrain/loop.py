@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_seed
 
-from spa_rl.config.recipe import PretrainSettings
+from spa_rl.config.recipe import PretrainConfig
 from spa_rl.data.episode import Episode, read_episodes
 from spa_rl.data.renderer import Renderer
 from spa_rl.models.batches import micro_batches, shuffled_batches
@@ -25,9 +25,9 @@ from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.packing import Pack
 from spa_rl.models.tokenizer import train_tokenizer
 from spa_rl.optim.checkpoints import train_in_steps
-from spa_rl.optim.optimizer import Optimiser
-from spa_rl.pipeline.run import Run, Summary
-from spa_rl.pipeline.stages.experts import build_prompt, tokenise_fitting
+from spa_rl.optim.optimizer import Optimizer
+from spa_rl.pipeline.run import Metrics, Run
+from spa_rl.pipeline.stages.experts import build_prompt, tokenize_fitting
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
@@ -35,35 +35,38 @@ from spa_rl.runtime.log import read_log
 from spa_rl.runtime.ranks import DEVICE
 from spa_rl.trainers.pretrain.swapping import Swapper
 
-_DRILL_ROWS, _DRILL_LENGTH = 32, 32
+_DRILL_ROWS = 32
+_DRILL_LENGTH = 32
 
 
-def pretrain(run: Run, out: Path) -> Summary:
+def pretrain(run: Run, out: Path) -> Metrics:
     if world.SIZE > 1:
         raise UserError(
             "One process pre-trains the tiny model. Run `spa-rl sft` without a launcher, or set model.name."
         )
     say("  No model.name is set, so a tiny Qwen3 is built and pre-trained on the training tasks' expert episodes.")
-    settings, max_context = run.recipe.pretrain, run.recipe.model.max_context
-    experts, prompt = read_episodes(run.path("experts")), build_prompt(run)
+    settings = run.recipe.pretrain
+    max_context = run.recipe.model.max_context
+    experts = read_episodes(run.path("experts"))
+    prompt = build_prompt(run)
     texts = [text for episode in experts for turn in episode.turns for text in (turn.observation, turn.reply)]
     texts += [message.content for message in prompt.preamble]
     tokenizer = train_tokenizer(
         texts, run.tasks.stock_phrases, settings.vocabulary, run.tasks.passage_patterns, settings.passages
     )
     renderer = Renderer(tokenizer, prompt)
-    episodes = tokenise_fitting(experts, renderer, max_context)
+    episodes = tokenize_fitting(experts, renderer, max_context)
 
     set_seed(run.seed("base"))
     model = Qwen3ForCausalLM(tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)).to(DEVICE)
     prepare_for_training(model, run.recipe.model)
-    optimiser = Optimiser(model, settings, settings.copy_steps + settings.steps)
+    optimizer = Optimizer(model, settings, settings.copy_steps + settings.steps)
 
     def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
         if isinstance(batch, Tensor):
-            return optimiser.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
+            return optimizer.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
         parts = micro_batches(model, batch, settings.micro_batch_tokens)
-        return optimiser.step(parts, partial(_loss, model, settings.page_weight, batch))
+        return optimizer.step(parts, partial(_loss, model, settings.page_weight, batch))
 
     rng = run.rng("copying")
     drills = (_repeating_rows(len(renderer.tokenizer), rng) for _ in range(settings.copy_steps))
@@ -73,7 +76,7 @@ def pretrain(run: Run, out: Path) -> Summary:
         swapper = Swapper(episodes, len(tokenizer), settings.swap_share, run.rng("swapping"))
         text = ([swapper.swap(episode) for episode in batch] for batch in text)
     batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
-    train_in_steps(optimiser, out, settings.checkpoint_minutes, batches, update)
+    train_in_steps(optimizer, out, settings.checkpoint_minutes, batches, update)
 
     model.save_pretrained(out)
     renderer.save(out)
@@ -82,13 +85,11 @@ def pretrain(run: Run, out: Path) -> Summary:
         "episodes": len(episodes),
         "left_out_too_long": len(experts) - len(episodes),
         "loss": read_log(out)[-1]["loss"],
-        "skipped_steps": optimiser.skipped_steps,
+        "skipped_steps": optimizer.skipped_steps,
     }
 
 
-def tiny_config(
-    settings: PretrainSettings, vocabulary: int, max_context: int, end_id: int | None = None
-) -> Qwen3Config:
+def tiny_config(settings: PretrainConfig, vocabulary: int, max_context: int, end_id: int | None = None) -> Qwen3Config:
     return Qwen3Config(
         vocab_size=vocabulary,
         hidden_size=settings.hidden_size,
@@ -119,7 +120,8 @@ def _loss(
         logprobs = logprobs_of(model, pack.hidden_states(model), targets)
         return {"loss": -logprobs.sum() / n_replies}
     n_others = sum(episode.n_tokens for episode in whole) - n_replies
-    rows, weights = [episode.token_ids for episode in part], []
+    rows = [episode.token_ids for episode in part]
+    weights = []
     for episode in part:
         replies = {position for span in episode.trained_spans for position in span}
         weights += [1 / n_replies if at in replies else page_weight / n_others for at in range(1, episode.n_tokens)]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spa_rl.eval.metrics import compute_metrics
-from spa_rl.pipeline.run import Run, Summary
+from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.rollout.sampler import Sampler
 from spa_rl.runtime import ranks
 from spa_rl.runtime.console import say, warn
@@ -22,11 +22,11 @@ class DevChecks:
     temperature: float
     scores: dict[int, float] = field(default_factory=dict)
 
-    def check(self, number: int, gradient_share: float | None = None) -> Summary:
+    def check(self, number: int, gradient_share: float | None = None) -> Metrics:
         if self.sampler is None:
             return {}
         run = self.run
-        tasks = ranks.on_main(lambda: run.dev_tasks)
+        tasks = ranks.run_on_rank_zero(lambda: run.dev_tasks)
         episodes = self.sampler.play(tasks, self.temperature, run.seed("dev"), number)
         require_playable(episodes)
         metrics = compute_metrics(episodes)
@@ -37,7 +37,7 @@ class DevChecks:
             self.keep_policy()
         return {"dev_score": score, "dev_success": metrics["task_completion_rate"]}
 
-    def conclude(self) -> Summary:
+    def conclude(self) -> Metrics:
         if not self.scores:
             return {}
         best = max(reversed(self.scores), key=self.scores.__getitem__)

@@ -6,10 +6,11 @@ from statistics import fmean, pvariance
 
 from pydantic import BaseModel
 
-from spa_rl.config.recipe import GuardSettings
+from spa_rl.config.recipe import GuardConfig
 from spa_rl.data.episode import Episode
 
-_SMALLEST_FALL, _STANDARD_ERRORS = 0.05, 3
+_SMALLEST_FALL = 0.05
+_STANDARD_ERRORS = 3
 _DRIFT = 0.25
 _ROUNDS_WITHOUT_GRADIENT = 3
 
@@ -45,16 +46,18 @@ class _History(BaseModel):
 
 
 class Guards:
-    def __init__(self, settings: GuardSettings) -> None:
-        self._settings, self.history = settings, _History()
+    def __init__(self, settings: GuardConfig) -> None:
+        self._settings = settings
+        self.history = _History()
 
     @property
     def tripped(self) -> list[str]:
         return self.history.tripped
 
-    def check(self, figures: Mapping[str, float], live_episodes: Sequence[Episode]) -> dict[str, str]:
+    def check(self, metrics: Mapping[str, float], live_episodes: Sequence[Episode]) -> dict[str, str]:
         """After a round. Returns the guards that go off for the first time."""
-        found, (*earlier, latest) = dict(self._check_figures(figures)), self.history.windows
+        found = dict(self._check_metrics(metrics))
+        (*earlier, latest) = self.history.windows
         latest.add(live_episodes)
         if len(latest.outcomes) >= self._settings.window:
             found |= _check_behaviour(earlier, latest) if earlier else ()
@@ -63,22 +66,24 @@ class Guards:
         self.history.tripped += new
         return new
 
-    def _check_figures(self, figures: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        if (kl := figures.get("kl", 0)) > self._settings.kl:
+    def _check_metrics(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        if (kl := metrics.get("kl", 0)) > self._settings.kl:
             remedy = "Raise ppo.kl_weight, set ppo.kl_target, or lower ppo.learning_rate."
             yield "kl", f"The policy is far from where it began: KL is {kl:.3g} a token, over guards.kl. {remedy}"
-        if (gap := figures.get("mismatch", 0)) > self._settings.mismatch:
+        if (gap := metrics.get("mismatch", 0)) > self._settings.mismatch:
             finding = f"The sampler's log-probabilities differ from the trainer's by {gap:.3g}, over guards.mismatch."
             yield "mismatch", f"{finding} Lower ppo.staleness, or check the server's model and precision."
-        self.history.idle_rounds = 0 if figures["gradient_share"] else self.history.idle_rounds + 1
+        self.history.idle_rounds = 0 if metrics["gradient_share"] else self.history.idle_rounds + 1
         if self.history.idle_rounds >= _ROUNDS_WITHOUT_GRADIENT:
             finding = f"For {_ROUNDS_WITHOUT_GRADIENT} rounds no group gave a gradient: a task's episodes scored alike."
             yield "no_gradient", f"{finding} Raise ppo.temperature or ppo.group_size, or set ppo.task_pool=pass_rate."
 
 
 def _check_behaviour(earlier: Sequence[_Window], latest: _Window) -> Iterator[tuple[str, str]]:
-    first, best = earlier[0], max(earlier, key=lambda window: fmean(window.outcomes))
-    was, now = fmean(best.outcomes), fmean(latest.outcomes)
+    first = earlier[0]
+    best = max(earlier, key=lambda window: fmean(window.outcomes))
+    was = fmean(best.outcomes)
+    now = fmean(latest.outcomes)
     error = math.sqrt(sum(pvariance(window.outcomes) / len(window.outcomes) for window in (best, latest)))
     if was - now > max(_SMALLEST_FALL, _STANDARD_ERRORS * error) and fmean(latest.returns) > fmean(best.returns):
         rise = f"Training reward rose from {fmean(best.returns):.2f} to {fmean(latest.returns):.2f}"
@@ -91,7 +96,8 @@ def _check_behaviour(earlier: Sequence[_Window], latest: _Window) -> Iterator[tu
         finding = f"{latest.at_turn_limit:.0%} of episodes now run out of turns, up from {first.at_turn_limit:.0%}."
         yield "turn_limit", f"{finding} If idling is paid, set rewards.grounding_baseline=1."
     shortest = min((length for window in (*earlier, latest) for length in window.lengths), default=0)
-    before, after = first.share_as_short_as(shortest), latest.share_as_short_as(shortest)
+    before = first.share_as_short_as(shortest)
+    after = latest.share_as_short_as(shortest)
     if after - before > _DRIFT:
         finding = f"{after:.0%} of episodes now end in {shortest} turns, the fewest seen, up from {before:.0%}."
         yield "shortest", f"{finding} If mistakes cost too much, bring rewards.invalid_action_penalty nearer to 0."

@@ -16,12 +16,12 @@ from torch import Tensor
 from spa_rl.algorithms import objectives, returns
 from spa_rl.models.batches import chunks, micro_batches, plan_passes
 from spa_rl.models.policy import Policy
-from spa_rl.optim.optimizer import Optimiser
+from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
 
 if TYPE_CHECKING:
-    from spa_rl.config.recipe import PpoSettings
+    from spa_rl.config.recipe import PpoConfig
     from spa_rl.data.episode import Episode
 
 _USUAL_CLIPS = {"token": objectives.Clip(0.2, 0.2), "gspo": objectives.Clip(3e-4, 4e-4)}
@@ -47,34 +47,39 @@ class Experience:
 
 
 class PpoTrainer:
-    def __init__(self, policy: Policy, settings: PpoSettings, total_steps: int, rng: random.Random) -> None:
-        self._policy, self._settings, self._rng = policy, settings, rng
-        self._has_critic, self._by_turn = settings.advantage == "gae", settings.loss == "gspo"
+    def __init__(self, policy: Policy, settings: PpoConfig, total_steps: int, rng: random.Random) -> None:
+        self._policy = policy
+        self._settings = settings
+        self._rng = rng
+        self._has_critic = settings.advantage == "gae"
+        self._by_turn = settings.loss == "gspo"
         usual = _USUAL_CLIPS[settings.loss]
         self._clip = objectives.Clip(settings.clip or usual.low, settings.clip_high or settings.clip or usual.high)
         self.kl_weight = settings.kl_weight
         heads = [(policy.value_head, settings.value_learning_rate)] if self._has_critic else []
-        self.optimiser = Optimiser(policy.language_model, settings, total_steps, heads)
+        self.optimizer = Optimizer(policy.language_model, settings, total_steps, heads)
 
     def train_round(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> dict[str, float]:
         """Update on episodes that have step rewards. Returns the round's figures."""
-        settings, experiences = self._settings, self.assess(episodes, live, stale)
-        model, updates = self._policy.language_model, []
+        settings = self._settings
+        experiences = self.make_experience(episodes, live, stale)
+        model = self._policy.language_model
+        updates = []
         for batch in self._batches(experiences):
             passes = plan_passes(model, [experience.episode for experience in batch], settings.micro_batch_tokens)
             parts = [[batch[number] for number in numbers] for numbers in passes]
-            updates.append(self.optimiser.step(parts, partial(self._figures, batch)))
-        figures = {name: fmean(update[name] for update in updates) for name in updates[0] if name != "mismatch"}
+            updates.append(self.optimizer.step(parts, partial(self.compute_loss, batch)))
+        metrics = {name: fmean(update[name] for update in updates) for name in updates[0] if name != "mismatch"}
         if live:
             # Only the first update sees the policy as the round found it.
-            figures["mismatch"] = updates[0]["mismatch"]
-        figures["kl_weight"] = self.kl_weight
+            metrics["mismatch"] = updates[0]["mismatch"]
+        metrics["kl_weight"] = self.kl_weight
         if settings.kl_target:
-            self.kl_weight = objectives.adapted_kl_weight(self.kl_weight, figures["kl"], settings.kl_target)
+            self.kl_weight = objectives.adapted_kl_weight(self.kl_weight, metrics["kl"], settings.kl_target)
         useful = {experience.episode.task_key for experience in experiences if experience.advantages.any()}
-        return figures | {"groups_with_gradient": len(useful)}
+        return metrics | {"groups_with_gradient": len(useful)}
 
-    def assess(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> list[Experience]:
+    def make_experience(self, episodes: Sequence[Episode], live: bool = False, stale: bool = False) -> list[Experience]:
         """It makes only the passes whose figures are needed and not on record."""
         parts = micro_batches(self._policy.language_model, episodes, self._settings.micro_batch_tokens)
         ordered = [episode for part in parts for episode in part]
@@ -88,9 +93,10 @@ class PpoTrainer:
 
         # GSPO's clip is narrower than the rounding between a sampler and a trainer.
         clip_to_current = self._by_turn or (live and (stale or not on_record))
-        current, values = recorded, [[0.0] * len(episode.turns) for episode in ordered]
+        current = recorded
+        values = [[0.0] * len(episode.turns) for episode in ordered]
         if self._has_critic or clip_to_current:
-            outputs = self.optimiser.read(lambda part: [output.cpu() for output in self._policy(part)], parts)
+            outputs = self.optimizer.read(lambda part: [output.cpu() for output in self._policy(part)], parts)
             current = list(by_episode([logprobs for logprobs, _ in outputs]))
             every_value = torch.cat([turns for _, turns in outputs])
             values = [turns.tolist() for turns in every_value.split([len(episode.turns) for episode in ordered])]
@@ -100,11 +106,11 @@ class PpoTrainer:
             references = recorded  # The reference itself sampled these.
         elif self.kl_weight or not (live or on_record):
             references = by_episode(
-                self.optimiser.read(lambda part: self._policy.reference_logprobs(part).cpu(), parts)
+                self.optimizer.read(lambda part: self._policy.reference_logprobs(part).cpu(), parts)
             )
 
         experiences = []
-        columns = ordered, recorded, current, references, *self._targets(ordered, values)
+        columns = ordered, recorded, current, references, *self.compute_advantages(ordered, values)
         for episode, sampler, now, reference, gains, targets in zip(*columns, strict=True):
             if sampler is None:
                 # The reference sampled a stored episode, and the policy as it stands a live one.
@@ -127,17 +133,18 @@ class PpoTrainer:
             shuffled = self._rng.sample(list(groups.values()), len(groups))
             yield from chunks([experience for group in shuffled for experience in group], self._settings.batch_size)
 
-    def _targets(
+    def compute_advantages(
         self, episodes: Sequence[Episode], values: list[list[float]]
     ) -> tuple[list[list[float]], list[list[float]]]:
         """Each turn's advantage, and the return that a critic is fitted to."""
-        settings, rewards = self._settings, [episode.step_rewards for episode in episodes]
+        settings = self._settings
+        rewards = [episode.step_rewards for episode in episodes]
         if self._has_critic:
             raw = [
                 returns.gae(*pair, settings.gamma, settings.gae_lambda) for pair in zip(rewards, values, strict=True)
             ]
             targets = [list(map(float.__add__, *pair)) for pair in zip(raw, values, strict=True)]
-            return returns.standardised(raw), targets
+            return returns.whiten(raw), targets
         tasks = [episode.task_key for episode in episodes]
         if settings.advantage == "grpo":
             return returns.grpo(tasks, rewards, settings.divide_by_std), values
@@ -145,7 +152,7 @@ class PpoTrainer:
         step = settings.gigpo_gamma, settings.gigpo_weight
         return returns.gigpo(tasks, rewards, states, *step, settings.divide_by_std), values
 
-    def _figures(self, batch: Sequence[Experience], part: Sequence[Experience]) -> dict[str, Tensor]:
+    def compute_loss(self, batch: Sequence[Experience], part: Sequence[Experience]) -> dict[str, Tensor]:
         """A micro-batch's share of the batch's means."""
         n_turns = sum(len(experience.returns) for experience in batch)
         n_tokens = sum(len(experience.old_logprobs) for experience in batch)
@@ -166,7 +173,7 @@ class PpoTrainer:
         weights = objectives.importance_weights(
             in_units(old - joined("sampler_logprobs")), self._settings.importance_cap
         )
-        figures = {
+        metrics = {
             "policy_loss": (weights * losses).sum() / n_units,
             "mismatch": (logprobs.detach() - joined("sampler_logprobs")).abs().sum() / n_tokens,
             "ratio_error": (ratios.detach() - 1).abs().sum() / n_units,
@@ -178,11 +185,11 @@ class PpoTrainer:
                 # The estimator is a mean over the policy's own tokens. With constant weights, so is its gradient.
                 drift = logprobs.detach() - joined("sampler_logprobs")
                 kl = kl * objectives.importance_weights(drift, self._settings.importance_cap)
-            figures["kl"] = in_units(kl).sum() / n_units
-        loss = figures["policy_loss"] + self.kl_weight * figures.get("kl", 0)
+            metrics["kl"] = in_units(kl).sum() / n_units
+        loss = metrics["policy_loss"] + self.kl_weight * metrics.get("kl", 0)
         if self._has_critic:
-            figures["value_loss"] = objectives.value_loss(values, joined("returns")).sum() / n_turns
-        return figures | {"loss": loss + figures.get("value_loss", 0)}
+            metrics["value_loss"] = objectives.value_loss(values, joined("returns")).sum() / n_turns
+        return metrics | {"loss": loss + metrics.get("value_loss", 0)}
 
 
 def _trained_lengths(episode: Episode) -> list[int]:

@@ -8,7 +8,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from spa_rl.config.recipe import PpoSettings
+from spa_rl.config.recipe import PpoConfig
 from spa_rl.data.episode import Episode, by_task
 from spa_rl.models.batches import shuffled_batches
 from spa_rl.pipeline.run import Run
@@ -30,7 +30,7 @@ class Round:
     live: bool
 
 
-def stored_rounds(stored: list[Episode], settings: PpoSettings, rng: random.Random) -> list[Round]:
+def stored_rounds(stored: list[Episode], settings: PpoConfig, rng: random.Random) -> list[Round]:
     """A group advantage needs all of a task's episodes in one round."""
     if not stored:
         return []
@@ -50,7 +50,8 @@ def task_pool(run: Run) -> list[int]:
     """The tasks that live rounds draw from."""
     if run.recipe.ppo.task_pool == "all":
         return run.splits.train
-    groups, (low, high) = by_task(explored_episodes(run)), _PASS_RATES
+    groups = by_task(explored_episodes(run))
+    (low, high) = _PASS_RATES
     pool = [
         group[0].task
         for group in groups.values()
@@ -64,11 +65,14 @@ def task_pool(run: Run) -> list[int]:
     return pool
 
 
-class LiveRounds:
+class OnlineRounds:
     """Spends `live_rounds * episodes_per_round` episodes. Dynamic sampling spends them in fewer rounds."""
 
     def __init__(self, run: Run, sampler: Sampler, pool: Sequence[int]) -> None:
-        self._run, self._settings, self._sampler, self._pool = run, run.recipe.ppo, sampler, pool
+        self._run = run
+        self._settings = run.recipe.ppo
+        self._sampler = sampler
+        self._pool = pool
         self._n_samplings = 0
         self._unspent = self._settings.live_rounds * self._settings.episodes_per_round
         self._ahead: deque[Pending] = deque()
@@ -77,7 +81,8 @@ class LiveRounds:
 
     def draw(self, version: int) -> Round:
         """A sampling that starts now is drawn at most `staleness` rounds later, so none grows too old to use."""
-        settings, size = self._settings, self._settings.episodes_per_round
+        settings = self._settings
+        size = self._settings.episodes_per_round
         while self._unspent and len(self._ahead) <= settings.staleness:
             self._ahead.append(self._start(size, version))
         sampled = self._ahead.popleft()()
@@ -96,16 +101,19 @@ class LiveRounds:
         return {"unspent": self._unspent, "samplings": self._n_samplings, "ahead": written}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._unspent, self._n_samplings = state["unspent"], state["samplings"]
+        self._unspent = state["unspent"]
+        self._n_samplings = state["samplings"]
         self._ahead = deque(partial(list, map(Episode.model_validate, episodes)) for episodes in state["ahead"])
 
     def _start(self, n_episodes: int, version: int) -> Pending:
-        per_task, pool = self._settings.rollouts_per_task, self._pool
+        per_task = self._settings.rollouts_per_task
+        pool = self._pool
         n_tasks = min(n_episodes, self._unspent) // per_task
         seed = self._run.seed(f"live {self._n_samplings}")
         rng = random.Random(seed)
         tasks = rng.sample(pool, n_tasks) if n_tasks <= len(pool) else rng.choices(pool, k=n_tasks)
-        self._unspent, self._n_samplings = self._unspent - n_tasks * per_task, self._n_samplings + 1
+        self._unspent = self._unspent - n_tasks * per_task
+        self._n_samplings = self._n_samplings + 1
         plays = [task for task in tasks for _ in range(per_task)]
         return self._sampler.start(plays, self._settings.temperature, seed, version)
 

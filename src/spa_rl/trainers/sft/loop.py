@@ -16,24 +16,25 @@ from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import CHECKPOINTING, compute_dtype, load_model, lora_config, save_adapter
 from spa_rl.optim import sharding
 from spa_rl.optim.checkpoints import Checkpoints
-from spa_rl.pipeline.run import Run, Summary
-from spa_rl.pipeline.stages.experts import build_prompt, tokenise_fitting
+from spa_rl.pipeline.run import Metrics, Run
+from spa_rl.pipeline.stages.experts import build_prompt, tokenize_fitting
 from spa_rl.runtime import ranks
 from spa_rl.runtime.console import track
-from spa_rl.runtime.log import log_figures
+from spa_rl.runtime.log import log_metrics
 from spa_rl.trainers.sft.packed import PackedTrainer
 
 
-def train_sft(run: Run, out: Path) -> Summary:
+def train_sft(run: Run, out: Path) -> Metrics:
     return fit_sft(run, out, read_episodes(run.path("experts")))
 
 
-def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any) -> Summary:
+def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any) -> Metrics:
     """`trainer_options` are arguments of trl's `SFTConfig`, and override the recipe's."""
-    ranks.on_main(lambda: fetch_model(run.base_model))  # One download, and one progress bar.
-    settings, base = run.recipe.sft, fetch_model(run.base_model)
+    ranks.run_on_rank_zero(lambda: fetch_model(run.base_model))  # One download, and one progress bar.
+    settings = run.recipe.sft
+    base = fetch_model(run.base_model)
     renderer = Renderer(AutoTokenizer.from_pretrained(base, trust_remote_code=False), build_prompt(run))
-    fitting = tokenise_fitting(experts, renderer, run.recipe.model.max_context)
+    fitting = tokenize_fitting(experts, renderer, run.recipe.model.max_context)
     episodes = run.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
 
     options = _trainer_options(run, out) | trainer_options
@@ -57,7 +58,7 @@ def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any)
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     unset_hf_deepspeed_config()  # Or ZeRO-3 would split every model that this process loads later.
     save_adapter(trainer.model, out)
-    ranks.on_main(lambda: renderer.save(out))
+    ranks.run_on_rank_zero(lambda: renderer.save(out))
     return {
         "episodes": len(episodes),
         "left_out_too_long": len(experts) - len(fitting),
@@ -76,7 +77,8 @@ def _on_one_device(arguments: SFTConfig) -> SFTConfig:
 
 
 def _trainer_options(run: Run, out: Path) -> dict[str, Any]:
-    settings, dtype = run.recipe.sft, compute_dtype(run.recipe.model)
+    settings = run.recipe.sft
+    dtype = compute_dtype(run.recipe.model)
     return {
         "output_dir": str(out),
         "seed": run.seed("sft"),
@@ -104,7 +106,8 @@ class _Report(TrainerCallback):
     """Gives trl's loop the progress bar, the log and the checkpoints that our own trainers have."""
 
     def __init__(self, out: Path, after_step: Callable[[int], None]) -> None:
-        self._out, self._after_step = out, after_step
+        self._out = out
+        self._after_step = after_step
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._first_step = state.global_step
@@ -120,4 +123,4 @@ class _Report(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs:
-            log_figures(self._out, step=state.global_step, **logs)
+            log_metrics(self._out, step=state.global_step, **logs)

@@ -25,7 +25,9 @@ class PackedTrainer(SFTTrainer):
         # trl insists on a data set, though our own loader supplies the episodes.
         options["args"].dataset_kwargs = {"skip_prepare_dataset": True}
         super().__init__(train_dataset=Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]}), **options)
-        self._episodes, self._update_size, self._pass_tokens = episodes, batch_size, pass_tokens
+        self._episodes = episodes
+        self._update_size = batch_size
+        self._pass_tokens = pass_tokens
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -42,7 +44,8 @@ class PackedTrainer(SFTTrainer):
     def save_state_in(self, folder: Path) -> None:
         """A checkpoint of trl's own, which `train` resumes from, as the one folder inside `folder`."""
         usual = self.args.output_dir, self.args.save_only_model
-        self.args.output_dir, self.args.save_only_model = str(folder), False
+        self.args.output_dir = str(folder)
+        self.args.save_only_model = False
         try:
             self._save_checkpoint(self.model, None)
         finally:
@@ -50,9 +53,10 @@ class PackedTrainer(SFTTrainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
-        dealt, losses = ranks.deal(micro_batches(self.model, inputs["episodes"], self._pass_tokens)), []
-        for number, (part, counts) in enumerate(dealt, 1):
-            last = number == len(dealt)
+        own_batches = ranks.shard(micro_batches(self.model, inputs["episodes"], self._pass_tokens))
+        losses = []
+        for number, (part, counts) in enumerate(own_batches, 1):
+            last = number == len(own_batches)
             self.accelerator.gradient_state._set_sync_gradients(last)
             with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
                 # Ranks average their gradients, and we want the sum.
@@ -68,7 +72,8 @@ class _Shuffle(Sampler[int]):
     """An epoch's order depends on the seed and the epoch alone, so a run can resume in it."""
 
     def __init__(self, length: int, seed_now: Callable[[], int]) -> None:
-        self._length, self._seed_now = length, seed_now
+        self._length = length
+        self._seed_now = seed_now
 
     def __len__(self) -> int:
         return self._length

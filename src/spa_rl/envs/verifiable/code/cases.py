@@ -99,5 +99,6 @@ def _same_word(got: str, wanted: str) -> bool:
         return got == wanted
     number = Decimal(wanted)
     places = -int(number.as_tuple().exponent)
-    rounding, share = Decimal("0.5").scaleb(-places), abs(number) * _MILLIONTH
+    rounding = Decimal("0.5").scaleb(-places)
+    share = abs(number) * _MILLIONTH
     return abs(Decimal(got) - number) <= max(min(rounding, _MILLIONTH), share if places >= 6 else min(share, rounding))

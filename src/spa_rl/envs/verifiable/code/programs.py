@@ -4,7 +4,7 @@ import reprlib
 import threading
 from typing import Any
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.code.cases import Tests, as_text, same_output, same_value
 from spa_rl.envs.verifiable.code.finding import find_given
 from spa_rl.envs.verifiable.code.inside.values import decode, encode
@@ -15,10 +15,11 @@ from spa_rl.runtime.cores import own_cores
 
 
 class Tester:
-    def __init__(self, settings: TaskSettings, needs_pytest: bool) -> None:
+    def __init__(self, settings: TaskConfig, needs_pytest: bool) -> None:
         packages = find_packages(settings.packages)
         require_sandbox(settings, packages)
-        self._settings, self._packages = settings, packages.paths
+        self._settings = settings
+        self._packages = packages.paths
         self._pytest = find_packages(["pytest"], "A task's checker").paths if needs_pytest else []
         self._cores = threading.Semaphore(own_cores())
 

@@ -16,11 +16,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.recipe import TaskSettings
+from spa_rl.config.recipe import TaskConfig
 from spa_rl.envs.verifiable.code.packages import Packages
 from spa_rl.runtime.errors import UserError
 
-MOST_PROCESSES, MOST_BYTES = 16, 16 << 20
+MOST_PROCESSES = 16
+MOST_BYTES = 16 << 20
 _SECONDS_TO_START = 60
 _INSIDE = Path(__file__).resolve().with_name("inside")
 _ENTRY = f"import sys; sys.path.insert(0, {str(_INSIDE.parent)!r}); from inside.main import main; main()"
@@ -35,10 +36,11 @@ class Failed(Exception):
 
     def __init__(self, shortfall: str, detail: str = "") -> None:
         super().__init__(f"{shortfall}: {detail}" if detail else shortfall)
-        self.shortfall, self.detail = shortfall, detail
+        self.shortfall = shortfall
+        self.detail = detail
 
 
-def require_sandbox(settings: TaskSettings, packages: Packages) -> None:
+def require_sandbox(settings: TaskConfig, packages: Packages) -> None:
     most = resource.getrlimit(resource.RLIMIT_AS)[1]
     if most != resource.RLIM_INFINITY and most < settings.code_memory_mb << 20:
         raise UserError(f"This system allows a process {most >> 20} MB. Lower tasks.code_memory_mb to that.")
@@ -59,7 +61,7 @@ def require_sandbox(settings: TaskSettings, packages: Packages) -> None:
     raise UserError(f"No program can even start with tasks.{key}={getattr(settings, key)} ({failure}). Raise it.")
 
 
-def _failure_of(code: str, settings: TaskSettings, packages: Sequence[Path]) -> str | None:
+def _failure_of(code: str, settings: TaskConfig, packages: Sequence[Path]) -> str | None:
     try:
         with sandboxed({"code": code}, settings, packages) as program:
             program.output()
@@ -70,13 +72,14 @@ def _failure_of(code: str, settings: TaskSettings, packages: Sequence[Path]) -> 
 
 @contextmanager
 def sandboxed(
-    job: dict[str, Any], settings: TaskSettings, packages: Sequence[Path], stdin: str = ""
+    job: dict[str, Any], settings: TaskConfig, packages: Sequence[Path], stdin: str = ""
 ) -> Iterator["Program"]:
     with ExitStack() as stack:
         given = stack.enter_context(tempfile.TemporaryFile())
         given.write(stdin.encode())
         given.seek(0)
-        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+        (their_in, our_out) = os.pipe()
+        (our_in, their_out) = os.pipe()
         for end in (our_out, our_in):
             stack.callback(os.close, end)
         walled = settings.sandbox == "bubblewrap"
@@ -107,7 +110,9 @@ class Program:
 
     def __init__(self, process: subprocess.Popen[bytes], to: int, back: int, selector: selectors.BaseSelector) -> None:
         assert process.stdout and process.stderr
-        self._process, self._to, self._selector = process, to, selector
+        self._process = process
+        self._to = to
+        self._selector = selector
         self._printed, self._complaints, self._answers, self._unsent = (bytearray() for _ in range(4))
         for source, held in (
             (process.stdout, self._printed),
@@ -189,7 +194,7 @@ def _walls(packages: Sequence[Path]) -> list[str]:
     return [*words, "--remount-ro", "/"]
 
 
-def _limits(settings: TaskSettings) -> dict[str, int]:
+def _limits(settings: TaskConfig) -> dict[str, int]:
     limits = {"user": 0, "RLIMIT_AS": settings.code_memory_mb << 20, "RLIMIT_FSIZE": MOST_BYTES, "RLIMIT_CORE": 0}
     if settings.sandbox == "none":
         return limits

@@ -8,7 +8,8 @@ from spa_rl.envs.verifiable.maths.quantities import Quantity, qualifies, read_qu
 from spa_rl.envs.verifiable.maths.spelling import squeezed, tidy
 from spa_rl.envs.verifiable.worker import Worker
 
-_SECONDS, _LONGEST = 10, 1000
+_SECONDS = 10
+_LONGEST = 1000
 _NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d\d)*(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _CLOCK = re.compile(r"([01]?\d|2[0-3])(?::([0-5]\d))?")
 _WORDS_ONLY = re.compile(r"(?:[^\W\d_]|[ ,.']|(?<=[a-z]{2})-(?=[a-z]{2}))+")
@@ -24,12 +25,14 @@ class Comparer:
         """`TimeoutError` if the answer is too costly to work out."""
         if len(answer) > _LONGEST + len(truth):
             return False
-        answer, truth = tidy(answer), tidy(truth)
+        answer = tidy(answer)
+        truth = tidy(truth)
         if squeezed(answer) == squeezed(truth):
             return bool(truth)
         if (option := _OPTION.fullmatch(truth)) and not option[2] and (chosen := _option(answer)):
             return chosen == option[1].upper()
-        given, wanted = read_quantity(answer), read_quantity(truth)
+        given = read_quantity(answer)
+        wanted = read_quantity(truth)
         if (times := _same_time(given, wanted)) is not None:
             return times
         if units_agree(given.unit, wanted.unit) and self._same_amount(given, wanted):
@@ -49,13 +52,15 @@ class Comparer:
 
     def _same_value(self, answer: str, truth: str, ratio: Fraction) -> bool:
         """Whether `answer` times `ratio` is `truth`."""
-        given, wanted = _number(answer), _number(truth)
+        given = _number(answer)
+        wanted = _number(truth)
         if given is not None and wanted is not None:
             rounded = ratio == 1 and (_rounds(given, wanted) or _rounds(wanted, given))
             return rounded or Fraction(given) * ratio == Fraction(wanted)
         if _WORDS_ONLY.fullmatch(answer) and _WORDS_ONLY.fullmatch(truth):
             return _items(answer) == _items(truth)
-        answer, truth = answer if given is None else f"{given:f}", truth if wanted is None else f"{wanted:f}"
+        answer = answer if given is None else f"{given:f}"
+        truth = truth if wanted is None else f"{wanted:f}"
         if ratio != 1:
             answer = rf"({answer}) \cdot \frac{{{ratio.numerator}}}{{{ratio.denominator}}}"
         return squeezed(answer) == squeezed(truth) or self._formulas.call("equal", answer, truth)

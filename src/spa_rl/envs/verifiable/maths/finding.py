@@ -20,7 +20,8 @@ _LINE = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*", re.DOTALL)
 _TITLE = re.compile(r"(?:\d+[.)] +\**)?(?:[A-Za-z]{2}|[\u4e00-\u9fff])|[^\w\s\\$(\[{<>|.+-] +[A-Za-z]{2}")
 _SENTENCE = re.compile(r"(?<![\\\w])[A-Za-z]{2,} +[A-Za-z]{2,}")
 # No answer is this long, and a reply that repeats a mark for ever must not take long to read.
-_LONGEST, _MOST_MARKS = 2000, 50
+_LONGEST = 2000
+_MOST_MARKS = 50
 
 
 class _Found(NamedTuple):
@@ -52,7 +53,8 @@ def _last_boxes(text: str) -> Iterator[_Found]:
             yield _Found(True, box.start(), None)
             return
         if content := box[1] or text[box.end() : end - 1].strip():
-            contents, start = [content, *contents], box.start()
+            contents = [content, *contents]
+            start = box.start()
     if contents:
         yield _Found(True, start, ", ".join(dict.fromkeys(contents)))
 
@@ -73,7 +75,8 @@ def _lists(between: str) -> bool:
 def _lines(text: str) -> Iterator[_Found]:
     for mark in list(_MARK.finditer(text))[-_MOST_MARKS:]:
         # Hashes that close a line, as in `#### 18 ####`, open nothing.
-        before, after = text[: mark.start()].rpartition("\n")[2], text[mark.end() :].partition("\n")[0]
+        before = text[: mark.start()].rpartition("\n")[2]
+        after = text[mark.end() :].partition("\n")[0]
         if mark["hashes"] and "####" in before and not after.strip():
             continue
         rest = _LEADING_LABELS.sub("", text[mark.end() : mark.end() + _LONGEST], count=1)

@@ -23,7 +23,8 @@ from spa_rl.runtime.errors import UserError
 
 _LARGEST_REQUEST = 64 * 1024
 _SHORTEST_TOKEN = 16
-_THREADS, _CONNECTIONS = 4, 900
+_THREADS = 4
+_CONNECTIONS = 900
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
     "frame-ancestors 'none'",

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from spa_rl.models.families import takes_fast_path
-from spa_rl.rollout.engine import Request, Sample
+from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.engines.local.kv_cache import Chunk, SlotCache
 from spa_rl.rollout.engines.local.plain_cache import PlainCache
 
@@ -34,7 +34,7 @@ class _Reply:
     request: Request
     # A stream for each request, so that a reply does not depend on what shares its batch.
     stream: random.Random
-    sample: Sample
+    sample: Completion
     unseen: Chunk
 
 
@@ -42,7 +42,8 @@ class LocalEngine:
     """Caches live no longer than their episodes, so the weights may change between episodes."""
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
-        self._model, self.capacity = model, n_slots
+        self._model = model
+        self.capacity = n_slots
         self._in_training: list[torch.nn.Module] = []
         self._cache = self._empty_cache()
         self._slots: dict[Hashable, int] = {}
@@ -58,11 +59,11 @@ class LocalEngine:
         if request.key not in self._slots:
             self._slots[request.key] = min(set(range(self.capacity)) - set(self._slots.values()))
         unseen = self._cache.begin(self._slots[request.key], request.prompt_ids, request.max_tokens)
-        self._replies.append(_Reply(request, random.Random(request.seed), Sample([], []), unseen))
+        self._replies.append(_Reply(request, random.Random(request.seed), Completion([], []), unseen))
 
     @torch.inference_mode()
-    def collect(self) -> dict[Hashable, Sample]:
-        finished: dict[Hashable, Sample] = {}
+    def collect(self) -> dict[Hashable, Completion]:
+        finished: dict[Hashable, Completion] = {}
         while self._replies and not finished:
             replies = sorted(self._replies, key=lambda reply: len(reply.unseen.token_ids) > 1)
             self._replies = []
@@ -72,7 +73,8 @@ class LocalEngine:
                 [reply.stream.random() for reply in replies],
             )
             for reply, token, logprob in zip(replies, tokens, logprobs, strict=True):
-                request, sample = reply.request, reply.sample
+                request = reply.request
+                sample = reply.sample
                 sample.token_ids.append(token)
                 sample.logprobs.append(logprob)
                 if token in request.stop_ids or len(sample.token_ids) == request.max_tokens:

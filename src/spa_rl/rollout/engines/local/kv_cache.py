@@ -52,7 +52,9 @@ class SlotCache:
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
         make_lean(model)
-        self._model, self._n_slots, self._longest = model, n_slots, 0
+        self._model = model
+        self._n_slots = n_slots
+        self._longest = 0
         self._layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, feature]
         # What each slot holds, or will hold after the next pass.
         self._tokens = np.full((n_slots, 0), _EMPTY, np.int32)
@@ -66,7 +68,8 @@ class SlotCache:
         held = int((self._tokens[slot, : len(prompt)] != wanted).argmax())
         others = [slot, *np.flatnonzero(self._tokens[:, held] == wanted[held]).tolist()]
         common = (self._tokens[others, : len(prompt)] != wanted).argmax(1)
-        source, start = others[common.argmax()], int(common.max())
+        source = others[common.argmax()]
+        start = int(common.max())
         if start > held:
             self._copies.append(_Copy(source, slot, slice(held, start)))
         self._tokens[slot, held : len(prompt)] = prompt[held:]
@@ -81,8 +84,10 @@ class SlotCache:
 
     def next_logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """Chunks of one token come first. Copies may be of tokens that are new in this pass."""
-        model, self._chunks = self._model, chunks
-        self._n_set, self._longest = self._longest, max(self._longest, *(chunk.end for chunk in chunks))
+        model = self._model
+        self._chunks = chunks
+        self._n_set = self._longest
+        self._longest = max(self._longest, *(chunk.end for chunk in chunks))
         slots, starts, token_ids = zip(*chunks, strict=True)
         lengths = np.array([len(own) for own in token_ids])
         ends = lengths.cumsum()
@@ -105,12 +110,14 @@ class SlotCache:
             stored[:, slot, :, span] = stored[:, source, :, span]
         if last:
             return _Singles(self._chunks, stored).attend(query, keys, values, scale)
-        outputs, done = [], self._n_single
+        outputs = []
+        done = self._n_single
         if done:
             self._singles = self._singles or _Singles(self._chunks[:done], stored)
             outputs.append(self._singles.attend(query[:, :done], keys, values, scale))
         for chunk in self._chunks[self._n_single :]:
-            own, seen = slice(done, done + len(chunk.token_ids)), (chunk.slot, slice(None), slice(chunk.end))
+            own = slice(done, done + len(chunk.token_ids))
+            seen = (chunk.slot, slice(None), slice(chunk.end))
             positions = self.positions[own] if chunk.start else None
             outputs.append(attend_to(query[:, own], keys[seen], values[seen], scale, positions))
             done = own.stop
@@ -121,7 +128,8 @@ class SlotCache:
         stored = self._layers.get(layer)
         if stored is None or stored.shape[3] < self._longest:
             room = (self._longest + GROWTH_TOKENS) * _RESERVED[key.device.type]
-            before, stored = stored, _zeros((2, self._n_slots, heads, room, features), like=key)
+            before = stored
+            stored = _zeros((2, self._n_slots, heads, room, features), like=key)
             if before is not None:
                 stored[:, :, :, : self._n_set] = before[:, :, :, : self._n_set]
             self._layers[layer] = stored

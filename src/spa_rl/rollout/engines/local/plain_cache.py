@@ -20,7 +20,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 class PlainCache:
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._arguments = model, inspect.signature(model.forward).parameters
+        self._model = model
+        self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next(name for name in _CACHE_ARGUMENTS if name in self._arguments)
         self._caches: dict[int, Any] = {}
         self._tokens: dict[int, list[int]] = {}

@@ -12,13 +12,15 @@ from pathlib import Path
 
 import httpx
 
-from spa_rl.config.recipe import VllmSettings
-from spa_rl.rollout.engine import Request, Sample
+from spa_rl.config.recipe import VllmConfig
+from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.engines.vllm.servers import Server
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_BETWEEN_CHECKS = 0.25, 8.0, 1.0
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 8.0
+_SECONDS_BETWEEN_CHECKS = 1.0
 
 
 class _TryAgain(Exception):
@@ -26,11 +28,12 @@ class _TryAgain(Exception):
 
 
 class VllmEngine:
-    def __init__(self, servers: list[Server], settings: VllmSettings) -> None:
+    def __init__(self, servers: list[Server], settings: VllmConfig) -> None:
         self.capacity = settings.episodes_per_server * len(servers)
-        self._servers, self._patience = servers, settings.patience_seconds
+        self._servers = servers
+        self._patience = settings.patience_seconds
         self._threads = ThreadPoolExecutor(self.capacity)
-        self._pending: dict[Future[Sample], Hashable] = {}
+        self._pending: dict[Future[Completion], Hashable] = {}
         # An episode stays on one server, whose prefix cache holds its earlier turns.
         self._homes: dict[Hashable, Server] = {}
         self._homes_lock = threading.Lock()
@@ -45,7 +48,7 @@ class VllmEngine:
     def submit(self, request: Request) -> None:
         self._pending[self._threads.submit(self._sample, request)] = request.key
 
-    def collect(self) -> dict[Hashable, Sample]:
+    def collect(self) -> dict[Hashable, Completion]:
         while self._pending:
             self._look_after_servers()
             if done := wait(self._pending, _SECONDS_BETWEEN_CHECKS, FIRST_COMPLETED).done:
@@ -73,9 +76,11 @@ class VllmEngine:
         if all(server.lost for server in self._servers):
             raise UserError(f"Every server has failed. {self._servers[0].describe_failure()}")
 
-    def _sample(self, request: Request) -> Sample:
+    def _sample(self, request: Request) -> Completion:
         """A failure is never the agent's. The turn is asked for again, or else the stage stops."""
-        pause, deadline, cause = _FIRST_PAUSE, math.inf, "every server was down"
+        pause = _FIRST_PAUSE
+        deadline = math.inf
+        cause = "every server was down"
         while True:
             if server := self._home(request.key):
                 try:
@@ -101,7 +106,7 @@ class VllmEngine:
                 self._homes[key] = min(up, key=load.__getitem__)
             return self._homes[key]
 
-    def _ask(self, server: Server, request: Request) -> Sample:
+    def _ask(self, server: Server, request: Request) -> Completion:
         if self._adapter:
             _load(server, *self._adapter)
         # vLLM reports log-probabilities from before the temperature, so they serve only at 1.
@@ -136,7 +141,7 @@ class VllmEngine:
             raise _TryAgain(f"a reply ended as {choice['finish_reason']}")
         if not token_ids:
             raise UserError(f"{server.url} returned no token ids. Use vLLM 0.32 or newer.")
-        return Sample(token_ids, choice["logprobs"]["token_logprobs"] if scored else [])
+        return Completion(token_ids, choice["logprobs"]["token_logprobs"] if scored else [])
 
 
 def _load(server: Server, name: str, folder: Path) -> None:

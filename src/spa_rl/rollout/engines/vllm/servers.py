@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from spa_rl.config.recipe import Recipe, VllmSettings
+from spa_rl.config.recipe import Recipe, VllmConfig
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
@@ -27,7 +27,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 class Server:
     """One that somebody else runs."""
 
-    def __init__(self, url: str, settings: VllmSettings) -> None:
+    def __init__(self, url: str, settings: VllmConfig) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         key = os.environ.get("VLLM_API_KEY")
         self.client = httpx.Client(
@@ -85,9 +85,11 @@ class Server:
 
 
 class OwnServer(Server):
-    def __init__(self, command: list[str], environment: dict[str, str], log: Path, settings: VllmSettings) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path, settings: VllmConfig) -> None:
         super().__init__("", settings)
-        self._command, self._environment, self._log = command, environment, log
+        self._command = command
+        self._environment = environment
+        self._log = log
         self._restarts_left = 0  # One that cannot start will not start the next time either.
         self._start()
 
@@ -119,7 +121,8 @@ class OwnServer(Server):
 
     def _start(self) -> None:
         port = free_port()
-        self.url, self.adapter = f"http://127.0.0.1:{port}", None
+        self.url = f"http://127.0.0.1:{port}"
+        self.adapter = None
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as log:
             self.process = Child([*self._command, "--host", "127.0.0.1", "--port", str(port)], self._environment, log)
@@ -151,7 +154,7 @@ def open_servers(
         yield servers
 
 
-def find_program(settings: VllmSettings) -> str:
+def find_program(settings: VllmConfig) -> str:
     """Looks beside this Python too, since its environment need not be activated."""
     name = settings.command[0]
     if program := shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):

@@ -17,7 +17,8 @@ class _NoteAssertions(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Try) and any(map(_swallows, node.handlers)):
             # Its body cannot fail the reply, but its `else` can.
-            body, node.body = node.body, []
+            body = node.body
+            node.body = []
             self.generic_visit(node)
             node.body = body
             asserts = any(map(_fails, node.orelse))

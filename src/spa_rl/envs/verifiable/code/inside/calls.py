@@ -11,7 +11,8 @@ def answer_calls(job: dict[str, Any], names: dict[str, Any], calls: TextIO, answ
     exec(job["code"], names)
     for call in calls:
         name, arguments, options = decode(call)
-        function, before = _function(name, names), encode(_changeable(arguments))
+        function = _function(name, names)
+        before = encode(_changeable(arguments))
         try:
             result = function(*arguments, **options)
         except Exception as error:

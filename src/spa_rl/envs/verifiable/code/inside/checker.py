@@ -46,7 +46,8 @@ class _Program:
     """The reply's program, at the far end of two pipes."""
 
     def __init__(self, results: TextIO, calls: TextIO) -> None:
-        self._results, self._calls = results, calls
+        self._results = results
+        self._calls = calls
         self.called = False
         self.raised: Exception | None = None
 

@@ -17,7 +17,8 @@ _STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 
 def main() -> None:
     limits = json.loads(sys.argv[1])
-    incoming, outgoing = os.fdopen(int(sys.argv[2])), os.fdopen(int(sys.argv[3]), "w")
+    incoming = os.fdopen(int(sys.argv[2]))
+    outgoing = os.fdopen(int(sys.argv[3]), "w")
     del sys.argv[1:], sys.path[0]
     job = json.loads(incoming.readline())
     run = _runner(job)  # It imports, which must happen while we may still read this folder.
@@ -50,7 +51,8 @@ def _resemble_plain_python(path: list[str]) -> None:
     sys.set_int_max_str_digits(0)
     site.setquit()
     # The streams' files are links into /proc, which a container seldom lets a sandbox mount.
-    open_file, open_descriptor = io.open, os.open
+    open_file = io.open
+    open_descriptor = os.open
 
     def stream(file: Any) -> int | None:
         name = os.fspath(file) if isinstance(file, os.PathLike) else file
