@@ -13,6 +13,7 @@ from helpers import load
 
 from spa_rl.cli import main
 from spa_rl.data.episode import read_episodes
+from spa_rl.data.stage_records import stage_folders, write_places
 from spa_rl.envs.webshop.dialogue import instruction_on
 from spa_rl.eval.compare import compare
 from spa_rl.eval.tables import verdict
@@ -55,6 +56,22 @@ def test_a_run_in_progress_has_a_report_and_several_runs_share_one(shopper, tmp_
     page = (tmp_path / "both.html").read_text(encoding="utf-8")
     assert "No verdict yet" in page and "interrupted: ppo" in page and page.count('alt="PPO"') == 2
     assert "is not a run's folder" in refused("report", tmp_path)
+
+
+def test_stages_that_lie_outside_the_run_give_the_same_report_after_a_move(shopper, tmp_path):
+    run = shutil.copytree(shopper.folder, tmp_path / "before" / "run")
+    main(["report", str(run)])
+    expected = (run / "report.html").read_text(encoding="utf-8")
+    places = {name: run.parent / "other" / name for name in ("sft", "ppo", "audit", "credit", "reference")}
+    places |= {"eval_baseline": run.parent / "first", "eval": run.parent / "second"}
+    for name, place in places.items():
+        shutil.move(run / name, place)
+    write_places(run, places)
+    run = run.parent.rename(tmp_path / "after") / "run"
+    main(["report", str(run)])
+    assert (run / "report.html").read_text(encoding="utf-8") == expected
+    (run / "next.partial").mkdir()
+    assert stage_folders(run)["next"] == run / "next"
 
 
 KEY = "a-secret-for-this-test"

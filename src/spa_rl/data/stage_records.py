@@ -1,5 +1,7 @@
-"""A finished stage's `stage.json`."""
+"""A finished stage's `stage.json`, and where each stage of a run lies."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.files import read_json, validate, write_json
 
 RECORD_FILE = "stage.json"
+PLACES_FILE = "places.json"
 
 
 class StageRecord(BaseModel):
@@ -36,3 +39,25 @@ class StageRecord(BaseModel):
 def read_record(stage_folder: Path) -> StageRecord | None:
     path = stage_folder / RECORD_FILE
     return validate(StageRecord, read_json(path), str(path)) if path.is_file() else None
+
+
+class _Places(BaseModel):
+    version: Literal[1] = 1
+    # Relative to the run's folder, so that runs which move together still find each other.
+    places: dict[str, str]
+
+
+def stage_folders(run_folder: Path) -> dict[str, Path]:
+    """By stage. One that is under way has the folder that it will have when it is whole."""
+    names = sorted({path.name.removesuffix(".partial") for path in run_folder.glob("*") if path.is_dir()})
+    path = run_folder / PLACES_FILE
+    places = validate(_Places, read_json(path), str(path)).places if path.is_file() else {}
+    return {name: run_folder / name for name in names} | {name: run_folder / to for name, to in places.items()}
+
+
+def write_places(run_folder: Path, places: Mapping[str, Path]) -> None:
+    """`places` are paths as this process would open them. They replace those that the run had."""
+    # The system follows `..` from where a link leads, not from the link.
+    start = run_folder.resolve()
+    relative = {stage: os.path.relpath(folder.resolve(), start) for stage, folder in places.items()}
+    write_json(run_folder / PLACES_FILE, _Places(places=relative).model_dump())

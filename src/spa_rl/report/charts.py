@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -65,5 +66,7 @@ def _picture(title: str, axes: Axes) -> str:
     figure = axes.get_figure(root=True)
     picture = io.BytesIO()
     assert figure
-    figure.savefig(picture, format="svg", metadata={"Date": None})
+    # With no date and no random ids, the same run gives the same page.
+    with rc_context({"svg.hashsalt": "report"}):
+        figure.savefig(picture, format="svg", metadata={"Date": None})
     return base64.b64encode(picture.getvalue()).decode()

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from spa_rl.config.loading import read_toml
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.data.stage_records import read_record
+from spa_rl.data.stage_records import RECORD_FILE, StageRecord, read_record, stage_folders
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.tables import small_print, verdict
 from spa_rl.eval.yardsticks import table_rows
 from spa_rl.report import charts
-from spa_rl.report.viewer import causes_of, viewer_data
+from spa_rl.report.viewer import SIDES, causes_of, viewer_data
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, read_text, write_text
 
@@ -33,34 +34,30 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
 def _describe(folder: Path) -> dict[str, Any]:
     if not (folder / "recipe.toml").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no recipe.toml. Name the --out of `spa-rl run`.")
-    finished = sorted(folder.glob("*/stage.json"), key=lambda path: path.stat().st_mtime)
-    records = {path.parent.name: record for path in finished if (record := read_record(path.parent))}
-    sides = {
-        name: Evaluation.read(folder / stage)
-        for name, stage in (("Baseline", "eval_baseline"), ("Final", "eval"))
-        if stage in records
-    }
+    stages = stage_folders(folder)
+    records = _records(stages)
+    sides = {name: Evaluation.read(stages[stage]) for name, stage in SIDES.items() if stage in records}
     metrics = next((side.metrics for side in sides.values()), {})
     unfinished = "never finished" if "environment" in metrics else "never bought"
     causes = {
         name: Counter(cause for episode in side.episodes for cause in causes_of(episode, unfinished))
         for name, side in sides.items()
     }
-    audit = folder / "audit" / "audit.json"
-    progress = folder / "credit" / "progress.json"
+    audit = _optional(stages.get("audit"), "audit.json")
+    progress = _optional(stages.get("credit"), "progress.json")
     recipe = read_text(folder / "recipe.toml")
     return {
         "name": folder.resolve().name if folder.is_absolute() or not folder.name else str(folder),
-        "in_progress": [path.stem for path in folder.glob("*.partial") if path.is_dir()],
-        "verdict": _verdict(*sides.values()) if len(sides) == 2 else None,
+        "in_progress": [name for name, place in stages.items() if _partial(place).is_dir()],
+        "verdict": _verdict(sides["Baseline"], sides["Final"], stages.get("reference")) if len(sides) == 2 else None,
         "sides": {name: side.metrics for name, side in sides.items()},
-        "charts": charts.draw({stage: _log(folder, stage) for stage in ("sft", "prm", "ppo")}, _optional(audit)),
+        "charts": charts.draw({stage: _log(stages.get(stage)) for stage in ("sft", "prm", "ppo")}, audit),
         "guards": records["ppo"].summary.get("guards", []) if "ppo" in records else [],
         "causes": {
             cause: [(causes[name][cause], len(side.episodes)) for name, side in sides.items()]
             for cause, _ in sum(causes.values(), Counter()).most_common()
         },
-        "viewer": viewer_data(sides, _optional(progress), _lines(folder, "ppo", EPISODES_FILE), unfinished),
+        "viewer": viewer_data(sides, progress, _lines(stages.get("ppo"), EPISODES_FILE), unfinished),
         "facts": {"seed": read_toml(folder / "recipe.toml").get("seed")}
         | {key: metrics[key] for key in _IDENTITY if key in metrics}
         | {name: ", ".join(sorted({one.libraries[name] for one in records.values()})) for name in _libraries(records)},
@@ -69,9 +66,17 @@ def _describe(folder: Path) -> dict[str, Any]:
     }
 
 
-def _verdict(baseline: Evaluation, final: Evaluation) -> dict[str, Any]:
+def _records(stages: Mapping[str, Path]) -> dict[str, StageRecord]:
+    """In the order that the stages finished."""
+    found = {name: record for name, place in stages.items() if (record := read_record(place))}
+    return dict(sorted(found.items(), key=lambda entry: (stages[entry[0]] / RECORD_FILE).stat().st_mtime))
+
+
+def _verdict(baseline: Evaluation, final: Evaluation, reference: Path | None) -> dict[str, Any]:
     comparison = compare_evaluations(baseline, final)
-    rows = table_rows(comparison, baseline, final, "Baseline", "Final")
+    # The table looks for the reference agents beside the evaluation's folder.
+    beside_reference = replace(final, folder=reference or final.folder)
+    rows = table_rows(comparison, baseline, beside_reference, "Baseline", "Final")
     return {"gain": comparison["uplift"], "text": verdict(comparison), "more": small_print(comparison), "rows": rows}
 
 
@@ -79,19 +84,23 @@ def _libraries(records: dict[str, Any]) -> list[str]:
     return next((list(record.libraries) for record in records.values()), [])
 
 
-def _optional(path: Path) -> Any:
-    return read_json(path) if path.is_file() else None
+def _optional(stage: Path | None, name: str) -> Any:
+    return read_json(stage / name) if stage and (stage / name).is_file() else None
 
 
-def _log(folder: Path, stage: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _lines(folder, stage, "log.jsonl")]
+def _partial(stage: Path) -> Path:
+    return stage.with_name(f"{stage.name}.partial")
 
 
-def _lines(folder: Path, stage: str, name: str) -> list[bytes]:
+def _log(stage: Path | None) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in _lines(stage, "log.jsonl")]
+
+
+def _lines(stage: Path | None, name: str) -> list[bytes]:
     """A stage that is under way comes before an older, finished one. Its last line may be half written."""
-    for place in (f"{stage}.partial", stage):
+    for place in (_partial(stage), stage) if stage else ():
         try:
-            return (folder / place / name).read_bytes().split(b"\n")[:-1]
+            return (place / name).read_bytes().split(b"\n")[:-1]
         except FileNotFoundError:
             continue
     return []

@@ -9,6 +9,9 @@ from typing import Any
 from spa_rl.data.episode import Episode
 from spa_rl.eval.compare import Evaluation
 
+# The stage that each side comes from.
+SIDES = {"Baseline": "eval_baseline", "Final": "eval"}
+
 
 def causes_of(episode: Episode, unfinished: str) -> list[str]:
     """Why it earned less than 1. There may be several."""
@@ -49,7 +52,7 @@ def viewer_data(
 
     test: dict[tuple[int | None, int], list[dict[str, Any]]] = {}
     for name, side in sides.items():
-        estimates = (progress or {}).get(side.folder.name) or [()] * len(side.episodes)
+        estimates = (progress or {}).get(SIDES[name]) or [()] * len(side.episodes)
         for episode, own in zip(side.episodes, estimates, strict=False):
             test.setdefault((episode.task, episode.rollout), []).append(packed(name, episode, own))
     sampled = map(Episode.model_validate_json, training)
