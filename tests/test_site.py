@@ -101,6 +101,19 @@ def test_the_api_serves_a_client_that_knows_only_its_observations(client, shop):
     assert (answer["reward"], answer["done"], answer["score"]["options_matched"]) == (1, True, len(goal.options))
 
 
+def test_a_shortfall_names_the_missing_option_here_and_on_a_served_shop(url, shop, tasks):
+    goal = shop.goal(5)
+    *others, last = goal.options
+    labels = [goal.asin, *(goal.options[name] for name in others), "buy now"]
+    actions = [f"search[{shop.product(goal.asin).title}]", *(f"click[{label}]" for label in labels)]
+    expected = ["missing option", f"missing option: {last}"]
+    for env in (tasks.open(5), WebShopTasks(open_storefront(url)).open(5)):
+        assert [env.step(f"Action: {action}") for action in actions][-1].shortfalls == expected
+    # A person's goal gives values alone, and not always the product's own.
+    worded = goal.model_copy(update={"options": [goal.options[last], "unheard of"]})
+    assert shop.score(worded, shop.product(goal.asin), []).shortfalls == expected
+
+
 @pytest.mark.parametrize(
     ("route", "body", "status", "message"),
     [

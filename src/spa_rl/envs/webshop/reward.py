@@ -32,6 +32,8 @@ class Score:
     options_matched: int
     options_wanted: int
     within_price: bool
+    # The names, such as `size`, of the options that were not met. An older server sends none.
+    options_missed: tuple[str, ...] = ()
 
     @property
     def shortfalls(self) -> list[str]:
@@ -39,6 +41,7 @@ class Score:
             "wrong product type": self.type_factor < 1,
             "missing attribute": self.attributes_matched < self.attributes_wanted,
             "missing option": self.options_matched < self.options_wanted,
+            **{f"missing option: {name}": True for name in self.options_missed},
             "over the price": not self.within_price,
         }
         return [name for name, applies in found.items() if applies]
@@ -66,12 +69,22 @@ def score_purchase(goal: Goal, wanted: Product, bought: Product, chosen: Iterabl
         _similar_to_any(attribute, bought.attributes) or any(attribute in text for text in texts)
         for attribute in goal.attributes
     )
-    options = len(options_met(goal, chosen))
+    met = options_met(goal, chosen)
+    options = len(met)
+    missed = (name for number, (name, _) in enumerate(named_options(goal, wanted)) if name and number not in met)
     within_price = bought.price <= goal.price_limit
 
     share_met = (attributes + options + within_price) / (len(goal.attributes) + len(goal.options) + 1)
     counts = attributes, len(goal.attributes), options, len(goal.options)
-    return Score(type_factor * share_met, type_factor, title_score, *counts, within_price)
+    return Score(type_factor * share_met, type_factor, title_score, *counts, within_price, tuple(dict.fromkeys(missed)))
+
+
+def named_options(goal: Goal, wanted: Product) -> list[tuple[str, str]]:
+    """Each name and value. A person's goal has values alone, so the name is the product's for it, or else empty."""
+    if isinstance(goal.options, dict):
+        return list(goal.options.items())
+    names = {value: name for name, values in wanted.options.items() for value in values}
+    return [(names.get(value, ""), value) for value in goal.options]
 
 
 def options_met(goal: Goal, chosen: Iterable[str]) -> frozenset[int]:

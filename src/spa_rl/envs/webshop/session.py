@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from spa_rl.envs.webshop.actions import require_short, split_action
@@ -57,6 +58,11 @@ class Session:
     def listings(self) -> list[Listing]:
         first = (self.state.page_number - 1) * RESULTS_PER_PAGE
         return [self.shop.listing(document) for document in self.state.results[first : first + RESULTS_PER_PAGE]]
+
+    @property
+    def n_pages(self) -> int:
+        """Those that list something. As in the original, an agent may go on past them."""
+        return math.ceil(len(self.state.results) / RESULTS_PER_PAGE)
 
     def act(self, action: str) -> bool:
         if self.page.done:

@@ -26,10 +26,10 @@ _SHORTEST_TOKEN = 16
 _THREADS = 4
 _CONNECTIONS = 900
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
-    "frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; script-src 'self'; "
+    "connect-src 'self'; form-action 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
-    # The back button then shows the visit as it stands, not a page that it has left.
+    # A tab that comes back to a visit then shows it as it stands.
     "Cache-Control": "no-store",
 }
 

@@ -1,0 +1,110 @@
+// Plays a visit's clicks in order and in place, and makes the browser's Back play the page's own way back.
+// With no script, the forms still work.
+const turnOf = (page) => Number(page.querySelector("[name=turn]")?.value);
+const depthOf = (page) => Number(page.getElementById("visit")?.dataset.depth ?? 0);
+const historyDepth = () => history.state?.depth ?? 0;
+
+// Where each page on the way here was scrolled to, by depth.
+const scrolled = [];
+let queue = Promise.resolve();
+let waiting = 0;
+
+function tell(text) {
+  document.getElementById("notice")?.replaceChildren(text);
+}
+
+function enqueue(work) {
+  waiting += 1;
+  document.documentElement.ariaBusy = true;
+  queue = queue
+    .then(work)
+    .catch(() => tell("The shop did not answer. Reload to see where the visit stands."))
+    .then(alignHistory)
+    .then(() => {
+      waiting -= 1;
+      document.documentElement.ariaBusy = waiting > 0;
+    });
+}
+
+// Says whether the action was played.
+async function play(fields) {
+  const response = await fetch(location.pathname, { method: "POST", body: new URLSearchParams(fields) });
+  const address = new URL(response.url);
+  if (address.pathname !== location.pathname) {
+    location.assign(address);
+    return new Promise(() => {});
+  }
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const played = response.ok && !address.searchParams.has("dropped");
+  if (played && page.querySelector(".option") && depthOf(page) === depthOf(document)) showChoice(page);
+  else showPage(page);
+  return played;
+}
+
+// The buttons stay, and so do the focus, the scroll and a click that is half made.
+function showChoice(page) {
+  const options = page.querySelectorAll(".option");
+  document.querySelectorAll(".option").forEach((option, at) => (option.ariaPressed = options[at].ariaPressed));
+  document.querySelector("[name=turn]").value = turnOf(page);
+  document.getElementById("status").replaceWith(page.getElementById("status"));
+  tell(page.getElementById("notice").textContent);
+}
+
+function showPage(page) {
+  const from = depthOf(document);
+  const to = depthOf(page);
+  scrolled[from] = scrollY;
+  const first = page.querySelector("[autofocus]") ?? Object.assign(page.querySelector("main"), { tabIndex: -1 });
+  // The browser's own autofocus is for a page that has just loaded.
+  first.autofocus = false;
+  document.body.replaceWith(page.body);
+  first.focus({ preventScroll: true });
+  scrollTo(0, 0 < to && to < from ? (scrolled[to] ?? 0) : 0);
+}
+
+// One entry of the history for each step from the search to this page.
+let aligned = null;
+let backPressed = false;
+
+async function alignHistory() {
+  if (backPressed) return;
+  const depth = depthOf(document);
+  while (historyDepth() < depth) history.pushState({ depth: historyDepth() + 1 }, "");
+  if (historyDepth() > depth) {
+    await new Promise((resolve) => {
+      aligned = resolve;
+      history.go(depth - historyDepth());
+    });
+  }
+}
+
+async function followHistory() {
+  if (historyDepth() > depthOf(document)) tell("Forward cannot repeat an action. Use the page's buttons.");
+  try {
+    while (historyDepth() < depthOf(document)) {
+      const label = historyDepth() ? "< Prev" : "Back to Search";
+      if (!(await play({ turn: turnOf(document), label }))) break;
+    }
+  } finally {
+    backPressed = false;
+  }
+}
+
+addEventListener("popstate", () => {
+  if (aligned) {
+    aligned();
+    aligned = null;
+  } else {
+    backPressed = true;
+    enqueue(followHistory);
+  }
+});
+
+addEventListener("submit", (event) => {
+  event.preventDefault();
+  // The form is read when its turn comes. If its page has gone by then, its turn is old, and the server says so.
+  enqueue(() => play(new FormData(event.target, event.submitter)));
+});
+
+history.scrollRestoration = "manual";
+enqueue(() => {});
