@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,59 +15,140 @@ from matplotlib.ticker import MaxNLocator
 Log = Sequence[dict[str, Any]]
 
 _MOST_POINTS = 200
+# With no random ids, the same run gives the same page. Text left as text is quicker to draw, and smaller.
+_STYLE: dict[Any, Any] = {"svg.hashsalt": "report", "svg.fonttype": "none"}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    # In base 64.
+    picture: str
+
+
+@dataclass(frozen=True)
+class _Curves:
+    title: str
+    caption: str
+    # The log's keys, with their labels.
+    series: dict[str, str]
+    scale: float = 1
+    stage: str = "ppo"
+
+
 _CURVES = [
-    ("SFT loss", "sft", "step", {"loss": "loss"}),
-    ("Estimator's squared error", "prm", "step", {"loss": "loss"}),
-    (
+    _Curves("SFT loss", "Cross-entropy on the experts' replies.", {"loss": ""}, stage="sft"),
+    _Curves("Estimator's loss", "Squared error, of rewards from 0 to 1.", {"loss": ""}, stage="prm"),
+    _Curves(
         "PPO",
-        "ppo",
-        "round",
-        {"outcome": "true outcome", "training_return": "training reward", "dev_score": "dev score"},
+        "The score of a round's own episodes, the reward that training saw for them, and the score on dev tasks.",
+        {"outcome": "true score", "training_return": "training reward", "dev_score": "dev score"},
+        100,
     ),
-    ("PPO's distance from the baseline", "ppo", "round", {"kl": "KL a token"}),
-    ("Share of groups with a gradient", "ppo", "round", {"gradient_share": "share"}),
+    _Curves("KL a token", "How far the policy is from the baseline, on the round's replies.", {"kl": ""}),
+    _Curves("Groups with a gradient, %", "Tasks whose episodes gave something to learn.", {"gradient_share": ""}, 100),
+    _Curves("Entropy", "Of a reply's token. Near 0, the policy has stopped exploring.", {"entropy": ""}),
+    _Curves("Gradient norm", "A spike is a round that pulled the weights hard.", {"grad_norm": ""}),
+    _Curves("Clipped, %", "Probability ratios that left the clipping range.", {"clipped_share": ""}, 100),
+    _Curves("Learning rate", "The policy's.", {"learning_rate": ""}),
+    _Curves("Reply length", "Tokens a reply, on average.", {"reply_tokens": ""}),
+    _Curves("Seconds a round", "Wall time.", {"seconds": ""}),
+    _Curves(
+        "Where the time goes",
+        "Seconds of each round.",
+        {f"seconds_{part}": part for part in ("sampling", "environment", "training", "waiting")},
+    ),
+    _Curves("Tokens a second", "The round's throughput.", {"tokens_per_second": ""}),
+    _Curves("GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100),
 ]
 
 
-def draw(logs: Mapping[str, Log], audit: dict[str, Any] | None) -> dict[str, str]:
-    """Each title, with its picture in base 64."""
-    return {title: _picture(title, axes) for title, axes in _charts(logs, audit)}
+def draw(logs: Mapping[str, Log], audit: dict[str, Any] | None) -> list[Chart]:
+    with rc_context(_STYLE):
+        drawn = [chart for curves in _CURVES if (chart := _draw_curves(curves, logs[curves.stage]))]
+        return drawn + ([_draw_calibration(audit)] if audit else [])
 
 
-def _charts(logs: Mapping[str, Log], audit: dict[str, Any] | None) -> Iterator[tuple[str, Axes]]:
-    for title, stage, clock, series in _CURVES:
-        axes = _new_axes()
-        for key, label in series.items():
-            if points := [(line[clock], line[key]) for line in logs[stage] if line.get(key) is not None]:
-                spans = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
-                x, y = np.transpose([span.mean(axis=0) for span in spans])
-                axes.plot(x, y, "o-" if len(x) < 15 else "-", label=label, markersize=3, linewidth=1.4)
-        if axes.lines:
-            axes.set_xlabel(clock)
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-            if len(series) > 1:
-                axes.legend(frameon=False, fontsize="small")
-            yield title, axes
-    if audit:
-        axes = _new_axes()
-        axes.plot(*zip(*((row["predicted"], row["actual"]) for row in audit["calibration"]), strict=True), "o-")
-        axes.plot([0, 1], [0, 1], ":", color="grey")
-        axes.set(xlabel="predicted reward, on held-out tasks", ylabel="true reward")
-        yield "Estimator's calibration" + ("" if audit["r2"] is None else f" (R² {audit['r2']:.2f})"), axes
+def last_stored_round(log: Log) -> int:
+    """Stored rounds come first. 0 if there are none."""
+    return max((line["round"] for line in log if line.get("source") == "stored"), default=0)
+
+
+def _draw_curves(curves: _Curves, log: Log) -> Chart | None:
+    clock = "round" if curves.stage == "ppo" else "step"
+    found = {
+        key: np.array(pairs, float)
+        for key in curves.series
+        if (pairs := [(line[clock], curves.scale * line[key]) for line in log if line.get(key) is not None])
+    }
+    if not found:
+        return None
+    axes = _new_axes()
+    last_stored = last_stored_round(log)
+    for number, (key, points) in enumerate(found.items()):
+        # Stored and live rounds measure different episodes, so no line joins them. Dev tasks are always the same.
+        cut = 0 if key == "dev_score" else int((points[:, 0] <= last_stored).sum())
+        for part in filter(len, (points[:cut], points[cut:]) if last_stored else (points,)):
+            spans = np.array_split(part, min(len(part), _MOST_POINTS))
+            x, y = np.transpose([span.mean(axis=0) for span in spans])
+            style = "o-" if len(x) < 15 else "-"
+            axes.plot(x, y, style, color=f"C{number}", label=curves.series[key], markersize=3, linewidth=1.4)
+    if last_stored:
+        _mark_stored(axes, last_stored)
+    axes.set_xlabel(clock)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    if len(curves.series) > 1:
+        _add_legend(axes)
+    return Chart(curves.title, curves.caption, _picture(axes))
+
+
+def _mark_stored(axes: Axes, last: int) -> None:
+    left = min(axes.get_xlim()[0], 0.5)
+    axes.axvspan(left, last + 0.5, color="#e6e9ef", linewidth=0, zorder=0)
+    axes.set_xlim(left=left)
+    axes.text(0, 1.02, "stored", transform=axes.transAxes, fontsize="small", color="#566072")
+
+
+def _add_legend(axes: Axes) -> None:
+    """Below the axes, where it hides no line."""
+    lines = {str(line.get_label()): line for line in axes.lines}
+    axes.figure.subplots_adjust(bottom=0.29)
+    axes.figure.legend(
+        lines.values(),
+        lines,
+        loc="lower center",
+        ncols=4,
+        frameon=False,
+        fontsize="small",
+        handlelength=1,
+        columnspacing=1,
+        handletextpad=0.4,
+    )
+
+
+def _draw_calibration(audit: dict[str, Any]) -> Chart:
+    axes = _new_axes()
+    axes.plot(*([100 * row[key] for row in audit["calibration"]] for key in ("predicted", "actual")), "o-")
+    axes.plot([0, 100], [0, 100], ":", color="grey")
+    axes.set(xlabel="predicted score", ylabel="true score")
+    title = "Estimator's calibration" + ("" if audit["r2"] is None else f" (R² {audit['r2']:.2f})")
+    return Chart(title, "On held-out tasks. A perfect estimator follows the dotted line.", _picture(axes))
 
 
 def _new_axes() -> Axes:
-    axes = Figure(figsize=(4.2, 2.7), layout="constrained").add_subplot()
+    # Fixed margins, since a layout engine would draw each chart twice.
+    axes = Figure(figsize=(4.2, 2.5)).add_subplot()
+    axes.figure.subplots_adjust(left=0.16, right=0.97, bottom=0.19, top=0.92)
     axes.spines[["top", "right"]].set_visible(False)
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:g}")
     return axes
 
 
-def _picture(title: str, axes: Axes) -> str:
-    axes.set_title(title, fontsize="medium", loc="left", fontweight="bold")
+def _picture(axes: Axes) -> str:
     figure = axes.get_figure(root=True)
     picture = io.BytesIO()
     assert figure
-    # With no date and no random ids, the same run gives the same page.
-    with rc_context({"svg.hashsalt": "report"}):
-        figure.savefig(picture, format="svg", metadata={"Date": None})
+    figure.savefig(picture, format="svg", metadata={"Date": None})
     return base64.b64encode(picture.getvalue()).decode()

@@ -1,28 +1,35 @@
 """Gathering what a run's folder holds so far, and writing the page."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from spa_rl.config.loading import read_toml
+from spa_rl.data.episode import Episode
 from spa_rl.data.records import EPISODES_FILE
 from spa_rl.data.stage_records import RECORD_FILE, StageRecord, read_record, stage_folders
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.tables import small_print, verdict
 from spa_rl.eval.yardsticks import table_rows
 from spa_rl.report import charts
-from spa_rl.report.viewer import SIDES, causes_of, viewer_data
+from spa_rl.report.causes import count_causes
+from spa_rl.report.findings import find_common
+from spa_rl.report.guards import describe_guards
+from spa_rl.report.terms import table_terms, turn_terms
+from spa_rl.report.viewer import viewer_data
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, read_text, write_text
 
 REPORT_FILE = "report.html"
 _IDENTITY = ("shop", "protocol", "tagger", "search", "observation", "test_set", "reward", "environment")
+# The stage that each side comes from.
+_SIDES = {"Baseline": "eval_baseline", "Final": "eval"}
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
@@ -34,35 +41,36 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
 def _describe(folder: Path) -> dict[str, Any]:
     if not (folder / "recipe.toml").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no recipe.toml. Name the --out of `spa-rl run`.")
+    settings = read_toml(folder / "recipe.toml")
+    on_shop = not any(settings.get("tasks", {}).get(key) for key in ("environment", "train"))
     stages = stage_folders(folder)
     records = _records(stages)
-    sides = {name: Evaluation.read(stages[stage]) for name, stage in SIDES.items() if stage in records}
+    sides = {name: Evaluation.read(stages[stage]) for name, stage in _SIDES.items() if stage in records}
+    episodes = {name: side.episodes for name, side in sides.items()}
+    _add_credit(episodes, _optional(stages.get("credit"), "progress.json") or {})
     metrics = next((side.metrics for side in sides.values()), {})
-    unfinished = "never finished" if "environment" in metrics else "never bought"
-    causes = {
-        name: Counter(cause for episode in side.episodes for cause in causes_of(episode, unfinished))
-        for name, side in sides.items()
-    }
-    audit = _optional(stages.get("audit"), "audit.json")
-    progress = _optional(stages.get("credit"), "progress.json")
-    recipe = read_text(folder / "recipe.toml")
+    latest = next(reversed(sides), None)
+    findings = find_common(episodes[latest]) if latest else []
+    logs = {stage: _log(stages.get(stage)) for stage in ("sft", "prm", "ppo")}
+    training = list(map(Episode.model_validate_json, _lines(stages.get("ppo"), EPISODES_FILE)))
     return {
         "name": folder.resolve().name if folder.is_absolute() or not folder.name else str(folder),
         "in_progress": [name for name, place in stages.items() if _partial(place).is_dir()],
-        "verdict": _verdict(sides["Baseline"], sides["Final"], stages.get("reference")) if len(sides) == 2 else None,
+        "verdict": _verdict(sides, stages.get("reference"), on_shop),
         "sides": {name: side.metrics for name, side in sides.items()},
-        "charts": charts.draw({stage: _log(stages.get(stage)) for stage in ("sft", "prm", "ppo")}, audit),
-        "guards": records["ppo"].summary.get("guards", []) if "ppo" in records else [],
-        "causes": {
-            cause: [(causes[name][cause], len(side.episodes)) for name, side in sides.items()]
-            for cause, _ in sum(causes.values(), Counter()).most_common()
-        },
-        "viewer": viewer_data(sides, progress, _lines(stages.get("ppo"), EPISODES_FILE), unfinished),
-        "facts": {"seed": read_toml(folder / "recipe.toml").get("seed")}
+        "latest": latest,
+        "findings": findings,
+        "causes": count_causes(episodes, on_shop),
+        "guards": describe_guards(logs["ppo"], settings.get("guards", {})),
+        "last_stored": charts.last_stored_round(logs["ppo"]),
+        "charts": charts.draw(logs, _optional(stages.get("audit"), "audit.json")),
+        "viewer": viewer_data(episodes, training, logs["ppo"], findings, on_shop),
+        "turn_terms": turn_terms(on_shop),
+        "facts": {"seed": settings.get("seed")}
         | {key: metrics[key] for key in _IDENTITY if key in metrics}
         | {name: ", ".join(sorted({one.libraries[name] for one in records.values()})) for name in _libraries(records)},
         "seconds": {name: record.seconds for name, record in records.items()},
-        "recipe": recipe,
+        "recipe": read_text(folder / "recipe.toml") if on_shop else tomli_w.dumps(_without_shop(settings)),
     }
 
 
@@ -72,12 +80,38 @@ def _records(stages: Mapping[str, Path]) -> dict[str, StageRecord]:
     return dict(sorted(found.items(), key=lambda entry: (stages[entry[0]] / RECORD_FILE).stat().st_mtime))
 
 
-def _verdict(baseline: Evaluation, final: Evaluation, reference: Path | None) -> dict[str, Any]:
-    comparison = compare_evaluations(baseline, final)
+def _add_credit(sides: Mapping[str, Sequence[Episode]], by_stage: Mapping[str, Any]) -> None:
+    for name, episodes in sides.items():
+        for episode, credits in zip(episodes, by_stage.get(_SIDES[name], ()), strict=False):
+            for turn, credit in zip(episode.turns, credits, strict=False):
+                turn.progress = credit
+
+
+def _verdict(sides: Mapping[str, Evaluation], reference: Path | None, on_shop: bool) -> dict[str, Any]:
+    if len(sides) < 2:
+        return {"gain": False, "text": "No verdict yet: it needs both evaluations.", "rows": []}
+    baseline, final = sides.values()
+    try:
+        comparison = compare_evaluations(baseline, final)
+    except UserError as error:
+        # The episodes are most needed when, say, every one met a harness error.
+        return {"gain": False, "text": f"No verdict: {error}", "rows": []}
     # The table looks for the reference agents beside the evaluation's folder.
     beside_reference = replace(final, folder=reference or final.folder)
     rows = table_rows(comparison, baseline, beside_reference, "Baseline", "Final")
-    return {"gain": comparison["uplift"], "text": verdict(comparison), "more": small_print(comparison), "rows": rows}
+    return {
+        "gain": comparison["uplift"],
+        "text": verdict(comparison),
+        "more": small_print(comparison),
+        "rows": rows,
+        "terms": table_terms((row[0] for row in rows), on_shop),
+    }
+
+
+def _without_shop(settings: dict[str, Any]) -> dict[str, Any]:
+    """Less the tables that a run on other tasks does not read. A named model is not pre-trained."""
+    unread = ("shop", "pretrain") if settings.get("model", {}).get("name") else ("shop",)
+    return {key: value for key, value in settings.items() if key not in unread}
 
 
 def _libraries(records: dict[str, Any]) -> list[str]:

@@ -1,5 +1,8 @@
 // The episode viewer. Text from a run only ever goes into textContent.
-const FIGURES = ["progress", "grounding", "reward", "advantage"];
+const FIGURES = ["credit", "grounding", "paid", "reward", "advantage"];
+const ENTRIES_AT_ONCE = 100;
+// What is shown. The address holds whatever differs from this.
+const START = { set: "test", round: "all", show: "all", search: "", episode: "", turn: "1" };
 
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -11,76 +14,219 @@ async function unpack(encoded) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-function filtersFor(entries) {
-  const change = ({ sides: [a, b] }) => (b && a.outcome !== null && b.outcome !== null ? b.outcome - a.outcome : 0);
-  const filters = new Map([["all", () => true]]);
+function filtersFor(entries, findings, isTest) {
+  const last = (entry) => entry.sides.at(-1);
+  const fails = (entry) => last(entry).score !== null && !last(entry).solved;
+  const change = ({ sides: [a, b] }) => (b && a.score !== null && b.score !== null ? b.score - a.score : 0);
   const paired = entries.some((entry) => entry.sides.length > 1);
-  if (paired) {
-    filters.set("improved", (entry) => change(entry) > 0).set("worsened", (entry) => change(entry) < 0);
+  const filters = new Map([["all", () => true]]);
+  filters.set("solved", (entry) => last(entry).solved).set(paired ? "still failing" : "failing", fails);
+  if (paired) filters.set("improved", (entry) => change(entry) > 0).set("worsened", (entry) => change(entry) < 0);
+  for (const finding of isTest ? findings : []) {
+    const tasks = new Set(finding.tasks);
+    filters.set(`fails with ${finding.word}`, (entry) => tasks.has(entry.task) && fails(entry));
   }
-  for (const side of paired ? [1, 0] : [0]) {
-    for (const cause of new Set(entries.flatMap((entry) => entry.sides[side]?.causes ?? []))) {
-      const label = paired ? `${side ? "final" : "baseline"}: ${cause}` : cause;
-      filters.set(label, (entry) => entry.sides[side]?.causes.includes(cause));
-    }
+  const labelled = (side) => side.causes.map((cause) => (isTest ? `${side.name.toLowerCase()}: ${cause}` : cause));
+  const causesOf = (entry) => entry.sides.flatMap(labelled);
+  for (const label of [...new Set(entries.flatMap(causesOf))].sort()) {
+    filters.set(label, (entry) => causesOf(entry).includes(label));
   }
   return filters;
 }
 
-const score = (side) => (side.outcome === null ? "no reward" : (100 * side.outcome).toFixed(0));
+const score = (side) => (side.score === null ? "no score" : side.score.toFixed(0));
+const turnsOf = (entry) => Math.max(0, ...entry.sides.map((side) => side.turns.length));
 
-async function startViewer(root) {
-  const data = await unpack(root.dataset.episodes);
-  const [set, filter, episode, back, forward] = root.querySelectorAll("select, button");
-  let filters, shown, current;
-
-  function chooseSet() {
-    filters = filtersFor(data[set.value]);
-    filter.replaceChildren(...[...filters.keys()].map((name) => new Option(name)));
-    chooseFilter();
-  }
-
-  function chooseFilter() {
-    shown = data[set.value].filter(filters.get(filter.value));
-    const options = document.createDocumentFragment();
-    for (const entry of shown) options.append(new Option(`task ${entry.task}: ${entry.sides.map(score).join(" to ")}`));
-    episode.replaceChildren(options);
-    showTurn(0);
-  }
-
-  function showTurn(number) {
-    const sides = shown[episode.selectedIndex]?.sides ?? [];
-    const length = Math.max(0, ...sides.map((side) => side.turns.length));
-    current = number;
-    back.disabled = number === 0;
-    forward.disabled = number >= length - 1;
-    const place = length ? ` Turn ${number + 1} of ${length}.` : "";
-    root.querySelector("[role=status]").textContent = `${shown.length} of ${data[set.value].length} episodes.${place}`;
-    root.querySelector(".sides").replaceChildren(...sides.map(column));
-  }
-
-  function column(side) {
-    const box = element("div");
-    box.append(element("h3", [`${side.name}: ${score(side)}`, ...side.causes].join(", ")));
-    side.turns.forEach(([page, reply, fault, ...figures], number) => {
-      const turn = element("div", "", number === current ? "turn current" : "turn");
-      const known = figures.flatMap((value, at) => (value === null ? [] : [`${FIGURES[at]} ${value}`]));
-      turn.append(element("small", [`Turn ${number + 1}`, ...known].join(" · ") + " "));
-      turn.append(element("small", data.texts[fault], "fault"));
-      if (number === current) turn.append(element("pre", data.texts[page], "page"));
-      else turn.onclick = () => showTurn(number);
-      turn.append(element("pre", data.texts[reply], "reply"));
-      box.append(turn);
-    });
-    return box;
-  }
-
-  set.onchange = chooseSet;
-  filter.onchange = chooseFilter;
-  episode.onchange = () => showTurn(0);
-  back.onclick = () => showTurn(current - 1);
-  forward.onclick = () => showTurn(current + 1);
-  chooseSet();
+function outcomeLine(side) {
+  const line = element("div");
+  // "missing option" says nothing beside "missing option: size".
+  const causes = side.causes.filter((cause) => !side.causes.some((other) => other.startsWith(`${cause}: `)));
+  line.append(element("b", `${side.name}: ${score(side)}`), ["", ...(side.solved ? ["solved"] : causes)].join(" · "));
+  if (side.error) line.append(element("div", side.error, "fault"));
+  return line;
 }
 
-document.querySelectorAll(".viewer").forEach(startViewer);
+function card(side, number, isOpen, texts) {
+  const box = element("div", "", number < side.turns.length ? "turn" : "turn ended");
+  box.append(element("b", side.name), " ");
+  if (number >= side.turns.length) {
+    box.append(element("small", "had ended"));
+    return box;
+  }
+  const [observation, reply, fault, ...figures] = side.turns[number];
+  const known = figures.flatMap((value, at) => (value === null ? [] : [`${FIGURES[at]} ${value}`]));
+  box.append(element("small", [`Turn ${number + 1}`, ...known].join(" · ")), " ", element("small", texts[fault], "fault"));
+  if (isOpen) box.append(element("pre", texts[observation], "observation"));
+  box.append(element("pre", texts[reply], "reply"));
+  return box;
+}
+
+class Viewer {
+  constructor(root, data) {
+    this.root = root;
+    this.data = data;
+    this.lowerTexts = data.texts.map((text) => text.toLowerCase());
+    this.filters = {
+      test: filtersFor(data.test, data.findings, true),
+      training: filtersFor(data.training, [], false),
+    };
+    this.control("set").onchange = ({ target }) => this.choose({ set: target.value, round: "all", show: "all" });
+    this.control("round").onchange = ({ target }) => this.choose({ round: target.value });
+    this.control("show").onchange = ({ target }) => this.choose({ show: target.value });
+    this.control("search").oninput = ({ target }) => this.choose({ search: target.value });
+    this.control("back").onclick = () => this.goToTurn(this.turn - 1);
+    this.control("forward").onclick = () => this.goToTurn(this.turn + 1);
+    this.control("parting").onclick = () => this.goToTurn(this.entry.parting ?? this.turn);
+    addEventListener("hashchange", () => this.followAddress());
+    // A link to the address that is already there changes no hash.
+    for (const link of root.parentElement.querySelectorAll("a[href^='#']")) {
+      link.addEventListener("click", () => link.href === location.href && this.followAddress());
+    }
+    this.followAddress();
+  }
+
+  control(name) {
+    return this.root.querySelector(`[name=${name}]`);
+  }
+
+  part(name) {
+    return this.root.querySelector(`.${name}`);
+  }
+
+  address(changes = {}) {
+    const fields = Object.entries({ ...this.state, ...changes }).filter(([key, value]) => value !== START[key]);
+    return `#${new URLSearchParams([["run", this.root.dataset.run], ...fields])}`;
+  }
+
+  followAddress() {
+    const fields = new URLSearchParams(location.hash.slice(1));
+    const isOurs = fields.get("run") === this.root.dataset.run;
+    if (this.state && !isOurs && location.hash) return;
+    this.state = Object.fromEntries(Object.entries(START).map(([key, value]) => [key, (isOurs && fields.get(key)) || value]));
+    this.showList();
+    if (!isOurs) return;
+    this.root.scrollIntoView();
+    if (fields.has("turn")) this.revealTurn();
+  }
+
+  choose(changes) {
+    Object.assign(this.state, changes, { episode: "", turn: "1" });
+    this.showList();
+    history.replaceState(null, "", this.address({ episode: this.entry?.id ?? "" }));
+  }
+
+  open(entry) {
+    Object.assign(this.state, { episode: entry.id, turn: "1" });
+    history.pushState(null, "", this.address());
+    this.showEpisode();
+  }
+
+  goToTurn(number) {
+    if (number < 0 || number >= turnsOf(this.entry)) return;
+    Object.assign(this.state, { episode: this.entry.id, turn: String(number + 1) });
+    history.replaceState(null, "", this.address());
+    this.showEpisode();
+    this.revealTurn();
+  }
+
+  revealTurn() {
+    const row = this.part("current");
+    if (!row) return;
+    row.style.scrollMargin = `${this.part("steps").offsetHeight}px 0 8px`;
+    row.scrollIntoView({ block: "nearest" });
+  }
+
+  // An address may name what this report lacks. The first choice then stands in.
+  offer(name, choices) {
+    if (!choices.includes(this.state[name])) this.state[name] = choices[0];
+    this.control(name).replaceChildren(...choices.map((choice) => new Option(choice, choice)));
+    this.control(name).value = this.state[name];
+  }
+
+  showList() {
+    const state = this.state;
+    if (state.set !== "training") state.set = "test";
+    const entries = this.data[state.set];
+    this.control("set").value = state.set;
+    this.control("search").value = state.search;
+    this.control("round").parentElement.hidden = state.set === "test";
+    this.offer("round", ["all", ...new Set(entries.flatMap((entry) => (entry.round ? [String(entry.round)] : [])))]);
+    this.offer("show", [...this.filters[state.set].keys()]);
+
+    const sought = state.search.trim().toLowerCase();
+    const matching = this.lowerTexts.map((text) => text.includes(sought));
+    const says = (side) => side.turns.some(([, reply]) => matching[reply]);
+    this.shown = entries
+      .filter(this.filters[state.set].get(state.show))
+      .filter((entry) => state.round === "all" || String(entry.round) === state.round)
+      .filter((entry) => matching[entry.instruction] || entry.sides.some(says) || entry.label.toLowerCase() === sought);
+
+    const place = this.shown.findIndex((entry) => entry.id === state.episode);
+    const lost = state.episode && place < 0 ? ` The address names episode ${state.episode}, which is not among them.` : "";
+    this.part("count").textContent = `${this.shown.length} of ${entries.length} episodes.${lost}`;
+    this.part("entries").replaceChildren();
+    this.listEntries(Math.max(place, 0) + ENTRIES_AT_ONCE);
+    this.showEpisode();
+    this.part("entries").scrollTop = this.part("entries").children[place]?.offsetTop ?? 0;
+  }
+
+  listEntries(count) {
+    const list = this.part("entries");
+    const first = list.childElementCount;
+    for (const entry of this.shown.slice(first, first + count)) {
+      const link = element("a");
+      link.href = this.address({ episode: entry.id, turn: "1" });
+      link.append(element("b", `${entry.label}: ${entry.sides.map(score).join(" to ")}`));
+      link.append(element("span", this.data.texts[entry.instruction]));
+      link.onclick = (event) => {
+        if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+        event.preventDefault();
+        this.open(entry);
+      };
+      list.append(link);
+    }
+    const listed = list.childElementCount;
+    if (listed === this.shown.length) return;
+    const more = list.appendChild(element("button", `List more of the other ${this.shown.length - listed}`));
+    more.onclick = () => {
+      more.remove();
+      this.listEntries(ENTRIES_AT_ONCE);
+      list.children[listed].focus();
+    };
+  }
+
+  showEpisode() {
+    const entry = this.shown.find(({ id }) => id === this.state.episode) ?? this.shown[0];
+    this.entry = entry;
+    this.part("episode").hidden = !entry;
+    if (!entry) return;
+    const length = turnsOf(entry);
+    this.turn = Math.max(0, Math.min((parseInt(this.state.turn) || 1) - 1, length - 1));
+    this.root.querySelectorAll(".entries a").forEach((link, at) => (link.ariaCurrent = this.shown[at] === entry));
+    this.root.querySelector("h3").textContent = entry.label;
+    this.part("instruction").textContent = this.data.texts[entry.instruction];
+    this.part("outcomes").replaceChildren(...entry.sides.map(outcomeLine));
+    this.part("place").textContent = length ? `Turn ${this.turn + 1} of ${length}` : "No turn was played";
+    // A button that is really disabled would lose the focus.
+    this.control("back").ariaDisabled = this.turn === 0;
+    this.control("forward").ariaDisabled = this.turn >= length - 1;
+    const parting = this.control("parting");
+    parting.hidden = entry.sides.length < 2 || !length;
+    parting.ariaDisabled = entry.parting === null;
+    parting.textContent = entry.parting === null ? "Both act alike" : `They part at turn ${entry.parting + 1}`;
+    this.part("turns").replaceChildren(...Array.from({ length }, (_, number) => this.row(number)));
+  }
+
+  row(number) {
+    const isOpen = number === this.turn;
+    const row = element("div", "", isOpen ? "sides current" : "sides");
+    if (number === this.entry.parting) row.append(element("p", "Here they part", "parting"));
+    row.append(...this.entry.sides.map((side) => card(side, number, isOpen, this.data.texts)));
+    if (!isOpen) row.onclick = () => this.goToTurn(number);
+    return row;
+  }
+}
+
+// The address says where to look, and the browser's own memory of the scroll would undo that.
+if (location.hash.startsWith("#run=")) history.scrollRestoration = "manual";
+document.querySelectorAll(".viewer").forEach(async (root) => new Viewer(root, await unpack(root.dataset.episodes)));

@@ -3,64 +3,129 @@
 import base64
 import gzip
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat, takewhile, zip_longest
 from typing import Any
 
-from spa_rl.data.episode import Episode
-from spa_rl.eval.compare import Evaluation
+from spa_rl.data.episode import Episode, Turn
+from spa_rl.report.causes import causes_of
+from spa_rl.report.findings import Finding
 
-# The stage that each side comes from.
-SIDES = {"Baseline": "eval_baseline", "Final": "eval"}
-
-
-def causes_of(episode: Episode, unfinished: str) -> list[str]:
-    """Why it earned less than 1. There may be several."""
-    if episode.outcome is None:
-        return ["harness error"]
-    if episode.succeeded:
-        return []
-    causes = [*episode.shortfalls, *[unfinished] * (episode.ending != "finished")]
-    if any(turn.grounding and not turn.grounding.parseable for turn in episode.turns):
-        causes.append("malformed reply")
-    return causes or ["other"]
+Entry = dict[str, Any]
 
 
 def viewer_data(
-    sides: Mapping[str, Evaluation], progress: Mapping[str, Any] | None, training: Sequence[bytes], unfinished: str
+    sides: Mapping[str, Sequence[Episode]],
+    training: Sequence[Episode],
+    log: Sequence[Mapping[str, Any]],
+    findings: Sequence[Finding],
+    on_shop: bool,
 ) -> str:
     """Gzipped JSON in base 64, so no text in it can be taken for markup. Each distinct text is stored once."""
-    texts: dict[str, int] = {}
-
-    def text(value: str) -> int:
-        return texts.setdefault(value, len(texts))
-
-    def packed(name: str, episode: Episode, estimates: Sequence[float] = ()) -> dict[str, Any]:
-        turns = []
-        for number, turn in enumerate(episode.turns):
-            check = turn.grounding
-            metrics = (
-                estimates[number] if estimates else turn.progress,
-                check.score if check else None,
-                turn.reward,
-                turn.advantage,
-            )
-            fault = "cut off" if turn.cut_off else check.reason if check and not check.valid else ""
-            rounded = (None if figure is None else round(figure, 3) for figure in metrics)
-            turns.append([text(turn.observation), text(turn.reply), text(fault), *rounded])
-        causes = causes_of(episode, unfinished) if episode.task is not None else []
-        return {"name": name, "outcome": episode.outcome, "causes": causes, "turns": turns}
-
-    test: dict[tuple[int | None, int], list[dict[str, Any]]] = {}
-    for name, side in sides.items():
-        estimates = (progress or {}).get(SIDES[name]) or [()] * len(side.episodes)
-        for episode, own in zip(side.episodes, estimates, strict=False):
-            test.setdefault((episode.task, episode.rollout), []).append(packed(name, episode, own))
-    sampled = map(Episode.model_validate_json, training)
+    packer = _Packer([*chain(*sides.values()), *training], on_shop)
     data = {
-        "test": [{"task": task, "sides": both} for (task, _), both in test.items()],
-        "training": [
-            {"task": one.task, "sides": [packed(f"Sampled after round {one.policy_version}", one)]} for one in sampled
-        ],
-        "texts": list(texts),
+        "test": list(_test_entries(sides, packer)),
+        "training": list(_training_entries(training, log, packer)),
+        "findings": [{"word": finding.words[0], "tasks": finding.failing_tasks} for finding in findings],
+        "texts": list(packer.texts),
     }
     return base64.b64encode(gzip.compress(json.dumps(data).encode(), 6, mtime=0)).decode()
+
+
+class _Packer:
+    def __init__(self, episodes: Sequence[Episode], on_shop: bool) -> None:
+        self.texts: dict[str, int] = {}
+        self._on_shop = on_shop
+        self._instructions = _without_frame({episode.turns[0].observation for episode in episodes if episode.turns})
+
+    def entry(self, address: str, label: str, sides: Mapping[str, Episode]) -> Entry:
+        episodes = list(sides.values())
+        opening = next((episode.turns[0].observation for episode in episodes if episode.turns), "")
+        return {
+            "id": address,
+            "label": label,
+            "task": episodes[0].task,
+            "instruction": self._text(self._instructions.get(opening, "")),
+            "parting": _parting(*episodes) if len(episodes) == 2 else None,
+            "sides": [self._side(name, episode) for name, episode in sides.items()],
+        }
+
+    def _side(self, name: str, episode: Episode) -> dict[str, Any]:
+        return {
+            "name": name,
+            "score": _points(episode.outcome),
+            "solved": episode.succeeded,
+            "causes": causes_of(episode, self._on_shop) if episode.task is not None else [],
+            "error": episode.error,
+            "turns": [self._turn(turn) for turn in episode.turns],
+        }
+
+    def _turn(self, turn: Turn) -> list[Any]:
+        """The figures are in the order of `FIGURES` in `report.js`."""
+        check = turn.grounding
+        fault = "cut off" if turn.cut_off else check.reason if check and not check.valid else ""
+        return [
+            *map(self._text, (turn.observation, turn.reply, fault)),
+            _points(turn.progress),
+            check and round(check.score, 2),
+            _points(getattr(turn, "env_reward", None)),
+            _points(turn.reward),
+            turn.advantage and round(turn.advantage, 3),
+        ]
+
+    def _text(self, value: str) -> int:
+        return self.texts.setdefault(value, len(self.texts))
+
+
+def _test_entries(sides: Mapping[str, Sequence[Episode]], packer: _Packer) -> Iterator[Entry]:
+    paired: dict[tuple[int | None, int], dict[str, Episode]] = defaultdict(dict)
+    for name, episodes in sides.items():
+        for episode in episodes:
+            paired[episode.task, episode.rollout][name] = episode
+    several = any(rollout for _, rollout in paired)
+    for (task, rollout), both in paired.items():
+        label = f"Task {task}, rollout {rollout + 1}" if several else f"Task {task}"
+        yield packer.entry(f"{task}.{rollout + 1}", label, both)
+
+
+def _training_entries(
+    episodes: Sequence[Episode], log: Sequence[Mapping[str, Any]], packer: _Packer
+) -> Iterator[Entry]:
+    # An episode knows only the policy that sampled it. The log says which rounds were written down, and their sizes.
+    written = (line for line in log if "dev_score" in line)
+    lines = chain(*(repeat(line, line.get("sampled", 0)) for line in written), repeat({}))
+    seen: Counter[tuple[int, int | None]] = Counter()
+    for episode, line in zip(episodes, lines, strict=False):
+        number = line.get("round", episode.policy_version + 1)
+        seen[number, episode.task] += 1
+        name = f"Round {number}, stored" if line.get("source") == "stored" else f"Round {number}"
+        label = f"{name}, task {episode.task}" if episode.task is not None else name
+        address = f"{number}.{episode.task}.{seen[number, episode.task]}"
+        yield packer.entry(address, label, {name: episode}) | {"round": number}
+
+
+def _parting(first: Episode, second: Episode) -> int | None:
+    """The first turn at which they act differently. Two thoughts that lead to one action are no difference."""
+    actions = (
+        [(turn.grounding and turn.grounding.action) or turn.reply for turn in episode.turns]
+        for episode in (first, second)
+    )
+    return next((number for number, (one, other) in enumerate(zip_longest(*actions)) if one != other), None)
+
+
+def _without_frame(openings: set[str]) -> dict[str, str]:
+    """Each first observation, less the lines, or parts between [markers], that all of them begin or end with."""
+    parts = {opening: re.split(r"(\n|\[\w+\])", opening) for opening in openings}
+    head = _count_shared(parts.values())
+    tail = _count_shared(map(reversed, parts.values()))
+    return {opening: "".join(own[head : len(own) - tail]).strip() or opening for opening, own in parts.items()}
+
+
+def _count_shared(sequences: Iterable[Iterable[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+
+
+def _points(reward: float | None) -> float | None:
+    return None if reward is None else round(100 * reward, 1)
