@@ -1,17 +1,21 @@
 """Matrix products by the quickest kernel for their shape. Only fp32 on an AMD processor has a choice to make."""
 
+import platform
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_PROCESSOR = torch.cpu.get_capabilities()
+_CPU_INFO = Path("/proc/cpuinfo")
+# Windows has no such file, and names the maker with the processor.
+_IS_AMD = "AuthenticAMD" in (_CPU_INFO.read_text(encoding="utf-8") if _CPU_INFO.exists() else platform.processor())
 _HAS_BOTH_LIBRARIES = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # torch's default, MKL, is tuned for Intel's processors, and is the quickest there.
-_HAS_A_CHOICE = _HAS_BOTH_LIBRARIES and "AMD" in _PROCESSOR.get("cpu_name", "")
+_HAS_A_CHOICE = _HAS_BOTH_LIBRARIES and _IS_AMD
 # On AMD's it leaves AVX-512 unused. oneDNN does not, but compiles for each shape.
-_HAS_AVX512 = _PROCESSOR.get("avx512_f", False)
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # With a narrower weight, that compiling costs more than it saves.
 _WIDE = 192
 _FEW_ROWS = 64
