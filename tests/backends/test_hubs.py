@@ -59,6 +59,9 @@ def mirror(files, line):
                 "Content-Length": len(body) - start,
                 "ETag": hashlib.sha1(body).hexdigest(),
                 "X-Repo-Commit": COMMIT,
+                # A mirror passes these on from the hub, and does not serve Xet.
+                "X-Xet-Hash": hashlib.sha256(body).hexdigest(),
+                "X-Xet-Refresh-Route": f"http://127.0.0.1:{self.server.server_port}/xet",
             }.items():
                 self.send_header(name, str(value))
             self.end_headers()
@@ -84,6 +87,13 @@ def test_a_model_is_downloaded_whole_and_without_its_pickle(name, mirror, files,
     run(["spa-rl", "download", name, "--out", tmp_path / "model"], **places)
     del files["pytorch_model.bin"]
     assert {path.name: path.read_bytes() for path in (tmp_path / "model").glob("[!.]*")} == files
+
+
+def test_a_mirror_is_not_passed_by_for_xet_though_the_client_was_imported_first(mirror, files, tmp_path):
+    program = "import huggingface_hub.constants, spa_rl.models.hubs as hubs; hubs.fetch_model('lab/tiny')"
+    run(["env", "-u", "HF_HUB_DISABLE_XET", sys.executable, "-c", program], HF_HOME=tmp_path, HF_ENDPOINT=mirror)
+    [weights] = tmp_path.rglob("model.safetensors")
+    assert weights.read_bytes() == files["model.safetensors"]
 
 
 def test_a_download_that_stopped_inside_a_shard_fetches_no_byte_twice(mirror, line, files, tmp_path):

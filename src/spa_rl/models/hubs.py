@@ -1,5 +1,6 @@
 """Finding a model: in a folder, on Hugging Face (or its mirror in `HF_ENDPOINT`), or on ModelScope."""
 
+import os
 from pathlib import Path
 
 from spa_rl.runtime.damage import require_whole
@@ -48,6 +49,9 @@ def _download(name: str, patterns: list[str], into: str | None) -> str:
     if not name.startswith(MODELSCOPE_PREFIX):
         import huggingface_hub
 
+        if os.environ.get("HF_ENDPOINT") and "HF_HUB_DISABLE_XET" not in os.environ:
+            # Xet would go past the mirror. The variable is read on import, which transformers may have done already.
+            huggingface_hub.constants.HF_HUB_DISABLE_XET = True
         if into is None:
             return str(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
         huggingface_hub.snapshot_download(name, allow_patterns=_DESCRIPTION, local_dir=into)
