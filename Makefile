@@ -9,7 +9,7 @@ ifneq ($(MICROMAMBA),)
 test-backends: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
 endif
 
-.PHONY: install taggers demo test lint test-install test-backends test-slow bench bench-quick environments
+.PHONY: install taggers demo test lint test-install test-backends test-floors test-slow bench bench-quick environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
@@ -32,6 +32,14 @@ test-install: install
 test-backends: .venv/.backends .venv/.java taggers
 	$(PYTEST) tests/backends
 
+# .venv's newer libraries bring pytest plugins that the older ones lack.
+test-floors: install .venv/.floors
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 .venv/floors/bin/python -m pytest -p xdist.plugin \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		tests/test_pipeline.py::test_smoke_runs_every_stage_and_closes_with_the_comparison \
+		tests/test_packing.py tests/test_lean_layers.py tests/test_tokens.py tests/test_rollouts.py \
+		"tests/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]"
+
 test-slow: install
 	$(PYTEST) tests/slow
 
@@ -44,8 +52,10 @@ bench-quick: install
 # Needs uv. RL_train takes SPA's versions, so that what one writes the other reads.
 RESOLVE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_31
 environments:
-	$(RESOLVE) pyproject.toml requirements/SPA.in --output-file requirements/SPA.txt
-	$(RESOLVE) pyproject.toml --extra deepspeed --constraint requirements/SPA.txt --output-file requirements/RL_train.txt
+	$(RESOLVE) pyproject.toml requirements/SPA.in requirements/vllm-cuda13.in -o requirements/SPA.txt
+	$(RESOLVE) pyproject.toml --extra deepspeed -c requirements/SPA.txt -o requirements/RL_train.txt
+	$(RESOLVE) pyproject.toml requirements/SPA.in requirements/vllm-cuda12.in -o requirements/SPA-cuda12.txt
+	$(RESOLVE) pyproject.toml --extra deepspeed -c requirements/SPA-cuda12.txt -o requirements/RL_train-cuda12.txt
 
 # The pins go in before the package, whose open ranges would take the newest torch.
 .venv/.installed: requirements/base.txt requirements/dev.txt pyproject.toml
@@ -57,6 +67,22 @@ environments:
 
 .venv/.backends: requirements/backends.txt .venv/.installed
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/backends.txt
+	touch $@
+
+# $(call floors,a|b) gives a==1 b==2, from pyproject.toml's a>=1 and b>=2.
+floors = $(shell sed -nE 's/^ +"($(1))>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+PYTHON_NAME = $(shell $(PYTHON) -c 'import sys; print("python%d.%d" % sys.version_info[:2])')
+
+# Only the old libraries are installed, and .venv supplies the rest. conda-forge has a torch without CUDA's gigabytes.
+.venv/.floors: pyproject.toml
+	$(if $(MICROMAMBA),,$(error test-floors needs micromamba))
+	rm -rf .venv/floors
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/floors" --channel conda-forge \
+		$(subst python,python=,$(PYTHON_NAME)) pip "py$(call floors,torch)=cpu_generic*"
+	.venv/floors/bin/python -m pip install --quiet --no-deps \
+		$(call floors,accelerate|datasets|huggingface-hub|peft|safetensors|tokenizers|transformers|trl)
+	echo 'import site; site.addsitedir("$(CURDIR)/.venv/lib/$(PYTHON_NAME)/site-packages")' \
+		> .venv/floors/lib/$(PYTHON_NAME)/site-packages/venv.pth
 	touch $@
 
 # spaCy's models are not pip packages. conda-forge has them, and so does spaCy's own downloader.

@@ -33,8 +33,37 @@ verify() {
     echo "Done: $(basename "$0" .sh)"
 }
 
+# Sets CUDA to the newest that the driver runs, and PINS to the ending of its files in requirements/.
+choose_pins() {
+    local driver reason
+    if [[ -n "${SPA_CUDA:-}" ]]; then
+        CUDA="$SPA_CUDA" reason="as SPA_CUDA says"
+    elif ! driver="$(nvidia-smi --id="${GPU_LIST[0]}" --query-gpu=driver_version --format=csv,noheader 2>&1)"; then
+        # Machines are often set up before their GPUs are attached, and newer drivers run CUDA 12 too.
+        CUDA=12 reason="since no driver answers. They run on driver 525 or newer"
+    elif [[ ! "$driver" =~ ^[0-9]+\. ]]; then
+        fail "nvidia-smi gave '$driver' for the driver's version. Set SPA_CUDA to 12 or 13."
+    elif ((${driver%%.*} < 525)); then
+        fail "Driver $driver is too old: CUDA 12 needs 525. Update it, or set SPA_CUDA=12 to install all the same."
+    else
+        CUDA=$((${driver%%.*} < 580 ? 12 : 13)) reason="for driver $driver"
+    fi
+    case "$CUDA" in
+        12) PINS=-cuda12.txt ;;
+        13) PINS=.txt ;;
+        *) fail "SPA_CUDA is $CUDA. It must be 12 or 13." ;;
+    esac
+    echo "Pins: CUDA $CUDA (requirements/SPA$PINS), $reason."
+}
+
+# The one in SPA_STORE, or else one of that name that conda knows.
 environment_folder() {
-    [[ "$CONDA" == none ]] || "$CONDA" env list | awk -v name="$1" '$1 == name { print $NF; exit }'
+    [[ "$CONDA" != none ]] || return 0
+    if [[ -d "$SPA_STORE/envs/$1/conda-meta" ]]; then
+        echo "$SPA_STORE/envs/$1"
+    else
+        "$CONDA" env list --json | awk -F'"' -v ending="/$1$" '$2 ~ ending && !found++ { print $2 }'
+    fi
 }
 
 # activate NAME...: the first of these conda environments that exists. With none, the current Python or `.venv`.

@@ -4,12 +4,15 @@ set -euo pipefail
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
 # Paths are made absolute before we leave the folder that they start from.
+if [[ "${SPA_STORE:-/}" != /* ]]; then SPA_STORE="$PWD/$SPA_STORE"; fi
 for name in SPA_RECIPE SPA_MODEL; do
     if [[ -e "${!name:-}" && "${!name}" != /* ]]; then export "$name=$PWD/${!name}"; fi
 done
 mkdir -p "${SPA_WORK:=$ROOT}"
 cd "$SPA_WORK"
 export SPA_WORK="$PWD"
+export SPA_STORE="${SPA_STORE:-$SPA_WORK/store}"
+source "$ROOT/scripts/caches.sh"
 
 export SPA_GPUS="${SPA_GPUS:-${CUDA_VISIBLE_DEVICES:-0,1,2,3}}"
 export CUDA_VISIBLE_DEVICES="$SPA_GPUS"
