@@ -38,7 +38,8 @@ test-floors: install .venv/.floors
 		--numprocesses 2 --dist loadfile --no-loadscope-reorder \
 		tests/test_pipeline.py::test_smoke_runs_every_stage_and_closes_with_the_comparison \
 		tests/test_packing.py tests/test_lean_layers.py tests/test_tokens.py tests/test_rollouts.py \
-		"tests/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]"
+		"tests/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]" \
+		"tests/test_families.py::test_the_model_is_accepted_and_its_path_is_said[qwen3.5 with vision]"
 
 test-slow: install
 	$(PYTEST) tests/slow
