@@ -92,7 +92,8 @@ def _draw_curves(curves: _Curves, log: Log) -> Chart | None:
         for part in filter(len, (points[:cut], points[cut:]) if last_stored else (points,)):
             spans = np.array_split(part, min(len(part), _MOST_POINTS))
             x, y = np.transpose([span.mean(axis=0) for span in spans])
-            style = "o-" if len(x) < 15 else "-"
+            # The training reward often lies exactly on the true score, and would hide it.
+            style = ("o" if len(x) < 15 else "") + (":" if key == "training_return" else "-")
             axes.plot(x, y, style, color=f"C{number}", label=curves.series[key], markersize=3, linewidth=1.4)
     if last_stored:
         _mark_stored(axes, last_stored)
