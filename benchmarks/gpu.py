@@ -4,7 +4,7 @@
     python benchmarks/gpu.py --shape small            a model that fits a CPU
     torchrun --nproc_per_node 4 benchmarks/gpu.py     the same under DeepSpeed, sharded as the recipe says
 
-It is offline, and needs torch, transformers, peft and accelerate. So its episodes and settings are plain namespaces.
+It needs no network. `gpu_check/pack.py` gathers the packages that a stock PyTorch machine lacks.
 """
 
 import argparse
@@ -15,16 +15,17 @@ import random
 import re
 import sys
 import time
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace as Plain
 from typing import Any
 
 import torch
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Qwen3Config
+
+from spa_rl.config.loading import load_recipe
+from spa_rl.data.episode import Episode, Turn
 
 SOURCE = Path(__file__).parents[1] / "src"
 sys.path.insert(0, str(SOURCE))
@@ -33,58 +34,46 @@ from spa_rl.models.estimator import squared_error
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training
 from spa_rl.models.policy import Policy
+from spa_rl.models.weights import trainable
 from spa_rl.optim import sharding
-from spa_rl.optim.optimizer import Optimizer, trainable
+from spa_rl.optim.optimizer import Optimizer
 from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape, Training, sampling
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.runtime import ranks, world
-from spa_rl.trainers.rl.learner import PpoTrainer
+from spa_rl.trainers.rl.learner import Learner
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 16_000}
 SHAPES = {"qwen3-8b": QWEN3_8B, "small": QWEN3_8B | SMALL | {"num_attention_heads": 4, "num_key_value_heads": 1}}
-RECIPE = tomllib.loads((SOURCE / "spa_rl" / "recipes" / "qwen3-8b.toml").read_text(encoding="utf-8"))
-MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+RECIPE = load_recipe("qwen3-8b", "model.precision=auto")
 TURNS, REPLY_SHARE, SAMPLED_TOKENS = 8, 1 / 8, 32
 ON_GPU = ranks.DEVICE.type == "cuda"
 # A CPU takes fp32, as in a run. Its bf16 kernels differ widely in memory, and some are a hundred times slower.
-MODEL = Plain(**RECIPE["model"] | {"precision": "auto"})
+MODEL = RECIPE.model
 DTYPE = compute_dtype(MODEL)
 
 # A job is ready to run. It has a step that returns the tokens it handled, and the planned bytes.
 Job = tuple[Callable[[], int], int]
 
 
-def settings_of(stage: str) -> Plain:
+def settings_of(stage: str) -> Any:
     """The recipe's, with two micro-batches a rank, so that gradients accumulate."""
-    unstated = {"schedule": "cosine", "warmup_steps": None, "warmup_share": 0, "weight_decay": 0, "max_grad_norm": 1}
-    unstated |= {"offload": "none", "value_learning_rate": 1e-4, "gamma": 0.99, "gae_lambda": 0.95}
-    unstated |= {"advantage": "gae", "loss": "token", "clip": None, "clip_high": None}
-    unstated |= {"kl_target": None, "importance_cap": 2.0}
-    values = unstated | RECIPE[stage] | {"batch_size": 2 * world.SIZE, "passes": 1, "micro_batch_tokens": 1}
-    values["lora"] = Plain(**values["lora"], modules=MODULES) if "lora" in values else None
-    return Plain(**values if world.LAUNCHED else values | {"zero_stage": 0, "offload": "none"})
+    values = {"batch_size": 2 * world.SIZE, "passes": 1, "micro_batch_tokens": 1}
+    unsharded = {} if world.LAUNCHED else {"zero_stage": 0, "offload": "none"}
+    return getattr(RECIPE, stage).model_copy(update=values | unsharded)
 
 
-def random_episodes(config: Qwen3Config, tokens: int) -> list[Plain]:
-    turn, reply = tokens // TURNS, int(tokens // TURNS * REPLY_SHARE)
-    spans = [range(end - reply, end) for end in range(turn, tokens + 1, turn)]
+def random_episodes(config: Qwen3Config, tokens: int) -> list[Episode]:
+    n_reply = int(tokens // TURNS * REPLY_SHARE)
+
+    def turn(rng: random.Random) -> Turn:
+        ids = rng.choices(range(config.vocab_size), k=tokens // TURNS)
+        return Turn(observation="", reply="", context_ids=ids[:-n_reply], reply_ids=ids[-n_reply:], reward=0.1)
+
+    streams = enumerate(map(random.Random, range(2 * world.SIZE)))
     return [
-        Plain(
-            token_ids=random.Random(number).choices(range(config.vocab_size), k=tokens),
-            reply_spans=spans,
-            trained_spans=spans,
-            turns=[Plain(reply_ids=[0] * reply, logprobs=[], trained=True)] * TURNS,
-            n_tokens=tokens,
-            n_reply_tokens=reply * TURNS,
-            step_rewards=[0.1] * TURNS,
-            outcome=0.8,
-            task_key=number,
-            rollout=0,
-            temperature=1.0,
-            policy_version=1,
-        )
-        for number in range(2 * world.SIZE)
+        Episode(task=task, turns=[turn(rng) for _ in range(TURNS)], outcome=0.8, temperature=1, policy_version=1)
+        for task, rng in streams
     ]
 
 
@@ -95,7 +84,7 @@ def random_model(config: Qwen3Config, kind: Any = AutoModelForCausalLM) -> Any:
     return model
 
 
-def plan(config: Qwen3Config, tokens: int, settings: Plain, with_logits: bool) -> Training:
+def plan(config: Qwen3Config, tokens: int, settings: Any, with_logits: bool) -> Training:
     sharded = settings.zero_stage, settings.offload, world.SIZE
     dropout = hasattr(settings, "lora_dropout")
     return Training(Shape.of(config, DTYPE.itemsize), tokens, with_logits, settings.lora, True, *sharded, dropout)
@@ -110,7 +99,7 @@ def sft(config: Qwen3Config, tokens: int) -> Job:
     get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
     optimizer = Optimizer(model, settings, 100)
 
-    def loss(episode: Plain) -> dict[str, torch.Tensor]:
+    def loss(episode: Episode) -> dict[str, torch.Tensor]:
         return {"loss": -trained_logprobs(model, model, [episode]).mean()}
 
     def step() -> int:
@@ -148,10 +137,10 @@ def estimator(config: Qwen3Config, tokens: int) -> Job:
 def ppo(config: Qwen3Config, tokens: int) -> Job:
     """A round of one pass: values, the reference, and the update."""
     settings, episodes = settings_of("ppo"), random_episodes(config, tokens)
-    trainer = PpoTrainer(Policy(random_model(config), settings.lora), settings, 100, random.Random(0))
+    trainer = Learner(Policy(random_model(config), settings.lora), settings, 100, random.Random(0))
 
     def step() -> int:
-        trainer.train_round(episodes, live=True)
+        trainer.train_round(episodes, online=True)
         return tokens * len(episodes)
 
     return step, planned_bytes(plan(config, tokens, settings, with_logits=True))
@@ -159,7 +148,7 @@ def ppo(config: Qwen3Config, tokens: int) -> Job:
 
 def sample(config: Qwen3Config, tokens: int) -> Job:
     """The local engine, through episodes that grow to the full length. It counts sampled tokens alone."""
-    n_episodes, turn = RECIPE["rollout"]["batch_size"], tokens // TURNS
+    n_episodes, turn = RECIPE.rollout.batch_size, tokens // TURNS
     engine, pages = LocalEngine(random_model(config), n_episodes), random_episodes(config, tokens)[0].token_ids
     reply = min(SAMPLED_TOKENS, int(turn * REPLY_SHARE))
 

@@ -3,10 +3,11 @@ import json
 import torch
 from transformers import Qwen3ForCausalLM
 
-from spa_rl.config.recipe import PretrainConfig, RolloutConfig
+from spa_rl.config.rollout import RolloutConfig
+from spa_rl.config.training import PretrainConfig
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.worker import RolloutWorker, in_task_order
+from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime.log import read_log
 from spa_rl.trainers.pretrain.loop import tiny_config
 
@@ -46,7 +47,7 @@ def make_worker(model, renderer, tasks, max_context=2048, **settings):
 
 
 def play(worker, tasks=range(4), temperature=1.0, seed=0, policy_version=0):
-    return in_task_order(worker.play(tasks, temperature, seed, policy_version))
+    return in_task_order(worker.rollout(new_episodes(tasks, temperature, policy_version), seed))
 
 
 def generate(engine, requests):

@@ -9,7 +9,7 @@ from spa_rl.data.experts import read_experts
 from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
-from spa_rl.models.estimator import new_estimator, progress
+from spa_rl.models.estimator import new_estimator, turn_progress
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import select_experts
 from spa_rl.runtime.errors import UserError
@@ -40,7 +40,7 @@ def test_there_is_one_value_for_each_real_action(records, experts, tasks, render
     [episode] = read_experts(written(tmp_path, [record]), tasks.read_dialogue)
     assert episode == experts[0]
     model.save_pretrained(tmp_path / "model")
-    [values] = progress(new_estimator(tmp_path / "model", model.dtype), [renderer.tokenize(episode)])
+    [values] = turn_progress(new_estimator(tmp_path / "model", model.dtype), [renderer.tokenize(episode)])
     assert len(values) == len(records[0]["conversations"]) // 2
 
 

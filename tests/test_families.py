@@ -19,14 +19,16 @@ from transformers import (
 from trl import SFTConfig
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import LoraConfig, ModelConfig, Recipe
+from spa_rl.config.model import ModelConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.models.batches import plan_passes
 from spa_rl.models.checks import check_model
-from spa_rl.models.estimator import load_estimator, new_estimator, progress
+from spa_rl.models.estimator import load_estimator, new_estimator, turn_progress
 from spa_rl.models.loading import load_model, prepare_for_training, save_through_ram
 from spa_rl.models.policy import Policy
-from spa_rl.optim.optimizer import trainable
+from spa_rl.models.weights import trainable
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.runtime.errors import UserError
@@ -141,10 +143,12 @@ def test_the_scalar_head_reads_transformers_states_and_survives_saving(family, e
         weight.data.normal_()
     states = [plain_pass(plain, one)[1][[span[-1] for span in one.reply_spans]] for one in episodes]
     expected = estimator.score(torch.cat(states))[:, 0]
-    assert_same_with_gradients(torch.cat(progress(estimator, episodes)), estimator.model, expected, plain.get_decoder())
+    assert_same_with_gradients(
+        torch.cat(turn_progress(estimator, episodes)), estimator.model, expected, plain.get_decoder()
+    )
 
     save_through_ram(estimator, tmp_path)
-    loaded = torch.cat(progress(load_estimator(tmp_path, torch.float32), episodes))
+    loaded = torch.cat(turn_progress(load_estimator(tmp_path, torch.float32), episodes))
     torch.testing.assert_close(loaded, expected, atol=2e-4, rtol=1e-4)
     if type(estimator.config) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         logits = AutoModelForTokenClassification.from_pretrained(tmp_path)(torch.tensor([episodes[0].token_ids])).logits

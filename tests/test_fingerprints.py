@@ -5,15 +5,17 @@ from pathlib import Path
 import pytest
 
 from spa_rl.config.fingerprints import changed_keys
-from spa_rl.config.recipe import PpoConfig, Recipe
-from spa_rl.runtime.folders import RESUME, atomic_folder
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.rl import PpoConfig
+from spa_rl.pipeline.resuming import resumable_folder
+from spa_rl.runtime.folders import RESUME
 from spa_rl.study.design import Study
 from spa_rl.study.folder_names import folder_name
 
 
 def interrupt(folder, made_from):
     """Returns whether an earlier attempt's checkpoint was there."""
-    with pytest.raises(KeyboardInterrupt), atomic_folder(folder, made_from) as scratch:
+    with pytest.raises(KeyboardInterrupt), resumable_folder(folder, made_from) as scratch:
         found = (scratch / RESUME / "step-1").exists()
         (scratch / RESUME / "step-1").mkdir(exist_ok=True)
         raise KeyboardInterrupt

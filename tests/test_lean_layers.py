@@ -9,11 +9,11 @@ from helpers import untrained_model
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spa_rl.config.recipe import ModelConfig
+from spa_rl.config.model import ModelConfig
 from spa_rl.models import heads, products
 from spa_rl.models.lean_layers import make_lean
 from spa_rl.models.loading import prepare_for_training
-from spa_rl.optim.optimizer import trainable
+from spa_rl.models.weights import trainable
 
 
 @pytest.fixture(autouse=True)

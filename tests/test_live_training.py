@@ -8,14 +8,14 @@ from helpers import load, ppo_log, summary
 
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
-from spa_rl.config.recipe import GuardConfig
+from spa_rl.config.rl import GuardConfig
 from spa_rl.credit.audit import calibration, placement
 from spa_rl.data.episode import Episode, Turn, by_task, read_episodes
 from spa_rl.envs.webshop.truth import true_progress
 from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.training import task_pool
 from spa_rl.study.results import episodes_to_reach, margin
 from spa_rl.trainers.rl.guards import Guards
-from spa_rl.trainers.rl.rounds import task_pool
 
 MANUALS_REWARD = """rewards.grounding_weight=0.5 rewards.grounding_baseline=0 rewards.invalid_action_penalty=-0.2
 rewards.match_outcome=false""".split()
@@ -95,7 +95,7 @@ def test_each_guard_goes_off_once_for_its_own_sign(later, metrics, guard):
 
 
 def test_the_truth_of_a_purchase_adds_up_to_its_reward(shopper):
-    shop = Run(load_recipe(shopper.recipe), shopper.folder).shop
+    shop = Run(load_recipe(shopper.recipe), shopper.folder).source.shop
     bought = [episode for episode in read_episodes(shopper.folder / "explore") if episode.ending == "finished"]
     assert len(bought) > 20
     for episode in bought:

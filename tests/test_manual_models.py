@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,12 @@ import torch
 from helpers import load, make_worker, play, untrained_model
 from safetensors.torch import load_file
 
+from spa_rl.data.episode import read_episodes
 from spa_rl.manual.formats import explored_record, read_dialogues, read_training_file
 from spa_rl.manual.workspace import EXPLORATION, PLACES, SCORED, TRAINING_FILE, TRAJECTORIES, VALIDATION
+from spa_rl.rollout.journal import Journal
 
+MANUAL = "src/spa_rl/manual/__main__.py"
 ONE_PROCESS = (
     "hardware.devices=1 model.precision=fp32 sft.zero_stage=0 prm.zero_stage=0 prm.offload=none ppo.zero_stage=0"
 )
@@ -133,3 +137,35 @@ def test_sampled_tokens_survive_the_manuals_files_unless_the_text_was_edited(mod
     edited, *others = (renderer.tokenize(dialogue.episode) for dialogue in read_dialogues(tmp_path / "in.json"))
     assert [(one.token_ids, one.logprobs) for one in others] == [(one.token_ids, one.logprobs) for one in episodes[1:]]
     assert (renderer.reply_text(edited.turns[0].reply_ids), edited.logprobs) == ("Action: search[hat]", [])
+
+
+def test_the_manuals_steps_give_a_report_states_and_a_task_pool_and_exploration_resumes(step, shopper, monkeypatch):
+    settings = f"shop.path={shopper.folder / 'shop'} algorithm=gigpo ppo.stored_epochs=1 ppo.live_rounds=1"
+    monkeypatch.setenv("SPA_RECIPE", shopper.recipe)
+    monkeypatch.setenv("SPA_SET", f"{settings} ppo.group_size=4 ppo.task_pool=pass_rate")
+    shutil.copytree(shopper.folder / "sft_merged", PLACES["sft_merged"])
+    keep = Journal.keep
+
+    def stop_after_ten(journal, episodes):
+        yield from islice(keep(journal, episodes), 10)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "keep", stop_after_ten)
+        step(MANUAL, "explore", status=130)
+    assert "10 episodes are finished already" in step(MANUAL, "explore")
+    for script in ("data_org", "train_our_progress_model", "inference_prm", "rl_data_org"):
+        step(f"prm/{script}.py")
+    states = [[turn.state for turn in one.turns] for one in read_training_file(TRAINING_FILE)]
+    assert states == [[turn.state for turn in one.turns] for one in read_episodes(PLACES["explore"])] and states[0][0]
+
+    assert "Algorithm: gigpo" in step("ppo/step_ppo.py", "--data_file", TRAINING_FILE)
+    [adapter] = Path("ckpts").glob("steptool_*")
+    assert load(adapter / "summary.json")["live_rounds"] == 1
+    step("ppo/merge.py", "--base_model_path", PLACES["sft_merged"], "--adapter_path", adapter, "--output_dir", "final")
+    step(MANUAL, "evaluate", MODEL_PATH=PLACES["sft_merged"], SAVE_PATH="before")
+    assert "Wrote runs/manual/report.html" in step(MANUAL, "evaluate", MODEL_PATH="final", SAVE_PATH="after")
+    assert load(Path("runs/manual/comparison.json"))["b"] == load(Path("after/metrics.json"))
+    assert {"explore", "prm", "ppo", "merged", "eval_baseline", "eval"} == load(Path("runs/manual/places.json"))[
+        "places"
+    ].keys()

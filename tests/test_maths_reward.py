@@ -3,7 +3,7 @@
 import pytest
 from answer_forms import LIMITS, REPLIES, VALUES
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 

@@ -11,11 +11,32 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
 from spa_rl.algorithms import objectives, returns
-from spa_rl.algorithms.objectives import Clip
-from spa_rl.config.recipe import LoraConfig, PpoConfig
+from spa_rl.algorithms.advantage import add_advantages
+from spa_rl.algorithms.loss import LossInputs
+from spa_rl.config.rl import PpoConfig
+from spa_rl.config.training import LoraConfig
+from spa_rl.data.episode import Episode, Turn
 from spa_rl.models.policy import Policy
-from spa_rl.optim.optimizer import trainable
-from spa_rl.trainers.rl.learner import PpoTrainer
+from spa_rl.models.weights import trainable
+from spa_rl.trainers.rl.learner import Learner
+
+
+def advantages(name, tasks, rewards, states=None, **settings):
+    episodes = [
+        Episode(
+            task=ord(task),
+            turns=[Turn(observation=state, reply="", reward=reward) for state, reward in zip(seen, own, strict=True)],
+        )
+        for task, own, seen in zip(tasks, rewards, states or [[""] * len(own) for own in rewards], strict=True)
+    ]
+    part = PpoConfig(advantage=name, **settings).part("advantage")
+    add_advantages(part, part.build(), episodes)
+    return [[turn.advantage for turn in episode.turns] for episode in episodes]
+
+
+def losses_of(name, log_ratios, gains, lengths, clip, clip_high):
+    inputs = LossInputs(log_ratios, torch.zeros(len(log_ratios)), None, torch.tensor(gains), lengths, [sum(lengths)])
+    return PpoConfig(loss=name, clip=clip, clip_high=clip_high).part("loss").build()(inputs)[0]
 
 
 def approx_rows(*rows):
@@ -24,7 +45,7 @@ def approx_rows(*rows):
 
 def test_gae_equals_a_worked_example_with_a_zero_reward():
     # The deltas are 0.2 + 0.9 * 0.4 - 0.5 = 0.06, then 0 + 0.9 * 0.7 - 0.4 = 0.23, then 1 - 0.7 = 0.3.
-    found = returns.gae([0.2, 0.0, 1.0], [0.5, 0.4, 0.7], gamma=0.9, lam=0.5)
+    found = returns.generalized_advantages([0.2, 0.0, 1.0], [0.5, 0.4, 0.7], gamma=0.9, lam=0.5)
     assert found == pytest.approx([0.06 + 0.45 * 0.365, 0.23 + 0.45 * 0.3, 0.3])
 
 
@@ -32,7 +53,7 @@ def test_gae_equals_a_worked_example_with_a_zero_reward():
 def test_grpo_equals_a_worked_example(divide, size):
     # Task a returns 1 and 0.5. Task b's returns differ only by rounding, and c has no peer.
     rewards = [[0.25, 0.75], [0.1, 0.2], [0.5], [0.3], [1.0]]
-    assert returns.grpo("ababc", rewards, divide) == [[size, size], [0, 0], [-size], [0], [0]]
+    assert advantages("grpo", "ababc", rewards, divide_by_std=divide) == [[size, size], [0, 0], [-size], [0], [0]]
 
 
 def test_gigpo_equals_a_worked_example():
@@ -40,7 +61,7 @@ def test_gigpo_equals_a_worked_example():
     states = [["start", "item", "sized"], ["start", "item"], ["start", "other"], ["start", "item"]]
     # Task a's mean return is 0.5. At gamma 0.5, "start" is followed by 0.25, 0.2 and 0.05, and "item" by 0.5 and 0.4.
     start = [value - 0.5 / 3 for value in (0.25, 0.2, 0.05)]
-    assert returns.gigpo("aaab", rewards, states, gamma=0.5, step_weight=2, divide_by_std=False) == approx_rows(
+    assert advantages("gigpo", "aaab", rewards, states, gigpo_gamma=0.5, gigpo_weight=2) == approx_rows(
         [0.5 + 2 * start[0], 0.5 + 2 * 0.05, 0.5],
         [-0.1 + 2 * start[1], -0.1 - 2 * 0.05],
         [-0.4 + 2 * start[2], -0.4],
@@ -52,7 +73,7 @@ def test_gigpo_equals_a_worked_example():
 def test_gigpo_adds_nothing_to_grpo_on_a_task_of_one_turn(divide, size):
     # Task b has one longer episode, so its first turns are compared too.
     rewards, states = [[1], [0], [1], [0, 0]], [["asked"], ["asked"], ["asked"], ["asked", "again"]]
-    found = returns.gigpo("aabb", rewards, states, gamma=0.5, step_weight=1, divide_by_std=divide)
+    found = advantages("gigpo", "aabb", rewards, states, gigpo_gamma=0.5, divide_by_std=divide)
     assert found == [[size], [-size], [2 * size], [-2 * size, -size]]
 
 
@@ -68,15 +89,14 @@ def test_choosing_an_option_changes_the_state_though_not_the_page(tasks, shop):
 
 def test_the_token_loss_clips_each_side_at_its_own_bound():
     log_ratios = torch.tensor([1.5, 0.5, 1.5, 0.5]).log()
-    losses, _ = objectives.policy_loss(log_ratios, torch.tensor([2.0, -2.0]), [2, 2], Clip(0.2, 0.28), by_turn=False)
+    losses = losses_of("token", log_ratios, [2.0, -2.0], [2, 2], 0.2, 0.28)
     assert losses.tolist() == pytest.approx([-2.56, -1, 3, 1.6])
 
 
 def test_gspo_clips_the_geometric_mean_of_a_turns_ratios():
     # The turns' ratios are 2, 1 and 0.5.
     log_ratios = torch.tensor([1, 4, 4, 0.25, 0.5]).log()
-    gains = torch.tensor([1.0, 3.0, -1.0])
-    losses, _ = objectives.policy_loss(log_ratios, gains, [2, 2, 1], Clip(0.1, 0.3), by_turn=True)
+    losses = losses_of("gspo", log_ratios, [1.0, 3.0, -1.0], [2, 2, 1], 0.1, 0.3)
     assert losses.tolist() == pytest.approx([-1.3, -3, 0.9])
 
 
@@ -87,10 +107,10 @@ def test_the_kl_and_value_losses_equal_worked_examples():
     assert [objectives.adapted_kl_weight(0.3, kl, 0.1) for kl in (0.2, 0.1, 0.05)] == pytest.approx([0.45, 0.3, 0.2])
 
 
-@pytest.mark.parametrize("by_turn", [False, True])
-def test_extreme_log_ratios_give_finite_gradients(by_turn):
+@pytest.mark.parametrize("loss", ["token", "gspo"])
+def test_extreme_log_ratios_give_finite_gradients(loss):
     logprobs = torch.tensor([200.0, -200.0, 200.0, -200.0], requires_grad=True)
-    losses, _ = objectives.policy_loss(logprobs, torch.tensor([1.0, 1, -1, -1]), [1] * 4, Clip(0.2, 0.2), by_turn)
+    losses = losses_of(loss, logprobs, [1.0, 1, -1, -1], [1] * 4, 0.2, 0.2)
     (losses + objectives.kl_to_reference(logprobs, torch.zeros(4))).sum().backward()
     assert logprobs.grad.isfinite().all()
 
@@ -127,8 +147,8 @@ def test_the_loss_and_its_gradient_equal_trls(model, renderer, tasks, tmp_path, 
         turn.reward = number % 3 / 2
         turn.reply_ids, turn.logprobs = turn.reply_ids[: 2 + number % 5], []
     settings = PpoConfig(advantage="grpo", loss=loss, clip=clips[0], clip_high=clips[1], kl_weight=0.1)
-    trainer = PpoTrainer(policy, settings, 10, random.Random(0))
-    experiences = trainer.make_experience(episodes, live=True)
+    trainer = Learner(policy, settings, 10, random.Random(0))
+    experiences = trainer.make_experience(episodes, online=True)
     for weight in trainable(policy):
         weight.data += 0.02 * torch.randn_like(weight)
 

@@ -1,15 +1,17 @@
 """Users' environments that shape their reward, follow Gym, hang or exit."""
 
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
-from helpers import make_worker, play
+from helpers import load, make_worker, play, ppo_log
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
+from spa_rl.credit.methods.outcome import outcome as credit_by_outcome
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.metrics import compute_metrics
@@ -117,3 +119,36 @@ def test_an_environment_sees_the_think_block_that_the_template_opened(environmen
     tasks = CustomTasks(TaskConfig(environment=environment("return reply, 0, True")))
     for episode in play(make_worker(model, Renderer(qwen3_tokenizer, Prompt(preamble=[])), tasks)):
         assert episode.last_observation == "<think>\n" + episode.turns[0].reply
+
+
+@pytest.mark.parametrize(("last", "ending", "outcome"), [(2, "finished", 1.5), (99, "max_turns", 3.0)])
+def test_a_reward_on_any_step_is_kept_and_stays_on_its_turn(environment, episodes_of, last, ending, outcome):
+    step = f"n = self.n = getattr(self, 'n', 0) + 1\nreturn 'ok', n / 2, n == {last}, {{'metrics': {{'n': n}}}}"
+    episodes = episodes_of(environment(step))
+    assert {(episode.ending, episode.outcome) for episode in episodes} == {(ending, outcome)}
+    assert credit_by_outcome(episodes, None)[0] == [0.5, 1.0, 1.5][:last]
+    metrics = compute_metrics(episodes)
+    # Rewards that add up to 1 on the way are no success.
+    assert (metrics["env/n"], metrics["task_completion_rate"]) == (min(last, 3), ending == "finished")
+
+
+def test_an_environment_takes_arguments_which_may_decide_its_tasks(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Env:\n    def __init__(self, task, size: int = 5):\n        self.n_tasks, self.rules = size, str(size)"
+    )
+    plain, larger = (
+        CustomTasks(TaskConfig(environment=f"{tmp_path / 'mine.py'}:Env", environment_options=options))
+        for options in ({}, {"size": "7"})
+    )
+    assert (len(plain), len(larger), larger.rules) == (5, 7, "7")
+    assert larger.identity["environment"] == plain.identity["environment"] + " size=7"
+
+
+def test_its_metrics_and_none_of_the_shops_words_are_in_its_results(environment, smoke_run, tmp_path, capsys):
+    name = environment("return 'ok', 0.25, False, {'metrics': {'letters': len(reply)}}")
+    main([*small_run(smoke_run, name, tmp_path / "run"), "rollout.max_turns=2", "rollout.max_reply_tokens=4"])
+    printed = capsys.readouterr().out
+    comparison = load(tmp_path / "run" / "comparison.json")
+    assert comparison["b"]["avg_reward"] == 0.5 and "ci_low" in comparison["changes"]["env/letters"]
+    assert "letters" in printed and "env/letters" in ppo_log(tmp_path / "run")[1]
+    assert not re.search("purchase|element|shop", printed + str(comparison), re.IGNORECASE)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 

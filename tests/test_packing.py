@@ -8,12 +8,12 @@ from helpers import related_episodes
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spa_rl.config.recipe import ModelConfig
+from spa_rl.config.model import ModelConfig
 from spa_rl.models import heads
 from spa_rl.models.batches import plan_passes
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.packing import Pack
-from spa_rl.optim.optimizer import trainable
+from spa_rl.models.weights import trainable
 
 
 @pytest.mark.parametrize("seed", range(3))

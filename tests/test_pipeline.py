@@ -40,15 +40,16 @@ def test_nothing_is_trained_on_a_dev_or_test_task(smoke_run):
 @pytest.mark.parametrize("best_round", [0, 2])
 def test_the_kept_checkpoint_is_the_best_on_dev(copied_run, monkeypatch, capsys, best_round):
     """The smoke model's own dev scores are noise, so one round's dev episodes are marked as won."""
-    play, played, weights = RolloutWorker.play, [], {}
+    play, played, weights = RolloutWorker.rollout, [], {}
 
-    def play_and_mark(worker, tasks, temperature, seed, version):
-        played.extend(tasks)
+    def play_and_mark(worker, starts, seed):
+        version = starts[0].policy_version
+        played.extend(start.task for start in starts)
         weights[version] = worker.engine._model.model.layers[0].mlp.up_proj.lora_B["default"].weight.clone()
-        for episode in play(worker, tasks, temperature, seed, version):
+        for episode in play(worker, starts, seed):
             yield episode.model_copy(update={"outcome": float(version == best_round and episode.task < 700)})
 
-    monkeypatch.setattr(RolloutWorker, "play", play_and_mark)
+    monkeypatch.setattr(RolloutWorker, "rollout", play_and_mark)
     main(["ppo", "smoke", "--out", str(copied_run), "--overwrite", "ppo.learning_rate=0.002"])
     adapter = load_file(copied_run / "ppo" / "adapter_model.safetensors")
     kept = adapter["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"]

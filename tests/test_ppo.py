@@ -8,15 +8,17 @@ import torch
 from helpers import make_worker, play
 from transformers import AutoModelForCausalLM
 
-from spa_rl.config.recipe import LoraConfig, ModelConfig, PpoConfig
+from spa_rl.config.model import ModelConfig
+from spa_rl.config.rl import PpoConfig
+from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.renderer import Prompt
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.merging import folded, merge
 from spa_rl.models.policy import Policy
-from spa_rl.optim.optimizer import trainable
+from spa_rl.models.weights import trainable
 from spa_rl.runtime.errors import UserError
-from spa_rl.trainers.rl.learner import PpoTrainer
+from spa_rl.trainers.rl.learner import Learner
 
 
 @pytest.fixture
@@ -41,10 +43,10 @@ def sample(policy, renderer, tasks):
     return rewarded
 
 
-def train(policy, episodes, live=False, stale=False, **settings):
+def train(policy, episodes, online=False, stale=False, **settings):
     settings = PpoConfig(**{"batch_size": 4, "micro_batch_tokens": 600, "learning_rate": 1e-3} | settings)
-    trainer = PpoTrainer(policy, settings, total_steps=100, rng=random.Random(0))
-    return trainer.train_round(episodes, live, stale), trainer
+    trainer = Learner(policy, settings, total_steps=100, rng=random.Random(0))
+    return trainer.train_round(episodes, online, stale), trainer
 
 
 def weights(policy):
@@ -63,8 +65,8 @@ def test_stored_episodes_keep_the_old_probabilities_of_the_policy_that_sampled_t
     stored = sample()
     train(policy, stored, passes=5)
     assert train(policy, stored)[0]["ratio_error"] > 0.01
-    live, _ = train(policy, sample(policy_version=2), live=True)
-    assert live["ratio_error"] < 1e-4 < live["kl"] and live["mismatch"] < 1e-4
+    online, _ = train(policy, sample(policy_version=2), online=True)
+    assert online["ratio_error"] < 1e-4 < online["kl"] and online["mismatch"] < 1e-4
 
 
 @pytest.mark.parametrize("loss", ["token", "gspo"])
@@ -91,7 +93,7 @@ def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler
     ratios = [(policy([episode])[0] - torch.tensor(episode.logprobs)).exp() for episode in stale]
     returns = torch.tensor([sum(episode.step_rewards) for episode in stale])
     weighted = [ratio.clamp(max=cap) * gain for ratio, gain in zip(ratios, returns - returns.mean(), strict=True)]
-    metrics, _ = train(policy, stale, live=True, stale=True, advantage="grpo", importance_cap=cap)
+    metrics, _ = train(policy, stale, online=True, stale=True, advantage="grpo", importance_cap=cap)
     assert torch.cat(ratios).max() > 2
     assert metrics["policy_loss"] == pytest.approx(-torch.cat(weighted).mean().item(), abs=1e-4)
     assert metrics["mismatch"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), abs=1e-4)
@@ -99,7 +101,7 @@ def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler
 
 
 @pytest.mark.parametrize("loss", ["token", "gspo"])
-@pytest.mark.parametrize("source", [{}, {"live": True, "stale": True}], ids=["stored", "stale"])
+@pytest.mark.parametrize("source", [{}, {"online": True, "stale": True}], ids=["stored", "stale"])
 @pytest.mark.parametrize("cap", [1000, 1.5])
 def test_off_policy_the_kl_and_its_gradient_are_those_of_the_policys_own_tokens(policy, source, loss, cap):
     # The sampler chose evenly, so one episode for each token is an exact sample of it.
@@ -119,7 +121,7 @@ def test_off_policy_the_kl_and_its_gradient_are_those_of_the_policys_own_tokens(
     assert 1.5 < size * own.exp().max() < 1000
 
     settings = PpoConfig(advantage="grpo", loss=loss, kl_weight=1, importance_cap=cap)
-    trainer = PpoTrainer(policy, settings, 1, random.Random(0))
+    trainer = Learner(policy, settings, 1, random.Random(0))
     experiences = trainer.make_experience(episodes, **source)
     metrics = trainer.compute_loss(experiences, experiences)
     assert metrics["kl"].item() == pytest.approx(expected.item(), rel=1e-3)
@@ -133,7 +135,7 @@ def test_a_turn_that_is_not_trained_is_a_time_step_whose_tokens_are_in_no_loss(p
     episodes = sample(tasks=[0, 1], temperature=0.7)
     episodes[1].turns.pop()
     torch.nn.init.normal_(policy.value_head.weight, std=0.1)
-    trainer = PpoTrainer(policy, PpoConfig(loss=loss), 1, random.Random(0))
+    trainer = Learner(policy, PpoConfig(loss=loss), 1, random.Random(0))
     values, whole = policy(episodes)[1], trainer.make_experience(episodes)
     gains = [turn.advantage for episode in episodes for turn in episode.turns]
     for turn in (episodes[0].turns[1], episodes[1].turns[0]):
@@ -165,10 +167,10 @@ def test_the_kl_weight_follows_its_target(policy, sample, target, factor):
 @pytest.mark.parametrize(
     ("settings", "options", "passes"),
     [
-        ({"advantage": "grpo", "kl_weight": 0}, {"live": True}, 1),
+        ({"advantage": "grpo", "kl_weight": 0}, {"online": True}, 1),
         ({"advantage": "grpo"}, {}, 1),
-        ({"advantage": "grpo"}, {"live": True}, 2),
-        ({"advantage": "gae"}, {"live": True}, 3),
+        ({"advantage": "grpo"}, {"online": True}, 2),
+        ({"advantage": "gae"}, {"online": True}, 3),
     ],
 )
 def test_no_pass_is_made_for_a_figure_that_is_on_record_or_unused(policy, sample, settings, options, passes):
@@ -181,7 +183,7 @@ def test_no_pass_is_made_for_a_figure_that_is_on_record_or_unused(policy, sample
 def test_the_samplers_figures_give_the_update_that_a_pass_of_the_trainer_would(policy, sample):
     episodes, twin = sample(tasks=[0] * 4), copy.deepcopy(policy)
     for model, stale in ((policy, False), (twin, True)):
-        train(model, episodes, live=True, stale=stale, advantage="grpo", passes=2, kl_weight=0)
+        train(model, episodes, online=True, stale=stale, advantage="grpo", passes=2, kl_weight=0)
     torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
 
 
@@ -251,5 +253,5 @@ def test_missing_probabilities_are_those_of_the_policy_that_sampled(policy, samp
     for episode in episodes:
         for turn in episode.turns:
             turn.logprobs = []
-    for experience in trainer.make_experience(episodes, live=bool(policy_version)):
+    for experience in trainer.make_experience(episodes, online=bool(policy_version)):
         assert experience.old_logprobs.tolist() == pytest.approx(recorded[experience.episode.task], abs=1e-4)

@@ -28,8 +28,11 @@ def reference(agent, shop_folder, out, *arguments):
 
 def test_the_1k_protocol_tests_on_the_first_500_tasks(real_shop_folders, capsys):
     run = run_on(real_shop_folders["synthetic"], "shop.protocol=1k")
-    assert run.splits.test == list(range(500)) and run.identity["protocol"] == "1k"
-    assert len(run.splits.train) + run.splits.n_left_out == 6910 - 700 and "Warning" not in capsys.readouterr().err
+    assert run.source.splits.test == list(range(500)) and run.source.identity["protocol"] == "1k"
+    assert (
+        len(run.source.splits.train) + run.source.splits.n_left_out == 6910 - 700
+        and "Warning" not in capsys.readouterr().err
+    )
 
 
 def test_the_original_protocol_has_its_dev_set_and_warns_of_another_catalogue(shop_folder, tmp_path, capsys):
@@ -61,8 +64,11 @@ def test_the_overlap_of_the_real_id_lists_is_reported_and_not_trained_on(data, t
     main(["shop", "generate", "--out", str(tmp_path), "--products", "780"])
     files = {name: data / "splits" / f"{name}_indices.json" for name in ("test", "train")}
     run = run_on(tmp_path, *(f"shop.{name}_ids={path}" for name, path in files.items()))
-    assert run.splits.test == load(files["test"]) and not set(run.splits.train) & {*run.splits.test, *run.splits.dev}
-    assert "12 ids of" in capsys.readouterr().err and run.identity["protocol"] == "id-lists"
+    assert run.source.splits.test == load(files["test"]) and not set(run.source.splits.train) & {
+        *run.source.splits.test,
+        *run.source.splits.dev,
+    }
+    assert "12 ids of" in capsys.readouterr().err and run.source.identity["protocol"] == "id-lists"
 
 
 def test_the_oracle_is_perfect_on_a_generated_shop_and_its_demonstrations_replay(shop_folder, tasks, tmp_path):

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from spa_rl.algorithms.shaping import step_rewards
-from spa_rl.config.recipe import RewardConfig
+from spa_rl.config.rl import RewardConfig
 from spa_rl.credit.validation import regression_errors, split_by_task
 from spa_rl.data.episode import Episode
 from spa_rl.envs.grounding import ground, unparseable
-from spa_rl.models.estimator import new_estimator, progress
+from spa_rl.models.estimator import new_estimator, turn_progress
 
 GOOD, IDLE, MISSING = (
     ground("click", "a", True, True),
@@ -62,7 +62,7 @@ def test_a_turns_value_is_read_at_its_end_marker_and_ignores_what_follows(model,
     torch.nn.init.normal_(estimator.score.weight)
     whole = renderer.tokenize(experts[0])
     start = whole.model_copy(update={"turns": whole.turns[:2]})
-    of_whole, of_start = progress(estimator, [whole, start])
+    of_whole, of_start = turn_progress(estimator, [whole, start])
     torch.testing.assert_close(of_whole[:2], of_start)
     plain = estimator(torch.tensor([whole.token_ids])).logits[0, :, 0]
     torch.testing.assert_close(of_whole, plain[[span[-1] for span in whole.reply_spans]])

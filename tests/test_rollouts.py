@@ -10,7 +10,7 @@ from spa_rl.eval.metrics import compute_metrics
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local import kv_cache
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.worker import count_mishaps, in_task_order
+from spa_rl.rollout.worker import count_mishaps, in_task_order, new_episodes
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
@@ -66,7 +66,7 @@ def test_sampling_goes_on_while_an_environment_waits(model, renderer, tasks):
             return tasks.open(task)
 
     episodes = []
-    for episode in make_worker(model, renderer, Stalling()).play(range(4), 1.0, 0):
+    for episode in make_worker(model, renderer, Stalling()).rollout(new_episodes(range(4), 1.0), 0):
         episodes.append(episode)
         if len(episodes) == 3:
             released.set()

@@ -62,7 +62,7 @@ def test_a_run_on_a_served_shop_has_the_same_splits_and_rollouts(url, shop_folde
         for place in (f"shop.path={shop_folder}", f"shop.url={url}")
     )
     assert (remote.identity, remote.splits) == (local.identity, local.splits)
-    here, there = (play(make_worker(model, renderer, run.tasks)) for run in (local, remote))
+    here, there = (play(make_worker(model, renderer, run.source.tasks)) for run in (local, remote))
     assert [episode.token_ids for episode in here] == [episode.token_ids for episode in there]
     assert open_sessions(client) == before
 
@@ -71,7 +71,7 @@ def test_a_teacher_demonstrates_the_same_on_a_served_shop(url, shop_folder, tmp_
     taught = []
     for place in (f"shop.path={shop_folder}", f"shop.url={url}"):
         run = Run(load_recipe("demo", [place, "teacher.rollouts=1"]), tmp_path)
-        run.splits = Splits(test=[0], dev=[1], train=list(range(2, 12)), n_left_out=0)
+        run.source.splits = Splits(test=[0], dev=[1], train=list(range(2, 12)), n_left_out=0)
         select_experts(run, tmp_path)
         taught.append(read_episodes(tmp_path))
     assert taught[0] == taught[1] and len(taught[0]) == 10

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.task_files import read_tasks
 from spa_rl.envs.verifiable.tasks import VerifiableTasks
 

@@ -106,10 +106,10 @@ def test_a_teacher_demonstrates_only_training_tasks_as_the_policy_will_see_them(
     settings = [f"shop.path={shop_folder}", f"shop.observation={observation}", "teacher.agent=browse"]
     run = Run(load_recipe("smoke", [*settings, "teacher.rollouts=2"]), tmp_path)
     counts, episodes = select_experts(run, tmp_path), read_episodes(tmp_path)
-    assert Counter(episode.task for episode in episodes) == dict.fromkeys(run.splits.train, 2)
+    assert Counter(episode.task for episode in episodes) == dict.fromkeys(run.source.splits.train, 2)
     assert counts["teacher_episodes"] == len(episodes) and "records" not in counts
     for episode in episodes[:20]:
-        env = run.tasks.open(episode.task)
+        env = run.source.tasks.open(episode.task)
         pages = [env.reset(), *(env.step(turn.reply).observation for turn in episode.turns)]
         assert pages[:-1] == [turn.observation for turn in episode.turns]
 

@@ -11,7 +11,7 @@ import pytest
 from helpers import load, summary
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import read_episodes
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task, read_tasks
@@ -218,7 +218,7 @@ def test_the_example_in_the_docs_passes_the_checker_and_trains(example, named_mo
         ("def reset(self): return str(random.random())", "in two ways"),
         ("def step(self, reply): return 'ok'", "Return (observation, reward, done)"),
         ("def step(self, reply): return 'ok', 'good', True", "as a reward"),
-        ("def step(self, reply): return 'ok', 0.1, False", "reward before the end"),
+        ("def step(self, reply): return 'ok', 0, False, {'metrics': {'a': 'b'}}", "as its metrics"),
         ("def step(self, reply): return 'ok', int(reply), True", "on task 0, raised ValueError"),
     ],
 )
@@ -228,9 +228,7 @@ def test_the_checker_names_what_an_environment_does_wrong(example, refused, chan
 
 
 def test_the_trainers_the_rollout_loop_and_the_report_import_nothing_from_the_shop():
-    modules = (
-        "sft.stage prm.stage prm.scoring ppo.stage pretrain.stage exploration.stage eval.stage report.page".split()
-    )
+    modules = "pipeline.runner study.runner credit.methods.progress".split()
     program = "".join(f"import spa_rl.{name}\n" for name in modules) + "import sys; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert "spa_rl.rollout.worker" in imported and "webshop" not in imported

@@ -13,7 +13,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import lora_config, prepare_for_training
-from spa_rl.optim.optimizer import trainable
+from spa_rl.models.weights import trainable
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.runtime.ranks import DEVICE

@@ -4,7 +4,6 @@ import json
 import random
 import time
 from collections.abc import Callable
-from types import SimpleNamespace as Plain
 
 import torch
 from gpu import DTYPE, ON_GPU, RECIPE, SHAPES, TURNS, memory_now_and_peak, random_episodes, random_model, settings_of
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.profiler import profile
 from transformers import PreTrainedModel, Qwen3Config
 
+from spa_rl.data.episode import Episode
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import lora_config
@@ -24,7 +24,7 @@ LENGTHS = range(1200, 4000, TURNS) if ON_GPU else range(64, 200, TURNS)
 EPISODES, TIMED_STEPS = (8, 3) if ON_GPU else (2, 1)
 
 
-def plain_loss(model: PreTrainedModel, episode: Plain) -> Tensor:
+def plain_loss(model: PreTrainedModel, episode: Episode) -> Tensor:
     token_ids = torch.tensor([episode.token_ids], device=DEVICE)
     replies = [position for span in episode.trained_spans for position in span]
     labels = torch.full_like(token_ids, -100)
@@ -32,7 +32,7 @@ def plain_loss(model: PreTrainedModel, episode: Plain) -> Tensor:
     return model(token_ids, labels=labels, use_cache=False).loss
 
 
-def new_step(contender: str) -> Callable[[list[Plain]], object]:
+def new_step(contender: str) -> Callable[[list[Episode]], object]:
     """Both have the recipe's checkpointing and the same optimiser. The plain one takes an episode a pass, unpadded."""
     settings, model = settings_of("sft"), random_model(CONFIG)
     get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
@@ -40,7 +40,7 @@ def new_step(contender: str) -> Callable[[list[Plain]], object]:
     if contender == "plain":
         return lambda episodes: optimizer.step(episodes, lambda episode: {"loss": plain_loss(model, episode)})
     return lambda episodes: optimizer.step(
-        micro_batches(model, episodes, RECIPE["sft"].get("micro_batch_tokens", 4096)),
+        micro_batches(model, episodes, RECIPE.sft.micro_batch_tokens),
         lambda part: {"loss": -trained_logprobs(model, model, part).mean()},
     )
 
@@ -59,7 +59,7 @@ def matrix_limit() -> float:
     return 2 * side**3 / min(seconds_of(torch.mm, square, square) for _ in range(10))
 
 
-def needed_operations(episode: Plain) -> float:
+def needed_operations(episode: Episode) -> float:
     """Forward and backward through frozen weights. What checkpointing computes again does not count."""
     heads = CONFIG.num_attention_heads * CONFIG.head_dim
     keys = CONFIG.num_key_value_heads * CONFIG.head_dim
@@ -68,7 +68,7 @@ def needed_operations(episode: Plain) -> float:
     return CONFIG.num_hidden_layers * layer + 4 * CONFIG.hidden_size * CONFIG.vocab_size * episode.n_reply_tokens
 
 
-def slowest_operations(step: Callable[[list[Plain]], object], episodes: list[Plain]) -> dict[str, float]:
+def slowest_operations(step: Callable[[list[Episode]], object], episodes: list[Episode]) -> dict[str, float]:
     with profile() as recorded:
         seconds_of(step, episodes)
     own_time = "self_device_time_total" if ON_GPU else "self_cpu_time_total"

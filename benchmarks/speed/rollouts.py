@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from spa_rl.config.recipe import RolloutConfig
+from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.episode import Episode
 from spa_rl.envs.grounding import well_formed
 from spa_rl.envs.protocol import Step
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.worker import RolloutWorker, in_task_order
+from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from speed.workload import CONTEXT, Workload
 
 AT_ONCE = 32
@@ -48,7 +48,7 @@ def ours(work: Workload) -> list[Episode]:
 
     engine = Engine(work.model, min(AT_ONCE, len(work.episodes)))
     worker = RolloutWorker(engine, work.renderer, Tasks(), RolloutConfig(max_turns=99), CONTEXT)
-    return in_task_order(worker.play(range(len(work.episodes)), 1.0, 0))
+    return in_task_order(worker.rollout(new_episodes(range(len(work.episodes)), 1.0), 0))
 
 
 def one_at_a_time(work: Workload) -> list[Episode]:

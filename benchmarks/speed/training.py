@@ -10,10 +10,12 @@ from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from spa_rl.algorithms.shaping import add_rewards
-from spa_rl.config.recipe import LoraConfig, ModelConfig, PpoConfig, RewardConfig, SftConfig
+from spa_rl.config.model import ModelConfig
+from spa_rl.config.rl import PpoConfig, RewardConfig
+from spa_rl.config.training import LoraConfig, SftConfig
 from spa_rl.models.loading import lora_config, prepare_for_training
 from spa_rl.models.policy import Policy
-from spa_rl.trainers.rl.learner import PpoTrainer
+from spa_rl.trainers.rl.learner import Learner
 from spa_rl.trainers.sft.packed import PackedTrainer
 from speed import rollouts
 from speed.workload import Workload
@@ -63,14 +65,14 @@ def our_grpo(work: Workload) -> Job:
     size = len(work.episodes)
     settings = PpoConfig(advantage="grpo", divide_by_std=True, kl_weight=0, batch_size=size, episodes_per_round=size)
     prepare_for_training(work.model, ModelConfig())
-    trainer = PpoTrainer(Policy(work.model, settings.lora), settings, 1, random.Random(0))
+    trainer = Learner(Policy(work.model, settings.lora), settings, 1, random.Random(0))
 
     def play_and_train() -> None:
         episodes = rollouts.ours(work)
         for episode in episodes:
             episode.task, episode.rollout = divmod(episode.task, GROUP)
         add_rewards(episodes, RewardConfig(credit="outcome"))
-        trainer.train_round(episodes, live=True)
+        trainer.train_round(episodes, online=True)
 
     return play_and_train
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, Qwen3ForCausalLM
 
-from spa_rl.config.recipe import PretrainConfig
+from spa_rl.config.training import PretrainConfig
 from spa_rl.data.episode import Episode, Message, read_episodes, write_episodes
 from spa_rl.data.experts import read_experts
 from spa_rl.data.records import read_records

@@ -4,8 +4,8 @@ import sys
 import pytest
 from launching import ROOT, run
 
-# What spa-rl needs beyond torch, transformers, peft and accelerate.
-OTHER_PACKAGES = "pydantic trl datasets deepspeed tomli_w cyclopts spacy nltk gymnasium rapidfuzz httpx".split()
+# Neither a stock PyTorch machine nor the GPU check's pack has these.
+OTHER_PACKAGES = "deepspeed spacy nltk flask".split()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")

@@ -11,7 +11,7 @@ import pytest
 from program_styles import ADD, ADDS, FAULTY_CHECKERS, ONE_SUM, PRINTS, PROGRAMS, SUBTRACTS, fenced
 
 from spa_rl.cli import main
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.envs.verifiable.tasks import VerifiableTasks

@@ -8,7 +8,9 @@ import torch
 from helpers import generate, plain_logprobs, play, replies
 from transformers import AutoModelForCausalLM
 
-from spa_rl.config.recipe import LoraConfig, Recipe, RolloutConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.rollout import RolloutConfig
+from spa_rl.config.training import LoraConfig
 from spa_rl.models.policy import Policy
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.envs.verifiable.tasks import VerifiableTasks

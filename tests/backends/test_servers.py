@@ -13,10 +13,11 @@ import psutil
 import pytest
 from helpers import play, replies
 
-from spa_rl.config.recipe import Recipe, RolloutConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.rollout import RolloutConfig
 from spa_rl.rollout.engines.vllm.client import VllmEngine
 from spa_rl.rollout.engines.vllm.servers import free_port, open_servers
-from spa_rl.rollout.worker import RolloutWorker, in_task_order
+from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime.errors import UserError
 
 
@@ -62,7 +63,7 @@ def test_a_server_killed_mid_run_loses_no_episode_and_changes_none(
 ):
     with connect(gpus=["3", "5"][:n_servers], command=server_command) as (worker, servers):
         healthy = play(worker, range(12))
-        playing = worker.play(range(12), 1.0, 0)
+        playing = worker.rollout(new_episodes(range(12), 1.0), 0)
         episodes = [next(playing)]
         os.killpg(servers[0].process.pid, signal.SIGKILL)
         episodes = in_task_order([*episodes, *playing])
@@ -77,7 +78,7 @@ def test_a_server_killed_mid_run_loses_no_episode_and_changes_none(
 def test_a_server_that_stays_down_stops_the_run_and_no_episode_takes_the_blame(connect, serve):
     stand_in, finished = serve(), []
     with connect([stand_in.url], patience_seconds=2) as (worker, _), pytest.raises(UserError, match="No reply came"):
-        for episode in worker.play(range(12), 1.0, 0):
+        for episode in worker.rollout(new_episodes(range(12), 1.0), 0):
             finished.append(episode)
             stand_in.shutdown()
             stand_in.server_close()
@@ -125,8 +126,9 @@ def test_no_server_and_no_child_of_one_outlives_the_command(tmp_path, stop):
     pids = tmp_path / "pids"
     server = ["sh", "-c", f"sleep 600 & echo $$ $! > {pids}; wait"]
     program = (
-        "from pathlib import Path; from spa_rl.config import Recipe; from spa_rl.errors import run_command\n"
-        "from spa_rl.exploration.vllm_servers import open_servers\n"
+        "from pathlib import Path; from spa_rl.config.recipe import Recipe\n"
+        "from spa_rl.runtime.errors import run_command\n"
+        "from spa_rl.rollout.engines.vllm.servers import open_servers\n"
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"recipe = Recipe().changed({json.dumps({'vllm.command': server})})\n"
         "run_command(open_servers(recipe, Path(), ['0'], Path()).__enter__)"

@@ -10,7 +10,7 @@ from spa_rl.optim.streamed_adam import CHUNK, StreamedAdamW
 
 NOT_FINITE = """
 import sys, torch
-from spa_rl.config.recipe import PrmConfig
+from spa_rl.config.training import PrmConfig
 from spa_rl.models.loading import load_model
 from spa_rl.optim.optimizer import Optimizer
 

@@ -16,7 +16,7 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.pipeline.trackers import tracking
 from spa_rl.runtime.log import log_metrics
 
-with tracking(Recipe(trackers=sys.argv[2:]), Path(sys.argv[1]), "ppo", Path(sys.argv[1])):
+with tracking(Recipe(trackers=sys.argv[2:]), Path(sys.argv[1], "trackers"), "ppo", Path(sys.argv[1])):
     for number in range(3):
         log_metrics(Path(sys.argv[1]), round=number, dev_score=0.25 * number + 0.125, source="live")
 """
@@ -49,7 +49,7 @@ def test_a_tracker_that_is_missing_or_hangs_does_not_hold_the_run(problem, tmp_p
     (tmp_path / "wandb.py").write_text("import time; time.sleep(3600)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 1)
-    with trackers.tracking(Recipe(trackers=["wandb"]), tmp_path, "sft", tmp_path):
+    with trackers.tracking(Recipe(trackers=["wandb"]), tmp_path / "trackers", "sft", tmp_path):
         pass
     trackers.finish()
     assert problem in capsys.readouterr().err

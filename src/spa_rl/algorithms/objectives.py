@@ -1,10 +1,12 @@
-"""Losses, as pure functions. Each is returned for every token or turn, and the trainer takes the mean."""
+"""The terms of the loss, as pure functions. Each has a value for every token or turn; the trainer takes the mean."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # exp() of a larger log-ratio can overflow, and then a finite loss has a NaN gradient.
 _MAX_LOG_RATIO = 20.0
@@ -26,24 +28,9 @@ def ratio(log_ratios: Tensor) -> Tensor:
     return log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
 
-def turn_means(of_tokens: Tensor, reply_lengths: Sequence[int]) -> Tensor:
-    return torch.stack([reply.mean() for reply in of_tokens.split(list(reply_lengths))])
-
-
-def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: Clip) -> Tensor:
-    return -torch.minimum(ratios * advantages, clip(ratios) * advantages)
-
-
-def policy_loss(
-    log_ratios: Tensor, advantages: Tensor, reply_lengths: Sequence[int], clip: Clip, by_turn: bool
-) -> tuple[Tensor, Tensor]:
-    """The loss and the ratio of each token or, `by_turn` as in GSPO, of each turn. Advantages are the turns'."""
-    if by_turn:
-        ratios = ratio(turn_means(log_ratios, reply_lengths))
-    else:
-        ratios = ratio(log_ratios)
-        advantages = advantages.repeat_interleave(torch.tensor(reply_lengths, device=advantages.device))
-    return clipped_policy_loss(ratios, advantages, clip), ratios
+def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: Clip) -> tuple[Tensor, dict[str, Tensor]]:
+    losses = -(ratios * advantages).minimum(clip(ratios) * advantages)
+    return losses, {"ratio_error": (ratios - 1).abs(), "clipped_share": clip(ratios) != ratios}
 
 
 def importance_weights(log_ratios: Tensor, cap: float) -> Tensor:

@@ -1,36 +1,28 @@
-"""Step rewards from progress and grounding."""
+"""Step rewards from credit and grounding."""
 
 import random
 from collections.abc import Iterable, Sequence
 
-from spa_rl.config.recipe import Recipe, RewardConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.rl import RewardConfig
 from spa_rl.data.episode import Episode, Grounding, by_task
 from spa_rl.runtime.errors import UserError
 
 _SAMPLE_SEED = 42
 
 
-def credit_of_turns(episode: Episode, kind: str) -> list[float]:
-    """Each turn's part of the outcome: the estimator's, an equal one, or all of it at the end."""
-    n_turns = len(episode.turns)
-    outcome = episode.outcome or 0.0
-    if kind == "progress":
-        return [turn.progress for turn in episode.turns if turn.progress is not None]
-    return [outcome / n_turns] * n_turns if kind == "uniform" else [0.0] * (n_turns - 1) + [outcome]
-
-
 def step_rewards(
-    turn_progress: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardConfig
+    credits: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardConfig
 ) -> list[float]:
     rewards = [
         settings.progress_weight * added
         + settings.grounding_weight * (check.score - settings.grounding_baseline)
         + settings.invalid_action_penalty * (not check.valid)
-        for added, check in zip(turn_progress, checks, strict=True)
+        for added, check in zip(credits, checks, strict=True)
     ]
     if settings.match_outcome:
-        # The estimator may move credit between turns, but cannot invent any, whatever its weight.
-        rewards[-1] += outcome - settings.progress_weight * sum(turn_progress)
+        # A method may move credit between turns, but cannot invent any, whatever its weight.
+        rewards[-1] += outcome - settings.progress_weight * sum(credits)
     return rewards
 
 
@@ -38,17 +30,15 @@ def add_rewards(episodes: Iterable[Episode], settings: RewardConfig) -> None:
     """Fill in each turn's `reward`, from its credit and its `grounding`."""
     for episode in episodes:
         assert episode.outcome is not None
-        turn_progress = credit_of_turns(episode, settings.credit)
+        credits = [turn.progress for turn in episode.turns if turn.progress is not None]
         checks = [turn.grounding for turn in episode.turns if turn.grounding]
-        for turn, reward in zip(
-            episode.turns, step_rewards(turn_progress, checks, episode.outcome, settings), strict=True
-        ):
+        for turn, reward in zip(episode.turns, step_rewards(credits, checks, episode.outcome, settings), strict=True):
             turn.reward = reward
 
 
 def samples_groups(recipe: Recipe) -> bool:
     """An episode that is compared with the others of its task gives no gradient without them."""
-    return recipe.rewards.max_episodes is not None and (recipe.ppo.advantage != "gae" or recipe.ppo.dynamic_sampling)
+    return recipe.rewards.max_episodes is not None and recipe.ppo.compares_rollouts
 
 
 def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
@@ -68,11 +58,11 @@ def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
     return chosen
 
 
-def why_estimator_is_idle(recipe: Recipe) -> str | None:
-    """The settings under which it is trained, and yet can change no advantage."""
+def why_credit_is_idle(recipe: Recipe) -> str | None:
+    """The settings under which a credit method is run, and yet can change no advantage."""
     rewards = recipe.rewards
     ppo = recipe.ppo
-    if rewards.credit != "progress":
+    if rewards.credit == "outcome":
         return None
     if not rewards.progress_weight:
         return "rewards.progress_weight is 0"

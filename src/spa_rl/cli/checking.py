@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.dialogues import Recorded
 from spa_rl.data.episode import Turn
 from spa_rl.data.experts import plain_dialogue, recorded_turns

@@ -7,7 +7,8 @@ from cyclopts import App
 
 from spa_rl.cli.runs import Flag
 from spa_rl.config.loading import with_overrides
-from spa_rl.config.recipe import Recipe, TaskConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.records import read_records, skipping
 from spa_rl.runtime.console import format_metrics, say, track, warn
 from spa_rl.runtime.errors import UserError
@@ -63,7 +64,7 @@ def convert(
     skip_bad
         Count bad records and go on.
     """
-    from spa_rl.data.export import convert_tasks
+    from spa_rl.envs.verifiable.converting import convert_tasks
 
     settings = TaskConfig(prompt_column=prompt_column, answer_column=answer_column)
     with skipping(skip_bad) as skipped:

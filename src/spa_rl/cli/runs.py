@@ -10,7 +10,9 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.table import Table
 
+from spa_rl import api
 from spa_rl.config.loading import load_recipe
+from spa_rl.config.presets import describe_algorithm
 from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.errors import UserError
 
@@ -48,7 +50,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             A TOML file, or a name: smoke, demo, careless-shoppers, webshop-1k-tiny, webshop-1k, qwen3-8b, gsm8k-ppo,
             gsm8k-grpo or gsm8k-gspo.
         overrides
-            Settings as key=value, such as seed=1 or ppo.live_rounds=20.
+            Settings as key=value, such as seed=1, algorithm=grpo or ppo.advantage=mine.py:rloo.
         out
             The run's folder. By default, runs/ and the recipe's name.
         overwrite
@@ -60,6 +62,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         """
         settings = load_recipe(recipe, overrides)
         if dry_run:
+            say(describe_algorithm(settings.flat()))
             print(settings.as_toml(), end="")
             return
         folder = out or default_folder(recipe)
@@ -142,7 +145,7 @@ def evaluate(
     folder = out or default_folder(recipe)
 
     from spa_rl.pipeline.run import Run
-    from spa_rl.rollout.endpoint import evaluate_endpoint
+    from spa_rl.pipeline.stages.evaluate import evaluate_endpoint
 
     results = folder / f"eval_{re.sub(r'[^A-Za-z0-9.-]+', '-', model)}"
     print(format_metrics(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))
@@ -163,10 +166,8 @@ def compare(a: Path, b: Path, /, *, json: Flag = False, markdown: Flag = False) 
     markdown
         Print the table as Markdown.
     """
-    from spa_rl.eval.compare import compare
-
     if json:
-        print(json_module.dumps(compare(a, b), indent=2))
+        print(json_module.dumps(api.compare(a, b), indent=2))
     else:
         _show(a, b, str(a), str(b), markdown)
 
@@ -192,11 +193,12 @@ def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
 
 def _show(folder_a: Path, folder_b: Path, name_a: str, name_b: str, markdown: bool = False) -> None:
     from spa_rl.eval import tables
-    from spa_rl.eval.compare import Evaluation, compare_evaluations
+    from spa_rl.eval.compare import compare_evaluations
     from spa_rl.eval.yardsticks import table_rows
+    from spa_rl.manual.formats import read_any_evaluation
 
-    a = Evaluation.read(folder_a)
-    b = Evaluation.read(folder_b)
+    a = read_any_evaluation(folder_a)
+    b = read_any_evaluation(folder_b)
     comparison = compare_evaluations(a, b)
     rows = table_rows(comparison, a, b, name_a, name_b)
     if markdown:

@@ -1,68 +1,37 @@
-"""The estimator on held-out tasks: does it predict the outcome, and does its credit land on the right turns?"""
+"""A fitted credit method on held-out tasks: does it sum to the outcome, and land on the right turns?"""
 
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from spa_rl.algorithms.returns import group_normalize
-from spa_rl.algorithms.shaping import credit_of_turns
-from spa_rl.credit.estimator import VALIDATION_TASKS_FILE
+from spa_rl.credit.context import CreditContext
+from spa_rl.credit.methods.outcome import outcome
+from spa_rl.credit.methods.uniform import uniform
 from spa_rl.credit.validation import regression_errors
-from spa_rl.data.episode import read_episodes
-from spa_rl.models.estimator import load_estimator
-from spa_rl.models.loading import compute_dtype
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.stages.credit import add_progress
-from spa_rl.pipeline.stages.explore import explored_episodes
-from spa_rl.runtime import world
-from spa_rl.runtime.console import warn
-from spa_rl.runtime.files import read_json, write_json
+from spa_rl.data.episode import Episode
+from spa_rl.runtime.log import Metrics
 
-AUDIT_FILE = "audit.json"
 _BINS = 10
 
 ByTurn = Sequence[Sequence[float]]
 
 
-def audit_estimator(run: Run, out: Path) -> Metrics:
-    held_out = set(read_json(run.path("prm") / VALIDATION_TASKS_FILE))
-    episodes = [episode for episode in explored_episodes(run) if episode.task in held_out]
-    estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
-    add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "auditing")
-    credits = {
-        kind: [credit_of_turns(episode, kind) for episode in episodes] for kind in ("progress", "uniform", "outcome")
-    }
-    predicted = [sum(turns) for turns in credits["progress"]]
+def audit(name: str, episodes: Sequence[Episode], truth: ByTurn | None, context: CreditContext) -> Metrics:
+    """Of episodes that have their credit from the method of this name."""
+    credits = {name: [[turn.credit or 0.0 for turn in episode.turns] for episode in episodes]}
+    credits |= {"uniform": uniform(episodes, context), "outcome": outcome(episodes, context)}
+    predicted = [sum(turns) for turns in credits[name]]
     outcomes = [episode.outcome or 0.0 for episode in episodes]
-    summary = {"episodes": len(episodes), "r2": regression_errors(predicted, outcomes)["r2"]}
-    bins, summary["calibration_error"] = calibration(predicted, outcomes)
-
-    placements = {}
-    if run.recipe.uses_shop and not run.shop.remote:
-        from spa_rl.envs.webshop.truth import true_progress
-
-        truth = [true_progress(run.shop, episode) for episode in episodes]
-        placements = {kind: placement(given, truth) for kind, given in credits.items()}
-    else:
-        warn("Only a local shop tells what each turn was worth, so the audit leaves that part out.")
-    if world.IS_MAIN:
-        write_json(out / AUDIT_FILE, {"version": 1} | summary | {"calibration": bins, "placement": placements})
-    return summary | placements.get("progress", {})
-
-
-def credit_test_episodes(run: Run, out: Path) -> Metrics:
-    """Each turn's progress in both evaluations, for the report. Nothing is trained on it."""
-    estimator = load_estimator(run.path("prm"), compute_dtype(run.recipe.model))
-    progress = {}
-    for stage in ("eval_baseline", "eval"):
-        episodes = read_episodes(run.path(stage))
-        played = [episode for episode in episodes if episode.turns]
-        add_progress(estimator, played, run.recipe.prm.micro_batch_tokens, "scoring")
-        progress[stage] = [[turn.progress for turn in episode.turns] for episode in episodes]
-    write_json(out / "progress.json", {"version": 1, **progress}, indent=None)
-    return {}
+    bins, calibration_error = calibration(predicted, outcomes)
+    return {
+        "episodes": len(episodes),
+        "r2": regression_errors(predicted, outcomes)["r2"],
+        "calibration_error": calibration_error,
+        "calibration": bins,
+        "placement": {method: placement(given, truth) for method, given in credits.items()} if truth else {},
+    }
 
 
 def calibration(predicted: Sequence[float], actual: Sequence[float]) -> tuple[list[Metrics], float]:

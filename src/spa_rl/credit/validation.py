@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spa_rl.data.episode import Episode
-from spa_rl.pipeline.run import Metrics
+from spa_rl.runtime.log import Metrics
 
 _CLOSE_ENOUGH = 0.1
 

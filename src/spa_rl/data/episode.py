@@ -56,12 +56,25 @@ class Turn(BaseModel):
     # From showing the observation to the environment's answer.
     seconds: float = 0.0
     grounding: Grounding | None = None
+    # What the environment paid for this step.
+    env_reward: float = 0.0
+    # The turn's credit, by whichever method.
     progress: float | None = None
+    # What training sees: the credit, shaped by grounding.
     reward: float | None = None
+    # The critic's, where the advantage has one.
+    value: float | None = None
     advantage: float | None = None
+
+    @property
+    def credit(self) -> float | None:
+        """This turn's part of the outcome. Files store it as `progress`."""
+        return self.progress
 
 
 class Episode(BaseModel):
+    """One rollout of one task. Its turns' token ids, joined, are one training row."""
+
     version: Literal[1] = 1
     task: int | None
     rollout: int = 0
@@ -73,12 +86,14 @@ class Episode(BaseModel):
     # What the last reply led to. No turn answers it.
     last_observation: str | None = None
     ending: Ending = "finished"
-    # The environment's final reward. None for a harness error, and for an expert record.
+    # The sum of the environment's rewards. None for a harness error, and for an expert record.
     outcome: float | None = None
     # Whether it reached the goal, if the environment said so.
     success: bool | None = None
     # Why a finished episode earned less than it could, in the environment's words.
     shortfalls: list[str] = []
+    # The environment's own, each as it last gave it.
+    metrics: dict[str, float] = {}
     error: str | None = None
     temperature: float = 0.0
     # PPO rounds that the sampling policy had trained for. 0 is the SFT model.
@@ -87,6 +102,7 @@ class Episode(BaseModel):
 
     @property
     def token_ids(self) -> list[int]:
+        """The whole episode, as the model saw it."""
         return [token for turn in self.turns for token in turn.context_ids + turn.reply_ids]
 
     @property
@@ -119,8 +135,9 @@ class Episode(BaseModel):
 
     @property
     def step_rewards(self) -> list[float]:
+        """Each turn's `reward`. They exist once credit has been assigned."""
         rewards = [turn.reward for turn in self.turns if turn.reward is not None]
-        assert len(rewards) == len(self.turns), "the estimator has not scored this episode"
+        assert len(rewards) == len(self.turns), "this episode has no credit yet"
         return rewards
 
     @property
@@ -130,10 +147,14 @@ class Episode(BaseModel):
 
     @property
     def succeeded(self) -> bool:
-        return (self.outcome or 0) >= _FULL_REWARD if self.success is None else self.success
+        """The environment's word or, without one, whether it finished with an outcome of 1 or more."""
+        if self.success is not None:
+            return self.success
+        return self.ending == "finished" and (self.outcome or 0) >= _FULL_REWARD
 
     @property
     def trainable(self) -> bool:
+        """False for a harness error, and for an episode with no turn."""
         return self.outcome is not None and bool(self.turns)
 
 
@@ -144,8 +165,10 @@ def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
     return groups
 
 
-def read_episodes(folder: Path) -> list[Episode]:
-    return list(read_records(folder / EPISODES_FILE, partial(checked, Episode)))
+def read_episodes(path: str | Path) -> list[Episode]:
+    """Those of a stage's folder, such as a run's `eval`, or of a file in the same format."""
+    file = Path(path) if Path(path).is_file() else Path(path) / EPISODES_FILE
+    return list(read_records(file, partial(checked, Episode)))
 
 
 def write_episodes(folder: Path, episodes: Iterable[Episode]) -> None:

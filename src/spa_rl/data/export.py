@@ -1,16 +1,13 @@
-"""Episodes and tasks written for other tools."""
+"""Records written for other tools."""
 
 import json
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.recipe import TaskConfig
 from spa_rl.data.dialogues import Recorded, turn_list
 from spa_rl.data.records import read_records
-from spa_rl.envs.verifiable.task_files import read_task
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import atomic_file
 
@@ -30,29 +27,10 @@ def export_episodes(source: Path, out: Path, skipped: list[str] | None) -> int:
 
     said = pa.struct({"from": pa.string(), "value": pa.string(), "loss": pa.bool_()})
     schema = pa.schema({"id": pa.int64(), "conversations": pa.list_(said), "reward": pa.float64()})
-    return _write(read_records(source, row, skipped), out, schema)
+    return write_rows(read_records(source, row, skipped), out, schema)
 
 
-def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskConfig, skipped: list[str] | None) -> int:
-    """A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON."""
-    read = partial(read_task, settings=settings)
-    rows = [task.model_dump() for source in sources for task in read_records(source, read, skipped)]
-    if out.suffix != ".parquet":
-        return _write(iter(rows), out, None)
-    import pyarrow as pa
-
-    for reward in (row["reward_model"] for row in rows):
-        if not isinstance(reward["ground_truth"], str):
-            reward["ground_truth"] = json.dumps(reward["ground_truth"])
-    for row in rows:
-        row["extra_info"] = row["extra_info"] or None  # Parquet has no empty object.
-    try:
-        return _write(iter(rows), out, pa.Table.from_pylist(rows).schema)
-    except pa.ArrowException as error:
-        raise UserError(f"The tasks' extra_info do not fit one Parquet column ({error}). Write .jsonl.") from error
-
-
-def _write(rows: Iterator[dict[str, Any]], out: Path, schema: Any) -> int:
+def write_rows(rows: Iterator[dict[str, Any]], out: Path, schema: Any) -> int:
     if out.suffix not in (".json", ".jsonl", ".parquet") or out.exists():
         raise UserError(f"Cannot write {out}. Give a new file whose name ends in .json, .jsonl or .parquet.")
     count = 0

@@ -1,6 +1,5 @@
 """The one reader of files of episodes and tasks. It streams, and tells a format by its bytes."""
 
-import codecs
 import gzip
 import io
 import json
@@ -15,6 +14,7 @@ from pydantic import ValidationError
 
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import NewerFormatError, UserError, describe_invalid
+from spa_rl.runtime.files import as_text
 from spa_rl.runtime.json_scanner import DEEPEST_RECORD, LONGEST_RECORD, Scanner, complaint, too_long
 
 Item = TypeVar("Item")
@@ -89,7 +89,7 @@ def _values(path: Path, longest: float) -> Iterator[Any]:
         elif head.startswith((b"\x80", b"PK\x03\x04")):
             raise ValueError("it is a pickle or a zip, and neither is opened")
         else:
-            yield from _json_values(io.TextIOWrapper(stream, _encoding(head), "surrogateescape"), longest)
+            yield from _json_values(as_text(stream, "surrogateescape"), longest)
 
 
 def _rows(stream: Any, head: bytes, longest: float) -> Iterator[Any]:
@@ -110,13 +110,6 @@ def _rows(stream: Any, head: bytes, longest: float) -> Iterator[Any]:
                 yield row.to_pylist()[0] if row.nbytes <= longest else _Unreadable(too_long(longest))
     except pyarrow.ArrowException as error:
         raise ValueError(f"it is damaged Parquet or Arrow ({str(error).splitlines()[0]})") from error
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # JSON starts with ASCII, so without a mark, UTF-16 shows as a zero byte.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(head[:2].find(0), "utf-8-sig")
 
 
 def _json_values(text: TextIO, longest: float) -> Iterator[Any]:

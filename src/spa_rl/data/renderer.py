@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
 
@@ -129,6 +130,24 @@ class Renderer:
 
     def _encode_markup(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def tokenize_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
+    """The episodes that fit the context, whole. The others are left out with a warning, never cut."""
+    if empty := [episode.task for episode in episodes if not episode.turns]:
+        raise UserError(f"The record for task {empty[0]} has no token to train on. Remove it.")
+    tokenized = [renderer.tokenize(episode) for episode in track(episodes, "tokenising")]
+    fitting = [episode for episode in tokenized if episode.n_tokens <= max_context]
+    if len(fitting) < len(tokenized):
+        problem = (
+            f"{len(tokenized) - len(fitting)} of {len(tokenized)} episodes are longer than "
+            f"model.max_context ({max_context} tokens)"
+        )
+        remedy = f"Raise it to {max(episode.n_tokens for episode in tokenized)} to keep all."
+        if not fitting:
+            raise UserError(f"{problem}. {remedy}")
+        warn(f"{problem} and are left out. {remedy}")
+    return fitting
 
 
 def _without_added_tokens(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:

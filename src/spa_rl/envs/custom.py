@@ -1,14 +1,20 @@
 """A user's own environment, as a task set. `docs/environments.md` has what its class must do."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.presets import as_overrides
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
+from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
 from spa_rl.runtime import user_code
@@ -16,6 +22,24 @@ from spa_rl.runtime.errors import UserError
 
 _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " * 2000)
 _CHECKED_TASKS = 5
+_DESCRIPTION = ("n_tasks", "rules", "waits")
+
+
+class CustomSource(TaskSource):
+    @property
+    def title(self) -> str:
+        return str(self.recipe.tasks.environment)
+
+    @cached_property
+    def tasks(self) -> "CustomTasks":
+        return CustomTasks(self.recipe.tasks)
+
+    @cached_property
+    def splits(self) -> Splits:
+        return self.tasks.splits()
+
+    def user_code(self) -> list[str]:
+        return [self.title]
 
 
 class CustomTasks:
@@ -23,24 +47,32 @@ class CustomTasks:
     read_dialogue = staticmethod(plain_dialogue)
 
     def __init__(self, settings: TaskConfig) -> None:
-        assert settings.environment
         self._settings = settings
-        self._name = settings.environment
-        self._kind = user_code.load(settings.environment)
-        self._count: Any = getattr(self._kind, "n_tasks", None)
+        part = replace(settings.part("environment"), section={})
+        self._name = part.name
+        self._make = partial(part.definition, **part.options())
+        described = part.definition
+        if inspect.isclass(described) and (part.given_options or type(part.says("n_tasks")) is not int):
+            # Its constructor may set them, from its options.
+            with part.blamed(), closing(self.open(0)) as first:
+                described = SimpleNamespace(
+                    **{name: getattr(first.own, name) for name in _DESCRIPTION if hasattr(first.own, name)}
+                )
+        self._count: Any = getattr(described, "n_tasks", None)
         if type(self._count) is not int or self._count < 1:
-            raise UserError(f"{self._name} needs n_tasks, a whole number above 0, as an attribute of the class.")
-        self.rules = getattr(self._kind, "rules", "")
-        self.waits = bool(getattr(self._kind, "waits", False))
+            raise UserError(f"{self._name} needs n_tasks, a whole number above 0, as an attribute.")
+        self.rules = getattr(described, "rules", "")
+        self.waits = bool(getattr(described, "waits", False))
         if not isinstance(self.rules, str):
             raise UserError(f"The rules of {self._name} must be text.")
-        self.identity = {"environment": user_code.fingerprint(self._name)}
+        options = as_overrides(dict(sorted(part.check().items())))
+        self.identity = {"environment": f"{user_code.fingerprint(self._name)} {options}".strip()}
 
     def __len__(self) -> int:
         return self._count
 
     def open(self, task: int) -> "_CustomEnv":
-        return _CustomEnv(self._kind, task, f"{self._name}, on task {task},", self._settings.step_seconds)
+        return _CustomEnv(self._make, self._name, task, self._settings.step_seconds)
 
     def tasks_matching(self, first_observation: str) -> None:
         """Tasks that open alike may differ in what they hide."""
@@ -76,40 +108,45 @@ class _CustomEnv:
     source = None
     preamble = ()
 
-    def __init__(self, kind: Any, task: int, who: str, seconds: float) -> None:
-        self._who = who
+    def __init__(self, make: Callable[[int], Any], name: str, task: int, seconds: float) -> None:
+        self._name = name
+        self._who = f"{name}, on task {task},"
         self._seconds = seconds
         self._seen = hashlib.sha256()
-        self._env = self._call("its constructor", lambda: kind(task))
+        self.own = self._call("its constructor", lambda: make(task))
 
     @property
     def state(self) -> str:
         """Without a `state` of its own, two episodes stand at the same point if they have seen the same."""
-        own = self._call("state", lambda: getattr(self._env, "state", None))
+        own = self._call("state", lambda: getattr(self.own, "state", None))
         return self._seen.hexdigest()[:12] if own is None else repr(own)
 
     def reset(self) -> str:
-        return self._observed("reset", self._call("reset", lambda: self._env.reset()))
+        return self._observed("reset", self._call("reset", lambda: self.own.reset()))
 
     def step(self, reply: str) -> Step:
-        result = self._call("step", lambda: self._env.step(str(reply)))
+        result = self._call("step", lambda: self.own.step(str(reply)))
         if not isinstance(result, tuple) or len(result) not in (3, 4):
             raise UserError(f"{self._who} returned {result!r:.80} from step. Return (observation, reward, done).")
         observation, given, done, fourth = (*result, True)[:4]
         info = fourth if isinstance(fourth, Mapping) else {"valid": fourth}
         if (reward := user_code.as_reward(given)) is None:
             raise UserError(f"{self._who} gave {given!r:.80} as a reward. Give a finite number.")
-        if reward and not done:
-            raise UserError(f"{self._who} gave a reward before the end. Add them up, and give the sum when done.")
         check = grounding.well_formed(reply) if info.get("valid", True) else grounding.unparseable(None)
         said = info.get("success", info.get("is_success"))
         success = None if said is None else bool(said)
-        return Step(self._observed("step", observation), check, reward, bool(done), success=success)
+        metrics = self._numbers(info.get("metrics", {}))
+        return Step(self._observed("step", observation), check, reward, bool(done), success=success, metrics=metrics)
 
     def close(self) -> None:
-        if hasattr(self._env, "close"):
+        if hasattr(self.own, "close"):
             with suppress(OSError):
-                self._call("close", self._env.close)
+                self._call("close", self.own.close)
+
+    def _numbers(self, metrics: Any) -> dict[str, float]:
+        if not isinstance(metrics, Mapping) or None in map(user_code.as_reward, metrics.values()):
+            raise UserError(f"{self._who} gave {metrics!r:.80} as its metrics. Give a dict of finite numbers.")
+        return {str(name): float(value) for name, value in metrics.items()}
 
     def _observed(self, method: str, observation: Any) -> str:
         if not isinstance(observation, str):
@@ -123,4 +160,6 @@ class _CustomEnv:
         except OSError:
             raise  # A harness error, after which the episode is tried again.
         except (Exception, SystemExit) as error:
-            raise UserError(f"{self._who} raised {error!r} in {what}, at {user_code.place_of(error)}.") from error
+            raise UserError(
+                f"{self._who} raised {error!r} in {what}, at {user_code.place_of(error, self._name)}."
+            ) from error

@@ -1,7 +1,7 @@
 """All that the rollout loop and the trainers know about a task."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from spa_rl.data.episode import Grounding, Message, Turn
@@ -11,12 +11,14 @@ from spa_rl.data.episode import Grounding, Message, Turn
 class Step:
     observation: str
     grounding: Grounding
+    # For this step. An episode's outcome is their sum.
     reward: float = 0.0
     done: bool = False
     # Why an episode that is done earned less than it could.
     shortfalls: Sequence[str] = ()
     # Whether it reached the goal, where the reward does not tell.
     success: bool | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class Env(Protocol):

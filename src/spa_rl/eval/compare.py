@@ -1,6 +1,6 @@
 """Two evaluations on the same tasks: the paired differences, and whether a gain may be claimed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from spa_rl.data.episode import Episode, by_task, read_episodes
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.eval.metrics import METRICS, METRICS_FILE, metrics_with_sources
+from spa_rl.eval.metrics import METRICS_FILE, Metric, metrics_for
 from spa_rl.eval.statistics import paired_difference, paired_intervals, sign_test
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
@@ -39,16 +39,11 @@ class Evaluation:
 
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":
-        if not (folder / EPISODES_FILE).exists() and any(path.stem.isdecimal() for path in folder.glob("*.json")):
-            from spa_rl.manual.formats import read_evaluation
-
-            episodes = read_evaluation(folder)
-            warn(f"{folder} does not name its shop, so check that yourself. Its episodes with no purchase count as 0.")
-            return cls(folder, metrics_with_sources(episodes), episodes, identified=False)
         metrics = validate(_Metrics, read_json(folder / METRICS_FILE), str(folder / METRICS_FILE)).model_dump()
         episodes = read_episodes(folder)
         if len(episodes) < metrics.get("n_episodes", 0) + metrics.get("n_harness_errors", 0):
             raise UserError(f"{folder / EPISODES_FILE} is cut short. Restore it from a copy, or evaluate again.")
+        metrics.setdefault("finish_rate", metrics.get("purchase_rate"))  # Its name in older files.
         return cls(folder, metrics, episodes)
 
 
@@ -74,15 +69,16 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
     if not (tasks := sorted(groups_a.keys() & groups_b.keys(), key=str)):
         raise UserError(f"{refusal}: every task met a harness error. Evaluate again.")
 
-    before, after = (np.array([_totals(groups[task]) for task in tasks]) for groups in (groups_a, groups_b))
+    metrics = metrics_for(a.episodes + b.episodes, in_shop="shop" in a.metrics or not a.identified)
+    before, after = (np.array([_totals(groups[task], metrics) for task in tasks]) for groups in (groups_a, groups_b))
     changes = {}
-    for number, (key, (low, high)) in enumerate(zip(METRICS, paired_intervals(before, after).tolist(), strict=True)):
+    for number, (key, (low, high)) in enumerate(zip(metrics, paired_intervals(before, after).tolist(), strict=True)):
         (sum_a, count_a), (sum_b, count_b) = (side[:, number].sum(axis=0).tolist() for side in (before, after))
         if count_a and count_b:
             changes[key] = {"delta": sum_b / count_b - sum_a / count_a, "ci_low": low, "ci_high": high}
 
     def means(key: str) -> list[list[float]]:
-        column = list(METRICS).index(key)
+        column = list(metrics).index(key)
         return [(side[:, column, 0] / side[:, column, 1]).tolist() for side in (before, after)]
 
     scores = paired_difference(*means("avg_reward"))
@@ -106,10 +102,10 @@ def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:
     first, second = (side.episodes[0].temperature for side in (a, b))
     if first == second:
         return None
-    warn(f"{a.folder} was played at temperature {first:g}, and {b.folder} at {second:g}.")
-    return f"one was played at temperature {first:g}, and the other at {second:g}"
+    warn(f"{a.folder} was sampled at temperature {first:g}, and {b.folder} at {second:g}.")
+    return f"one was sampled at temperature {first:g}, and the other at {second:g}"
 
 
-def _totals(episodes: Sequence[Episode]) -> list[tuple[float, int]]:
-    known = ([value for one in episodes for value in of(one) if value is not None] for of in METRICS.values())
+def _totals(episodes: Sequence[Episode], metrics: Mapping[str, Metric]) -> list[tuple[float, int]]:
+    known = ([value for one in episodes for value in of(one) if value is not None] for of in metrics.values())
     return [(sum(values), len(values)) for values in known]

@@ -6,6 +6,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 SMALLEST_GAIN = 0.04
 _RESAMPLES = 10_000
@@ -56,8 +57,8 @@ def sign_test(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]
     signs = np.sign(np.subtract(after, before))
     better = int((signs > 0).sum())
     worse = int((signs < 0).sum())
-    tail = sum(math.comb(better + worse, count) for count in range(min(better, worse) + 1))
-    return {"better": better, "worse": worse, "p": min(2 * tail / 2 ** (better + worse), 1.0)}
+    p = float(binomtest(better, better + worse).pvalue) if better + worse else 1.0
+    return {"better": better, "worse": worse, "p": p}
 
 
 def pass_at(k: int, n_rollouts: int, n_passed: int) -> float:

@@ -4,13 +4,14 @@ import html
 import re
 from typing import Any
 
+from spa_rl.eval.metrics import ENVIRONMENT_PREFIX
 from spa_rl.eval.statistics import SMALLEST_GAIN
 
 _INTERVAL = "95% interval"
 _ROWS = {
     "avg_reward": ("Score", 100),
     "task_completion_rate": ("Success %", 100),
-    "purchase_rate": ("Purchases %", 100),
+    "finish_rate": ("Finished %", 100),
     "action_anchoring_accuracy": ("Valid actions %", 100),
     "user_intervention_rate": ("Needed intervention %", 100),
     "cut_off_rate": ("Replies cut off %", 100),
@@ -35,16 +36,20 @@ def comparison_rows(
     labels = _ONE_TURN_ROWS if "test_set" in sides[0] else _ROWS
     rows = [["", name_a, name_b, "Change", _INTERVAL, *others]]
 
-    def add(label: str, path: tuple[str, ...], scale: int = 100) -> None:
+    def add(label: str, path: tuple[str, ...], scale: int = 100, digits: int = 1) -> None:
         a, b, *rest = (_find(metrics, path) for metrics in (*sides, *others.values()))
         change = comparison["changes"].get(path[0])
         delta = change["delta"] if change else None if a is None or b is None else b - a
-        interval = f"{scale * change['ci_low']:+.1f} to {scale * change['ci_high']:+.1f}" if change else ""
-        cells = ["-" if value is None else f"{scale * value:.1f}" for value in (a, b, *rest)]
-        rows.append([label, *cells[:2], "-" if delta is None else f"{scale * delta:+.1f}", interval, *cells[2:]])
+        interval = (
+            f"{scale * change['ci_low']:+.{digits}f} to {scale * change['ci_high']:+.{digits}f}" if change else ""
+        )
+        cells = ["-" if value is None else f"{scale * value:.{digits}f}" for value in (a, b, *rest)]
+        rows.append([label, *cells[:2], "-" if delta is None else f"{scale * delta:+.{digits}f}", interval, *cells[2:]])
 
     for key, (label, scale) in labels.items():
-        add("Finished %" if key == "purchase_rate" and "environment" in sides[0] else label, (key,), scale)
+        add("Purchases %" if key == "finish_rate" and "environment" not in sides[0] else label, (key,), scale)
+    for key in dict.fromkeys(key for side in sides for key in side if key.startswith(ENVIRONMENT_PREFIX)):
+        add(key.removeprefix(ENVIRONMENT_PREFIX), (key,), scale=1, digits=3)
     for k in dict.fromkeys(k for side in sides for k in side.get("pass_at", {}) if k != "1"):
         add(f"pass@{k} %", ("pass_at", k))
     for source in sources if len(sources := sides[0].get("by_source", {})) > 1 else ():

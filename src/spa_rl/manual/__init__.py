@@ -1,4 +1,4 @@
-"""The SPA-RL manual's commands: its flags, paths and files around the same stages that `spa-rl run` uses."""
+"""The SPA-RL manual's commands: each turns its flags and files into a recipe and episodes, and calls the pipeline."""
 
 from importlib import import_module
 
@@ -12,8 +12,8 @@ _MODULES = {
     "train_sft": "sft",
     "merge": "merging",
     "print_checkpoint": "ppo_folders",
-    "evaluate": "playing",
-    "explore": "playing",
+    "evaluate": "rollouts",
+    "explore": "rollouts",
     "join_exploration": "records",
     "train_estimator": "estimator",
     "score_exploration": "estimator",

@@ -1,18 +1,27 @@
 """Steps 10 and 11."""
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from spa_rl.credit.validation import regression_errors, split_by_task
 from spa_rl.data.dialogues import turn_list
 from spa_rl.data.episode import Episode
+from spa_rl.data.renderer import tokenize_fitting
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import Dialogue, extras, messages_of, read_dialogues
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.trackers import tracking
+from spa_rl.manual.steps import command_on, require_replaceable, run_stage, with_summary_file
+from spa_rl.models.hubs import require_model
+from spa_rl.pipeline.launch import lead
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.rendering import load_renderer
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.credit import open_credit
+from spa_rl.runtime import ranks
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json
+from spa_rl.runtime.log import Metrics
 
 _KEYS = {"epochs": "prm.epochs", "warmup_steps": "prm.warmup_steps", "learning_rate": "prm.learning_rate"}
 
@@ -28,28 +37,30 @@ def train_estimator() -> None:
     parser.add_argument("--grad_accum", type=int)
     flags = parser.parse_args()
 
-    from spa_rl.credit.estimator import fit_estimator
-    from spa_rl.models.hubs import require_model
-    from spa_rl.pipeline.doctor.checks import check_packages
-    from spa_rl.runtime import ranks
-
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
-    run.recipe = run.recipe.changed(workspace.batch_settings(run.recipe, "prm", flags.batch_size, flags.grad_accum))
-    ranks.join()
-    check_packages(run, ["prm"])
+    workspace.change(run, workspace.batch_settings(run.recipe, "prm", flags.batch_size, flags.grad_accum))
+    lead(lambda: _fit(run, flags))
+
+
+def _fit(run: Run, flags: Namespace) -> None:
     model = run.places["sft_merged"] = require_model(flags.model_path)
     if model.resolve() == flags.output_dir.resolve():
         raise UserError(f"Writing {flags.output_dir} would destroy the model. Choose another --output_dir.")
-    training, validation, counts = ranks.run_on_rank_zero(lambda: _read_split(run, flags.train_path, flags.val_path))
-    marks = ("validation_tasks.json", "our_model_state.pt", "checkpoint-*")
-    made_from = workspace.command_on(run, model, flags.train_path, flags.val_path)
-    with (
-        ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out,
-        tracking(run.recipe, run.folder, "prm", out),
-    ):
-        workspace.report(counts | fit_estimator(run, out, training, validation, run.rng("prm")), out)
-    ranks.leave()
+    training, validation, counts = _read_split(run, flags.train_path, flags.val_path)
+    run.places["prm"] = require_replaceable(
+        flags.output_dir, "validation_tasks.json", "our_model_state.pt", "checkpoint-*"
+    )
+    fingerprint = command_on(run, model, flags.train_path, flags.val_path)
+    inputs = {"explore": training, "held_out": validation}
+    run_stage(_with_an_estimator(run), stage_named(run.recipe, "prm"), fingerprint, with_summary_file(counts), inputs)
+
+
+def _with_an_estimator(run: Run) -> Run:
+    """These two steps are the estimator's, unless the recipe has another credit method that learns."""
+    if not run.recipe.fits_credit:
+        workspace.change(run, {"rewards.credit": None, "rewards.credit_options": None})
+    return run
 
 
 def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Metrics]:
@@ -60,14 +71,13 @@ def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episod
     training = [episode for episode in episodes if episode.task_key not in held_out]
     if not training or not validation:
         say(f"{val_path} holds none or all of the training tasks, so prm.validation_share of them is held out instead.")
-        training, validation = split_by_task(episodes, run.recipe.prm.validation_share, run.rng("prm"))
+        training, validation = split_by_task(episodes, run.recipe.prm.validation_share, run.recipe.rng("prm"))
     if not validation:
         raise UserError(f"{train_path} needs episodes of two tasks: one to train on and one to validate on.")
     return training, validation, counts
 
 
 def _read_tokenized(run: Run, path: Path) -> list[Episode]:
-    from spa_rl.pipeline.stages.experts import load_renderer, tokenize_fitting
 
     renderer = load_renderer(run, run.path("sft_merged"))
     episodes = [dialogue.episode for dialogue in _with_reward(read_dialogues(path, run.recipe.skip_bad_records), path)]
@@ -92,19 +102,13 @@ def score_exploration() -> None:
     flags = parser.parse_args()
     workspace.choose_device(flags.device)
 
-    from spa_rl.models.estimator import load_estimator
-    from spa_rl.models.hubs import require_model
-    from spa_rl.models.loading import compute_dtype
-    from spa_rl.pipeline.stages.credit import add_progress
-    from spa_rl.pipeline.stages.experts import load_renderer
-    from spa_rl.runtime import ranks
-
-    run = workspace.enter()
+    run = _with_an_estimator(workspace.enter())
     ranks.join()
     if (flags.model_path / "our_model_state.pt").exists():
         raise UserError(f"{flags.model_path} keeps its head in a pickle, which could run any code. Run step 10 again.")
-    model = require_model(flags.model_path)
-    renderer = load_renderer(run, model)
+    run.places["prm"] = flags.model_path
+    is_model = run.recipe.rewards.part("credit").says("holds_a_model")
+    renderer = load_renderer(run, require_model(flags.model_path if is_model else run.baseline_model))
     dialogues = read_dialogues(flags.data_path, run.recipe.skip_bad_records)
     usable = _with_reward(dialogues, flags.data_path)
     for dialogue in usable:
@@ -115,8 +119,8 @@ def score_exploration() -> None:
     if len(episodes) < len(usable):
         warn(f"{len(usable) - len(episodes)} records are longer than model.max_context, and get no values.")
 
-    estimator = load_estimator(model, compute_dtype(run.recipe.model))
-    add_progress(estimator, episodes, run.recipe.prm.micro_batch_tokens, "scoring")
+    with open_credit(run, run.folder) as credit:
+        credit.add_credit(episodes)
     results = [_result(position, dialogue) for position, dialogue in enumerate(dialogues)]
     ranks.run_on_rank_zero(lambda: write_json(flags.output_path, results, indent=None))
     scored = [result for result in results if result["turn_values"]]

@@ -14,9 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from spa_rl.data.dialogues import Recorded, is_acknowledgement, spoken_texts, turn_list
 from spa_rl.data.episode import Ending, Episode, Grounding, Message, Turn
-from spa_rl.data.records import read_records, skipping
+from spa_rl.data.records import EPISODES_FILE, read_records, skipping
 from spa_rl.envs.grounding import unparseable
 from spa_rl.envs.webshop.dialogue import find_episode, instruction_on
+from spa_rl.eval.compare import Evaluation
+from spa_rl.eval.metrics import metrics_with_sources
+from spa_rl.runtime.console import warn
 
 Template = Literal["qwen3", "llama3"]
 
@@ -41,6 +44,8 @@ class Sampled(_Finite):
     # For each of the episode's own turns.
     ids: list[list[int]]
     logprobs: list[list[float]]
+    # Absent from older files.
+    states: list[str | None] = []
 
     @classmethod
     def of(cls, episode: Episode) -> "Sampled | None":
@@ -48,7 +53,13 @@ class Sampled(_Finite):
             return None
         ids = [turn.reply_ids for turn in episode.turns]
         logprobs = [turn.logprobs for turn in episode.turns]
-        return cls(temperature=episode.temperature, ending=episode.ending, ids=ids, logprobs=logprobs)
+        return cls(
+            temperature=episode.temperature,
+            ending=episode.ending,
+            ids=ids,
+            logprobs=logprobs,
+            states=[turn.state for turn in episode.turns],
+        )
 
 
 class Record(Recorded):
@@ -105,6 +116,8 @@ def _dialogue(record: Record) -> Dialogue:
         for turn, ids, logprobs in zip(turns, sampled.ids, sampled.logprobs, strict=True):
             turn.reply_ids = ids
             turn.logprobs = logprobs
+        for turn, state in zip(turns, sampled.states, strict=False):
+            turn.state = state
     preamble = (
         [Message(role="user", content=pages[0]), Message(role="assistant", content=replies[0])] if has_preamble else []
     )
@@ -266,3 +279,12 @@ def _without_markup(prompts: list[str], responses: list[str], place: str) -> lis
 
 def _between(before: str, text: str, after: str) -> str | None:
     return text[len(before) : -len(after)] if text.startswith(before) and text.endswith(after) else None
+
+
+def read_any_evaluation(folder: Path) -> Evaluation:
+    """Ours, or one by the manual's own code."""
+    if (folder / EPISODES_FILE).exists() or not any(path.stem.isdecimal() for path in folder.glob("*.json")):
+        return Evaluation.read(folder)
+    episodes = read_evaluation(folder)
+    warn(f"{folder} does not name its shop, so check that yourself. Its episodes with no purchase count as 0.")
+    return Evaluation(folder, metrics_with_sources(episodes, in_shop=True), episodes, identified=False)

@@ -1,8 +1,13 @@
 """Steps 6 and 14."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from spa_rl.manual import workspace
+from spa_rl.manual.steps import recorded_places, require_replaceable, run_stage
+from spa_rl.models.hubs import fetch_model
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.stages.training import merge_adapter
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 
@@ -14,18 +19,13 @@ def merge() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     flags = parser.parse_args()
 
-    from spa_rl.models import merging
-    from spa_rl.models.hubs import fetch_model
-    from spa_rl.models.loading import compute_dtype
-    from spa_rl.models.model_card import write_model_card
-    from spa_rl.pipeline.stages.experts import load_renderer
-
     run = workspace.enter()
     base = fetch_model(flags.base_model_path)
-    if any(source.resolve().is_relative_to(flags.output_dir.resolve()) for source in (base, flags.adapter_path)):
+    adapter = flags.adapter_path
+    if any(source.resolve().is_relative_to(flags.output_dir.resolve()) for source in (base, adapter)):
         raise UserError(f"Writing {flags.output_dir} would destroy an input. Choose another --output_dir.")
-    renderer = load_renderer(run, base, flags.adapter_path)
-    with workspace.replacing(flags.output_dir, "config.json") as out:
-        merging.merge(base, flags.adapter_path, out, compute_dtype(run.recipe.model), renderer)
-        write_model_card(out, run.recipe, flags.adapter_path.name)
+    is_sft = adapter.resolve().is_relative_to((workspace.PLACES | recorded_places())["sft"].resolve())
+    stage = stage_named(run.recipe, "sft_merged" if is_sft else "merged")
+    run.places[stage.name] = require_replaceable(flags.output_dir, "config.json")
+    run_stage(run, replace(stage, work=lambda run, out: merge_adapter(run, base, adapter, adapter.name, out)), {})
     say(f"Wrote {flags.output_dir}")

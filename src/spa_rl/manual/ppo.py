@@ -1,21 +1,30 @@
 """Step 13."""
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from spa_rl.data.episode import Episode
+from spa_rl.data.records import EPISODES_FILE
+from spa_rl.data.renderer import tokenize_fitting
 from spa_rl.manual import workspace
-from spa_rl.manual.formats import read_training_file
+from spa_rl.manual.formats import read_dialogues, read_training_file
 from spa_rl.manual.ppo_folders import new_run_folder
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.trackers import tracking
+from spa_rl.manual.steps import command_on, run_stage, with_summary_file
+from spa_rl.models.checks import check_model
+from spa_rl.models.hubs import require_model
+from spa_rl.pipeline.launch import lead
+from spa_rl.pipeline.layout import check_trainer
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.rendering import load_renderer
+from spa_rl.pipeline.run import Run
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate
-from spa_rl.runtime.folders import atomic_folder
+from spa_rl.runtime.log import Metrics
 
 _KEYS = {"epochs": "ppo.stored_epochs", "max_context_len": "model.max_context", "seed": "seed"}
 _CONFIG_KEYS = {
@@ -56,45 +65,38 @@ def train_ppo() -> None:
         parser.add_argument(f"--{flag}", nargs="?", const="True", help="no effect")
     flags = parser.parse_args()
 
-    from spa_rl.models.checks import check_model
-    from spa_rl.models.hubs import require_model
-    from spa_rl.pipeline.doctor.checks import check_packages
-    from spa_rl.pipeline.layout import check_trainer
-    from spa_rl.runtime import ranks
-    from spa_rl.trainers.rl.loop import fit_policy
-
     run = workspace.enter()
     if flags.config_path:
         _apply_config(run, flags.config_path)
     workspace.apply_flags(run, flags, _KEYS)
     if (flags.no_wandb or "false").lower() != "false":
-        run.recipe = run.recipe.changed({"trackers": [name for name in run.recipe.trackers if name != "wandb"]})
+        workspace.change(run, {"trackers": [name for name in run.recipe.trackers if name != "wandb"]})
     workspace.note_unused([f"--{flag}" for flag in unused if getattr(flags, flag)], "docs/manual.md says why.")
-    ranks.join()
+    workspace.change(run, {"ppo.keep_every": run.recipe.ppo.keep_every or _ROUNDS_BETWEEN_CHECKPOINTS})
+    lead(lambda: _reinforce(run, flags))
+
+
+def _reinforce(run: Run, flags: Namespace) -> None:
     check_trainer(run.recipe, "ppo", world.SIZE)
-    check_packages(run, ["ppo"])
     run.places["sft_merged"] = require_model(flags.model_path)
     check_model(str(flags.model_path), run.recipe)
-    if run.recipe.ppo.live_rounds and run.recipe.rewards.credit == "progress":
+    settings = run.recipe.ppo
+    if settings.live_rounds and run.recipe.rewards.part("credit").says("holds_a_model"):
         require_model(run.path("prm"))
-
-    has_shop = ranks.run_on_rank_zero(lambda: workspace.find_shop(run, required=bool(run.recipe.ppo.live_rounds)))
-    if not has_shop:
+    if not workspace.find_shop(run, required=bool(settings.live_rounds)):
         say("With no shop there are no dev checks, and the last checkpoint is kept.")
-    stored, counts = ranks.run_on_rank_zero(lambda: _read_stored(run, flags.data_file))
-    folder = ranks.run_on_rank_zero(lambda: new_run_folder(flags.model_type))
-    made_from = workspace.command_on(run, flags.model_path, flags.data_file)
-    with (
-        ranks.main_folder(lambda: atomic_folder(folder, made_from)) as out,
-        tracking(run.recipe, run.folder, "ppo", out),
-    ):
-        workspace.report(counts | fit_policy(run, out, stored, has_shop, _ROUNDS_BETWEEN_CHECKPOINTS), out)
-    ranks.leave()
+    offline, counts = _read_stored(run, flags.data_file)
+    inputs = {"rewards": offline}
+    if settings.live_rounds and settings.task_pool != "all" and not (run.path("explore") / EPISODES_FILE).exists():
+        # Step 8 was run by the manual's own code, or by a release that kept no such file.
+        inputs["explore"] = [one.episode for one in read_dialogues(workspace.EXPLORATION, run.recipe.skip_bad_records)]
+    folder = run.places["ppo"] = new_run_folder(flags.model_type)
+    fingerprint = command_on(run, flags.model_path, flags.data_file)
+    run_stage(run, stage_named(run.recipe, "ppo"), fingerprint, with_summary_file(counts), inputs)
     say(f"Wrote {folder}")
 
 
 def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Metrics]:
-    from spa_rl.pipeline.stages.experts import load_renderer, tokenize_fitting
 
     episodes, counts = workspace.training_episodes(run, read_training_file(path), path)
     fitting = tokenize_fitting(episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context)
@@ -111,7 +113,7 @@ def _apply_config(run: Run, path: Path) -> None:
     batches = workspace.batch_settings(run.recipe, "ppo", micro_batch, accumulation)
     if per_rank is not None:
         batches["ppo.episodes_per_round"] = per_rank * world.SIZE
-    run.recipe = run.recipe.changed(batches)
+    workspace.change(run, batches)
     workspace.apply_flags(run, values, _CONFIG_KEYS)
     workspace.note_unused(
         [key for key in values if key not in (*_CONFIG_KEYS, *_BATCH_KEYS)], "docs/manual.md says why."

@@ -9,12 +9,12 @@ from spa_rl.runtime.console import say
 def import_shop() -> None:
     run = enter()
     find_shop(run, required=True)
-    splits = run.splits
+    splits = run.source.splits
     say(
         f"Tasks: {len(splits.test)} test, {len(splits.dev)} dev and {len(splits.train)} training. "
         f"{splits.n_left_out} more are left out of training, for being or reading like held-out ones."
     )
-    say(f"Expert episodes: {run.expert_file}")
+    say(f"Expert episodes: {run.source.expert_file}")
 
 
 def doctor() -> None:

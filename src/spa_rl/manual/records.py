@@ -8,11 +8,13 @@ from typing import Any, get_args
 from spa_rl.algorithms.shaping import add_rewards, sample_for_ppo
 from spa_rl.credit.validation import split_by_task
 from spa_rl.data.dialogues import turn_list
-from spa_rl.data.episode import Grounding
+from spa_rl.data.episode import Episode, Grounding
 from spa_rl.envs.webshop.recorded import ground_recorded
 from spa_rl.eval.metrics import mean_of_known
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import Dialogue, Template, extras, messages_of, read_dialogues, training_file
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.credit import open_credit
 from spa_rl.runtime.console import format_metrics, say, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json
@@ -33,7 +35,9 @@ def join_exploration() -> None:
     if not dialogues:
         raise UserError(f"{workspace.TRAJECTORIES} holds no episodes. Run step 8 first.")
     usable = [dialogue.episode for dialogue in dialogues if dialogue.episode.trainable]
-    validation = {id(episode) for episode in split_by_task(usable, run.recipe.prm.validation_share, run.rng("prm"))[1]}
+    validation = {
+        id(episode) for episode in split_by_task(usable, run.recipe.prm.validation_share, run.recipe.rng("prm"))[1]
+    }
     write_json(workspace.EXPLORATION, [_joined(dialogue) for dialogue in dialogues], indent=None)
     write_json(workspace.VALIDATION, [_joined(one) for one in dialogues if id(one.episode) in validation], indent=None)
     say(f"Wrote {len(dialogues)} episodes to {workspace.EXPLORATION}, and {len(validation)} to {workspace.VALIDATION}")
@@ -58,7 +62,6 @@ def make_training_file() -> None:
     flags = parser.parse_args()
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
-    settings = run.recipe.rewards
 
     dialogues = read_dialogues(flags.inference_results, run.recipe.skip_bad_records)
     kept = []
@@ -89,12 +92,21 @@ def make_training_file() -> None:
 
     dialogue_of = {id(dialogue.episode): dialogue for dialogue in kept}
     chosen = [dialogue_of[id(episode)] for episode in sample_for_ppo([one.episode for one in kept], run.recipe)]
-    add_rewards((dialogue.episode for dialogue in chosen), settings)
+    _add_rewards(run, [dialogue.episode for dialogue in chosen])
     write_json(flags.output, training_file(chosen, flags.template), indent=None)
     checks = [turn.grounding for dialogue in dialogues for turn in dialogue.episode.turns if turn.grounding]
     for name, figure in _grounding_metrics(checks).items():
         print(f"{name}: {figure}")
     say(f"Wrote {len(chosen)} episodes to {flags.output}. --max_samples left out {len(kept) - len(chosen)}.")
+
+
+def _add_rewards(run: Run, episodes: list[Episode]) -> None:
+    """A method that learns has given its credit in step 11."""
+    if run.recipe.fits_credit:
+        add_rewards(episodes, run.recipe.rewards)
+    else:
+        with open_credit(run, run.folder) as credit:
+            credit.add_rewards(episodes)
 
 
 def _grounding_metrics(checks: list[Grounding]) -> dict[str, float | None]:

@@ -9,8 +9,11 @@ from spa_rl.data.experts import read_experts
 from spa_rl.data.records import skipping
 from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.manual import workspace
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.trackers import tracking
+from spa_rl.manual.steps import command_on, require_replaceable, run_stage, with_summary_file
+from spa_rl.pipeline.launch import lead
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.run import Run
+from spa_rl.runtime.log import Metrics
 
 _KEYS = {
     "model_name_or_path": "model.name",
@@ -48,11 +51,6 @@ def train_sft() -> None:
     flags, others = parser.parse_known_args()
     options = _CHECKPOINTS | _trainer_options(others)
 
-    from spa_rl.models.checks import check_model
-    from spa_rl.pipeline.doctor.checks import check_packages
-    from spa_rl.runtime import ranks
-    from spa_rl.trainers.sft.loop import fit_sft
-
     run = workspace.enter()
     workspace.apply_flags(run, flags, _KEYS)
     changes: dict[str, Any] = workspace.batch_settings(
@@ -60,22 +58,20 @@ def train_sft() -> None:
     )
     if flags.bf16 is not None:
         changes["model.precision"] = "bf16" if flags.bf16 else "fp32"
-    run.recipe = run.recipe.changed(changes)
+    workspace.change(run, changes)
     unused = [f"--{flag}" for flag in _UNUSED if getattr(flags, flag) is not None]
     workspace.note_unused(unused, "docs/manual.md says why.")
 
-    ranks.join()
-    check_packages(run, ["sft"])
-    check_model(run.base_model, run.recipe)
-    experts, counts = ranks.run_on_rank_zero(lambda: _read_experts(run))
-    marks = ("adapter_config.json", "checkpoint-*")
-    made_from = workspace.command_on(run, run.expert_file)
-    with (
-        ranks.main_folder(lambda: workspace.replacing(flags.output_dir, *marks, made_from=made_from)) as out,
-        tracking(run.recipe, run.folder, "sft", out),
-    ):
-        workspace.report(counts | fit_sft(run, out, experts, **options), out)
-    ranks.leave()
+    run.sft_options = options
+    lead(lambda: _fine_tune(run, flags.output_dir))
+
+
+def _fine_tune(run: Run, folder: Path) -> None:
+    stage = stage_named(run.recipe, "sft")
+    stage.check(run)
+    experts, counts = _read_experts(run)
+    run.places["sft"] = require_replaceable(folder, "adapter_config.json", "checkpoint-*")
+    run_stage(run, stage, command_on(run, run.source.expert_file), with_summary_file(counts), {"experts": experts})
 
 
 def _read_experts(run: Run) -> tuple[list[Episode], Metrics]:
@@ -83,8 +79,10 @@ def _read_experts(run: Run) -> tuple[list[Episode], Metrics]:
     # Only a shop can bring pages to another observation mode.
     has_shop = workspace.find_shop(run, required=shop.observation != "text" or shop.list_actions)
     with skipping(run.recipe.skip_bad_records) as skipped:
-        episodes = list(read_experts(run.expert_file, run.tasks.read_dialogue if has_shop else read_dialogue, skipped))
-    kept, counts = workspace.training_episodes(run, episodes, run.expert_file)
+        episodes = list(
+            read_experts(run.source.expert_file, run.source.tasks.read_dialogue if has_shop else read_dialogue, skipped)
+        )
+    kept, counts = workspace.training_episodes(run, episodes, run.source.expert_file)
     return kept, counts | {"skipped_bad_records": len(skipped or ())}
 
 

@@ -2,23 +2,20 @@
 
 import os
 import shlex
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.loading import load_recipe
+from spa_rl.config.loading import load_recipe, recipe_names, with_checked_parts
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode
-from spa_rl.envs.webshop.importing import import_shop
-from spa_rl.pipeline.run import Metrics, Run
+from spa_rl.pipeline.run import Run
 from spa_rl.runtime import world
 from spa_rl.runtime.console import format_metrics, say, warn
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.files import write_json
-from spa_rl.runtime.folders import atomic_folder, new_folder
+from spa_rl.runtime.folders import new_folder
+from spa_rl.runtime.log import Metrics
 
 PLACES = {
     "shop": Path("envs/webshop/shop"),
@@ -28,6 +25,8 @@ PLACES = {
     "prm": Path("ckt/qwen3_8b_webshop_prm"),
     "merged": Path("ckt/qwen3_8b_webshop_merged"),
 }
+# It holds the recipe and the report, and says where each step has put its stage.
+RUN_FOLDER = Path("runs/manual")
 TRAJECTORIES = PLACES["explore"] / "explore"
 EXPLORATION = PLACES["explore"] / "exploration.json"
 VALIDATION = PLACES["explore"] / "exploration_tiny.json"
@@ -42,13 +41,13 @@ def enter() -> Run:
         overrides.append(f"hardware.devices={len(gpus.split(','))}")
     if model := os.environ.get("SPA_MODEL"):
         overrides.append(f"model.name={model}")
-    recipe = load_recipe(
-        os.environ.get("SPA_RECIPE") or "qwen3-8b", overrides + shlex.split(os.environ.get("SPA_SET", ""))
-    )
+    name = os.environ.get("SPA_RECIPE") or "qwen3-8b"
+    recipe = name if name in recipe_names() else Path(name).absolute()
     if work := os.environ.get("SPA_WORK"):
         Path(work).mkdir(parents=True, exist_ok=True)
         os.chdir(work)
-    return Run(recipe, Path(), dict(PLACES))
+    overrides += shlex.split(os.environ.get("SPA_SET", ""))
+    return Run(load_recipe(recipe, overrides), RUN_FOLDER, PLACES | {"trackers": Path("trackers")})
 
 
 def new_parser(description: str) -> ArgumentParser:
@@ -65,7 +64,12 @@ def add_recipe_flags(parser: ArgumentParser, keys: Mapping[str, str]) -> None:
 
 def apply_flags(run: Run, values: Namespace | Mapping[str, Any], keys: Mapping[str, str]) -> None:
     given = vars(values) if isinstance(values, Namespace) else values
-    run.recipe = run.recipe.changed({key: given[flag] for flag, key in keys.items() if given.get(flag) is not None})
+    change(run, {key: given[flag] for flag, key in keys.items() if given.get(flag) is not None})
+
+
+def change(run: Run, settings: Mapping[str, Any]) -> None:
+    """Before the run's source is first used."""
+    run.recipe = with_checked_parts(run.recipe.changed(settings))
 
 
 def batch_settings(recipe: Recipe, stage: str, micro_batch: int | None, accumulation: int | None) -> dict[str, int]:
@@ -99,7 +103,7 @@ def note_unused(names: list[str], reason: str) -> None:
 def find_shop(run: Run, required: bool = False) -> bool:
     """Whether there is a shop. The official files are imported the first time that they are needed."""
     settings = run.recipe.shop
-    if settings.brought or run.shop_folder.exists():
+    if run.source.is_built:
         return True
     if settings.data is None:
         if required:
@@ -107,9 +111,9 @@ def find_shop(run: Run, required: bool = False) -> bool:
         return False
     if not required and not any(settings.data.glob("items_*.json")):
         return False
-    with new_folder(run.shop_folder) as folder:
-        manifest = import_shop(settings.data, folder, settings.goals, settings.tagger, settings.seed)
-    say(f"Wrote {run.shop_folder}: {format_metrics(manifest.metrics)}")
+    with new_folder(run.path("shop")) as folder:
+        counts = run.source.build(folder)
+    say(f"Wrote {run.path('shop')}: {format_metrics(counts)}")
     return True
 
 
@@ -121,31 +125,3 @@ def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[
         return leave_out_held_out(run, episodes, source)
     warn(f"There is no shop here (step 3), so {source} could not be cleared of dev and test tasks.")
     return episodes, {"records": len(episodes), "checked_for_test_tasks": False}
-
-
-@contextmanager
-def replacing(folder: Path, *marks: str, made_from: dict[str, Any] | None = None) -> Iterator[Path]:
-    """The manual's steps overwrite their earlier results, which are known by a file that matches one of `marks`."""
-    if folder.exists() and not (
-        folder.is_dir() and (not any(folder.iterdir()) or any(any(folder.glob(mark)) for mark in marks))
-    ):
-        raise UserError(f"{folder} holds something other than this step's results. Move it, or name another folder.")
-    with atomic_folder(folder, made_from) as scratch:
-        yield scratch
-
-
-def command_on(run: Run, *inputs: Path) -> dict[str, Any]:
-    """What must be the same for a step to continue where it was interrupted. Inputs count by size and time."""
-    files = [
-        file for path in inputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()
-    ]
-    stamps = {str(file): [file.stat().st_size, file.stat().st_mtime] for file in files}
-    return (
-        run.recipe.fingerprint() | stamps | {"the flags": [word for word in sys.argv[1:] if "local_rank" not in word]}
-    )
-
-
-def report(summary: Metrics, out: Path) -> None:
-    say(format_metrics(summary))
-    if world.IS_MAIN:
-        write_json(out / "summary.json", summary)

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from spa_rl.models.families import takes_fast_path
+from spa_rl.models.family import takes_fast_path
 
 _NAME = "spa_rl"
 
@@ -29,7 +29,7 @@ class Layout(Protocol):
 def model_inputs(model: PreTrainedModel, layout: Layout) -> dict[str, Any]:
     """Arguments for the model or its decoder. Called without them, the model works as it always did."""
     if model.config._attn_implementation != _NAME:
-        assert takes_fast_path(model.config), "a layout would give this model wrong figures"
+        assert takes_fast_path(model), "a layout would give this model wrong results"
         model.config._attn_implementation = _NAME
     last = model.get_decoder().layers[-1]
     if "forward" not in vars(last.mlp):

@@ -1,22 +1,18 @@
 """Which episodes make an update, and which of those share a pass."""
 
-from __future__ import annotations
-
 import math
 import random
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from spa_rl.models.families import takes_fast_path
+from transformers import PreTrainedModel
+
+from spa_rl.data.episode import Episode
+from spa_rl.models.family import takes_fast_path
 from spa_rl.models.packing import shared_lengths
 from spa_rl.runtime import world
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from spa_rl.data.episode import Episode
 
 Item = TypeVar("Item")
 
@@ -38,7 +34,7 @@ def plan_passes(
     An episode over the budget goes alone.
     """
     rows = [episode.token_ids for episode in episodes]
-    if takes_fast_path(model.config):
+    if takes_fast_path(model):
         order = sorted(range(len(rows)), key=rows.__getitem__)
         filled = partial(_packed_passes, rows, order, shared_lengths([rows[number] for number in order]))
     else:

@@ -6,8 +6,9 @@ import torch
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
-from spa_rl.config.recipe import LoraConfig, Recipe
-from spa_rl.models.families import describe_path
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.training import LoraConfig
+from spa_rl.models.family import describe_path
 from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import load_config, lora_config, unusable
 from spa_rl.runtime.console import say
@@ -35,7 +36,7 @@ def examine_model(name: str, recipe: Recipe) -> str:
         raise unusable(name, error) from error
     _check_context(name, config.get_text_config(), recipe.model.max_context)
     _check_lora(name, model, recipe)
-    return f"{name} {describe_path(model.config)}."
+    return f"{name} {describe_path(model.config, recipe.model)}."
 
 
 def _check_context(name: str, config: PretrainedConfig, max_context: int) -> None:
@@ -59,7 +60,7 @@ def _adaptable_layers(model: PreTrainedModel) -> list[str]:
 
 
 def _check_lora(name: str, model: PreTrainedModel, recipe: Recipe) -> None:
-    in_use = {"sft": recipe.uses_sft, "prm": recipe.rewards.credit == "progress", "ppo": True}
+    in_use = {"sft": recipe.uses_sft, "prm": recipe.fits_credit, "ppo": True}
     asked = {
         f"{section}.lora.modules": lora.modules
         for section, used in in_use.items()

@@ -1,27 +1,19 @@
 """The policy's backbone with a scalar head, read at each reply's last token."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING, PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GenericForTokenClassification
 
-from spa_rl.models.batches import micro_batches
+from spa_rl.data.episode import Episode
 from spa_rl.models.forward import hidden_states
 from spa_rl.models.heads import apply_head
 from spa_rl.models.loading import load_config, load_model
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
-
-if TYPE_CHECKING:
-    from spa_rl.config.recipe import PrmConfig
-    from spa_rl.data.episode import Episode
-    from spa_rl.optim.optimizer import Optimizer
 
 
 def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
@@ -57,7 +49,7 @@ def _estimator_class(config: PretrainedConfig) -> type[PreTrainedModel]:
     return type(name, (GenericForTokenClassification, family), {"__module__": family.__module__})
 
 
-def progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
+def turn_progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
     """For each episode, what each of its turns added to the final reward."""
     reply_ends = [[span.stop - 1 for span in episode.reply_spans] for episode in episodes]
     hidden = hidden_states(model, [episode.token_ids for episode in episodes], reply_ends)
@@ -65,22 +57,13 @@ def progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Te
 
 
 def predictions(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
-    return torch.stack([turns.sum() for turns in progress(model, episodes)])
+    return torch.stack([turns.sum() for turns in turn_progress(model, episodes)])
 
 
 def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_weight: float = 0.0) -> Tensor:
     """With `prefix_weight`, the sum after each turn must predict the outcome, so credit cannot wait for the end."""
     errors = [
         (turns.cumsum(0) - (episode.outcome or 0.0)).square()
-        for episode, turns in zip(episodes, progress(model, episodes), strict=True)
+        for episode, turns in zip(episodes, turn_progress(model, episodes), strict=True)
     ]
     return torch.stack([error[-1] + prefix_weight * error.mean() for error in errors]).sum()
-
-
-def train_step(
-    model: PreTrainedModel, optimizer: Optimizer, batch: Sequence[Episode], settings: PrmConfig
-) -> dict[str, float]:
-    return optimizer.step(
-        micro_batches(model, batch, settings.micro_batch_tokens),
-        lambda part: {"loss": squared_error(model, part, settings.prefix_weight) / len(batch)},
-    )

@@ -1,9 +1,8 @@
 """One pass of any model over several episodes: packed on the fast path, and otherwise padded, by transformers."""
 
-from __future__ import annotations
-
+import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,18 +10,16 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from spa_rl.models.families import takes_fast_path
+from spa_rl.data.episode import Episode
+from spa_rl.models.family import takes_fast_path
 from spa_rl.models.heads import head_reading, logprobs_of
 from spa_rl.models.packing import Pack, before_tokens
 from spa_rl.runtime.ranks import DEVICE
 
-if TYPE_CHECKING:
-    from spa_rl.data.episode import Episode
-
 
 def hidden_states(model: PreTrainedModel, rows: Sequence[list[int]], wanted: Sequence[Sequence[int]]) -> Tensor:
     """The final states at the `wanted` positions, row by row."""
-    if takes_fast_path(model.config):
+    if takes_fast_path(model):
         return Pack(rows, wanted).hidden_states(model)
     return model.base_model(**_padded(rows)).last_hidden_state[_places(wanted)]
 
@@ -32,9 +29,9 @@ def logprobs_and_states(model: PreTrainedModel, episodes: Sequence[Episode]) -> 
     rows = [episode.token_ids for episode in episodes]
     wanted, targets = before_tokens(rows, [episode.reply_spans for episode in episodes])
     temperatures = torch.tensor(
-        [episode.temperature for episode in episodes for _ in range(episode.n_reply_tokens)], device=DEVICE
+        [episode.temperature or 1.0 for episode in episodes for _ in range(episode.n_reply_tokens)], device=DEVICE
     )
-    if takes_fast_path(model.config):
+    if takes_fast_path(model):
         hidden = Pack(rows, wanted).hidden_states(model)
         return logprobs_of(model, hidden, targets, temperatures), hidden
     with head_reading(model, _places(wanted)) as read:
@@ -44,13 +41,25 @@ def logprobs_and_states(model: PreTrainedModel, episodes: Sequence[Episode]) -> 
 
 def trained_logprobs(wrapped: Any, model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
     """Of the trained replies' tokens, through a wrapper of `model`, such as DDP, that follows only its `forward`."""
-    if takes_fast_path(model.config):
+    if takes_fast_path(model):
         pack, targets = Pack.predicting_replies(episodes)
         return pack.logprobs(wrapped, model, targets)
     rows = [episode.token_ids for episode in episodes]
     wanted, targets = before_tokens(rows, [episode.trained_spans for episode in episodes])
     with head_reading(model, _places(wanted)):
         return -cross_entropy(wrapped(**_padded(rows)).logits[0].float(), targets, reduction="none")
+
+
+@torch.no_grad()
+def fast_path_error(model: PreTrainedModel, length: int) -> float:
+    """The mean gap between its log-probabilities and transformers' own, on two random rows that start alike."""
+    vocabulary = range(model.get_input_embeddings().num_embeddings)
+    first = random.Random(0).choices(vocabulary, k=length)
+    rows = [first, first[: length // 2] + first[: length // 4]]
+    wanted, targets = before_tokens(rows, [[range(len(row) - length // 8, len(row))] for row in rows])
+    with head_reading(model, _places(wanted)):
+        plain = -cross_entropy(model(**_padded(rows)).logits[0].float(), targets, reduction="none")
+    return (logprobs_of(model, Pack(rows, wanted).hidden_states(model), targets) - plain).abs().mean().item()
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, Any]:

@@ -1,31 +1,32 @@
 """Loading models, giving them LoRA, and saving what they learned."""
 
-from __future__ import annotations
-
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import peft
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from peft import LoraConfig, PeftModel
+from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from spa_rl.optim.optimizer import trainable
-from spa_rl.optim.sharding import whole_weights
+from spa_rl.config.model import ModelConfig
+from spa_rl.config.training import LoraConfig
+from spa_rl.models.family import choose_path, takes_fast_path
+from spa_rl.models.forward import fast_path_error
+from spa_rl.models.weights import trainable, whole_weights
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
 
-if TYPE_CHECKING:
-    from spa_rl.config.recipe import LoraConfig, ModelConfig
-
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+_TOKENS_TO_COMPARE = 1024
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 # transformers has renamed it, and GPU machines come with versions from before and after.
 CHECKPOINTING = (
     "activation_checkpointing"
@@ -73,6 +74,19 @@ def load_model(
     return model.to(device)
 
 
+def load_language_model(folder: Path, settings: ModelConfig) -> PreTrainedModel:
+    """In the recipe's precision, and on the path that its `model.family` chooses."""
+    model = load_model(folder, compute_dtype(settings))
+    choose_path(model, settings)
+    family = settings.part("family")
+    if family.is_users and takes_fast_path(model):
+        with family.blamed():
+            error = fast_path_error(model, min(settings.max_context, _TOKENS_TO_COMPARE))
+        if not error < _ROUNDING[model.dtype]:
+            raise family.mistake(f"sends {folder} down the fast path, whose log-probabilities are off by {error:.2g}")
+    return model
+
+
 def prepare_for_training(model: PreTrainedModel, settings: ModelConfig) -> None:
     """Dropout and routers' noise go off, so that a forward pass repeats the sampler's probabilities."""
     model.train()
@@ -99,12 +113,12 @@ def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> 
         return type(decoder).forward(decoder, *inputs, **options)
 
 
-def lora_config(model: PreTrainedModel, settings: LoraConfig, **options: Any) -> LoraConfig:
+def lora_config(model: PreTrainedModel, settings: LoraConfig, **options: Any) -> peft.LoraConfig:
     if model.config.get_text_config() is not model.config:
         # A vision tower's layers have the same names, and would never get a gradient.
         decoder = next(path for path, module in model.named_modules() if module is model.get_decoder())
         options["exclude_modules"] = rf"(?!{re.escape(decoder)}\.).*"
-    return LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
+    return peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
 
 
 def save_through_ram(model: PreTrainedModel, folder: Path) -> None:

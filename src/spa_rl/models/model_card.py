@@ -1,8 +1,8 @@
 """The `README.md` beside a merged model, in the form that model hubs read."""
 
+from importlib.metadata import version
 from pathlib import Path
 
-from spa_rl import __version__
 from spa_rl.config.recipe import Recipe
 from spa_rl.runtime.files import write_text
 
@@ -27,11 +27,10 @@ turns exactly as they were sampled. It was trained on these tasks alone. Its sco
 """
 
 
-def write_model_card(folder: Path, recipe: Recipe, stage: str) -> None:
-    files = ", ".join(path.name for path in recipe.tasks.train)
+def write_model_card(folder: Path, recipe: Recipe, tasks: str, stage: str) -> None:
     card = _CARD.format(
-        tasks="WebShop" if recipe.uses_shop else recipe.tasks.environment or files,
-        version=__version__,
+        tasks=tasks,
+        version=version("spa-rl"),
         stage=stage,
         base=f"{recipe.model.name}, whose licence applies" if recipe.model.name else "a tiny Qwen3 that the run built",
         recipe=recipe.as_toml(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from spa_rl.data.episode import Episode
 from spa_rl.models.attention import attend_to, forward_replaced, model_inputs
 from spa_rl.models.heads import token_logprobs
 from spa_rl.models.lean_layers import make_lean
 from spa_rl.runtime.ranks import DEVICE
-
-if TYPE_CHECKING:
-    from spa_rl.data.episode import Episode
 
 
 def shared_lengths(sorted_rows: Sequence[Sequence[int]]) -> list[int]:

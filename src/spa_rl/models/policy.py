@@ -1,11 +1,8 @@
 """The SFT model with a new LoRA and a value head. With the adapter off, it is the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from peft import get_peft_model
@@ -13,15 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from spa_rl.config.training import LoraConfig
+from spa_rl.data.episode import Episode
 from spa_rl.models.forward import logprobs_and_states
 from spa_rl.models.heads import apply_head
 from spa_rl.models.loading import lora_config, save_adapter
 from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE
-
-if TYPE_CHECKING:
-    from spa_rl.config.recipe import LoraConfig
-    from spa_rl.data.episode import Episode
 
 
 class Policy(torch.nn.Module):

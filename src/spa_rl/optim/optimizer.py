@@ -1,29 +1,26 @@
-"""One optimiser step over micro-batches and ranks, shared by every trainer that we write ourselves."""
-
-from __future__ import annotations
+"""One optimizer step over micro-batches and ranks, shared by every trainer that we write ourselves."""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel, get_scheduler
 
+from spa_rl.config.training import TrainingConfig
+from spa_rl.models.weights import trainable
 from spa_rl.optim import sharding
 from spa_rl.optim.streamed_adam import StreamedAdamW
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
-if TYPE_CHECKING:
-    from spa_rl.config.recipe import TrainingConfig
-
-Part = TypeVar("Part")
+MicroBatch = TypeVar("MicroBatch")
 Result = TypeVar("Result")
 
 _STEPS_FILE = "steps.json"
@@ -51,16 +48,18 @@ class Optimizer:
     def summary(self) -> dict[str, Any]:
         return {"skipped_steps": self.skipped_steps, **sharding.describe(self._main.engine)}
 
-    def step(self, parts: Sequence[Part], compute_loss: Callable[[Part], dict[str, Tensor]]) -> dict[str, float]:
-        """Descend the sum of the parts' `loss` figures. Returns every figure, summed over the parts."""
+    def step(
+        self, micro_batches: Sequence[MicroBatch], compute_loss: Callable[[MicroBatch], dict[str, Tensor]]
+    ) -> dict[str, float]:
+        """Descend the sum of the micro-batches' `loss`. Returns every metric, summed over them."""
         own: Counter[str] = Counter()
-        own_batches = ranks.shard(parts)
-        for number, (part, counts) in enumerate(own_batches, 1):
+        own_batches = ranks.shard(micro_batches)
+        for number, (micro_batch, counts) in enumerate(own_batches, 1):
             self._main.expect(last=number == len(own_batches))
-            metrics = self._main.engine(compute_loss, part)
+            metrics = self._main.engine(compute_loss, micro_batch)
             # Ranks average their gradients, and we want the sum.
             self._main.backward(metrics["loss"] * (world.SIZE * counts))
-            own.update({name: figure.item() * counts for name, figure in metrics.items()})
+            own.update({name: value.item() * counts for name, value in metrics.items()})
 
         self.steps += 1
         applied = True
@@ -89,9 +88,11 @@ class Optimizer:
         self.steps, self.skipped_steps = json.loads((folder / _STEPS_FILE).read_bytes())
 
     @torch.no_grad()
-    def read(self, work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
-        """`work` of each part, where it uses the model but does not train it."""
-        return ranks.map_gather(lambda part: self._main.engine(work, part), parts, label)
+    def read(
+        self, work: Callable[[MicroBatch], Result], micro_batches: Sequence[MicroBatch], label: str | None = None
+    ) -> list[Result]:
+        """`work` of each micro-batch, where it uses the model but does not train it."""
+        return ranks.map_gather(lambda micro_batch: self._main.engine(work, micro_batch), micro_batches, label)
 
 
 class _Using(Module):
@@ -101,8 +102,8 @@ class _Using(Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[Part], Result], part: Part) -> Result:
-        return work(part)
+    def forward(self, work: Callable[[MicroBatch], Result], micro_batch: MicroBatch) -> Result:
+        return work(micro_batch)
 
 
 class _Plain:
@@ -201,7 +202,3 @@ class _Sharded:
     def load(self, path: Path) -> None:
         if self.engine.load_checkpoint(str(path), "zero", load_module_strict=False)[0] is None:
             raise UserError(f"DeepSpeed cannot read {path}. Every machine must see the run's folder.")
-
-
-def trainable(module: Module) -> list[torch.nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]

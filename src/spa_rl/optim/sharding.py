@@ -1,20 +1,14 @@
 """DeepSpeed's ZeRO: its configuration, its engine, and reading weights that it has split."""
 
-from __future__ import annotations
-
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from spa_rl.config.training import ShardedConfig
 from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE, join
-
-if TYPE_CHECKING:
-    from spa_rl.config.recipe import ShardedConfig
 
 # Elements in one exchange between ranks. DeepSpeed's default is ten times this, and costs 2 GiB a GPU.
 BUCKET = 50_000_000
@@ -66,16 +60,3 @@ def describe(engine: Any) -> dict[str, Any]:
         return {"engine": "torch", "ranks": torch.distributed.get_world_size() if world.LAUNCHED else 1}
     offload = " with offload" if engine.zero_offload_optimizer() else ""
     return {"engine": f"DeepSpeed ZeRO-{engine.zero_optimization_stage():d}{offload}", "ranks": engine.world_size}
-
-
-@contextmanager
-def whole_weights(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
-    """Under ZeRO-3 a parameter is empty outside this block. Every rank must enter it."""
-    split = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
-    if not split:
-        yield
-        return
-    from deepspeed import zero
-
-    with zero.GatheredParameters(split):
-        yield

@@ -6,8 +6,10 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from pydantic import BaseModel
@@ -15,11 +17,14 @@ from pydantic import BaseModel
 from spa_rl.config.recipe import Recipe
 from spa_rl.pipeline.layout import count_ranks
 from spa_rl.pipeline.plan import Stage, stage_named
-from spa_rl.pipeline.run import Metrics, Run
+from spa_rl.pipeline.run import Run
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError, run_command
+from spa_rl.runtime.log import Metrics
 from spa_rl.runtime.processes import Child
+
+Result = TypeVar("Result")
 
 _SECONDS_TO_SAVE = 900
 
@@ -28,11 +33,14 @@ class _Job(BaseModel):
     recipe: Recipe
     folder: Path
     places: dict[str, Path]
+    sft_options: dict[str, Any]
     stage: str
     out: Path
 
     def do(self) -> Metrics:
-        return stage_named(self.recipe, self.stage).work(Run(self.recipe, self.folder, self.places), self.out)
+        return stage_named(self.recipe, self.stage).work(
+            Run(self.recipe, self.folder, self.places, self.sft_options), self.out
+        )
 
 
 class _Outcome(BaseModel):
@@ -40,30 +48,34 @@ class _Outcome(BaseModel):
     error: str | None = None
 
 
-def launch_stage(stage: Stage, run: Run, out: Path) -> Metrics:
-    n_ranks = count_ranks(run.recipe, stage.name)
+def launch_stage(stage: Stage, run: Run, out: Path, starts_ranks: bool = True) -> Metrics:
+    n_ranks = count_ranks(run.recipe, stage.name) if starts_ranks or world.LAUNCHED else 0
     if not n_ranks:
         summary = stage.work(run, out)
         gc.collect()
         torch.cuda.empty_cache()  # The next stage may want this GPU for a server.
         return summary
-    job = _Job(recipe=run.recipe, folder=run.folder, places=run.places, stage=stage.name, out=out)
+    job = _Job(
+        recipe=run.recipe, folder=run.folder, places=run.places, sft_options=run.sft_options, stage=stage.name, out=out
+    )
     if world.LAUNCHED:
         ranks.run_on_rank_zero(lambda: job)
         return stage.work(run, out)
     return _on_new_ranks(job, n_ranks)
 
 
-def follow() -> None:
-    """What every rank but 0 does under a launcher: rank 0's jobs, until it calls `dismiss`."""
-    while job := ranks.run_on_rank_zero(_no_job):
-        job.do()
+def lead(work: Callable[[], Result]) -> Result | None:
+    """Under a launcher, rank 0 does the work, and the other ranks join it in each stage that it launches."""
+    ranks.join()
+    result = None
+    if world.IS_MAIN:
+        result = work()
+        ranks.run_on_rank_zero(_no_job)
+    else:
+        while job := ranks.run_on_rank_zero(_no_job):
+            job.do()
     ranks.leave()
-
-
-def dismiss() -> None:
-    ranks.run_on_rank_zero(_no_job)
-    ranks.leave()
+    return result
 
 
 def _no_job() -> _Job | None:

@@ -1,25 +1,12 @@
 """How each stage uses the devices: as ranks, as vLLM servers, or some of each."""
 
-from spa_rl.config.recipe import Recipe, ShardedConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.training import ShardedConfig
+from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
 
 TRAINERS = ("sft", "prm", "ppo")
-
-
-def ppo_uses_servers(recipe: Recipe) -> bool:
-    """With only dev checks to sample, each rank plays its share, so that no GPU waits as a server."""
-    needed = recipe.ppo.live_rounds or recipe.vllm.urls or recipe.ppo.zero_stage == 3
-    return recipe.rollout.engine == "vllm" and bool(needed)
-
-
-def count_servers(recipe: Recipe, stage: str) -> int:
-    """The servers that the stage starts itself."""
-    if recipe.rollout.engine != "vllm" or recipe.vllm.urls:
-        return 0
-    if stage == "ppo":
-        return recipe.vllm.ppo_servers if ppo_uses_servers(recipe) else 0
-    return recipe.hardware.devices if stage in ("eval_baseline", "explore", "eval") else 0
 
 
 def count_ranks(recipe: Recipe, stage: str) -> int:
@@ -29,7 +16,7 @@ def count_ranks(recipe: Recipe, stage: str) -> int:
         return count if count > 1 or getattr(recipe, stage).zero_stage or recipe.hardware.devices > 1 else 0
     if stage == "audit" and world.LAUNCHED:
         return world.SIZE  # They have just trained the estimator, and its passes expect them all.
-    local_sampling = stage in ("eval_baseline", "explore", "eval") and recipe.rollout.engine == "local"
+    local_sampling = stage in ("eval_baseline", "explore", "eval") and samples_in_process(recipe)
     return recipe.hardware.devices if (local_sampling or stage == "rewards") and recipe.hardware.devices > 1 else 0
 
 
@@ -41,7 +28,10 @@ def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> Non
             f"PPO's {recipe.vllm.ppo_servers} servers leave none of the {recipe.hardware.devices} devices to train. "
             "Lower vllm.ppo_servers, or set rollout.engine=local."
         )
-    if stage == "ppo" and settings.zero_stage == 3 and recipe.rollout.engine == "local":
+    if stage == "ppo" and settings.zero_stage == 3 and samples_in_process(recipe):
         raise UserError(
             "The local engine cannot sample from split weights. Set ppo.zero_stage=2, or rollout.engine=vllm."
         )
+    engine = recipe.rollout.part("engine")
+    if stage == "ppo" and ppo_uses_servers(recipe) and not engine.can("use_adapter"):
+        raise engine.mistake("needs use_adapter(folder) to follow the policy, or else in_process = True")

@@ -20,29 +20,30 @@ from typing import Any
 from spa_rl.config.recipe import Recipe
 from spa_rl.runtime import world
 from spa_rl.runtime.console import warn
+from spa_rl.runtime.log import LOG_FILE
 
 _PROJECT = "spa-rl"
 _SECONDS_TO_FINISH = 30
 
-# What sends a step's figures, and what ends the tracker's run.
+# What sends a step's metrics, and what ends the tracker's run.
 Tracker = tuple[Callable[[dict[str, float], int], object], Callable[[], object]]
 
 _started: list[tuple[subprocess.Popen[bytes], str, Path]] = []
 
 
 @contextmanager
-def tracking(recipe: Recipe, run_folder: Path, stage: str, out: Path) -> Iterator[None]:
+def tracking(recipe: Recipe, root: Path, stage: str, out: Path) -> Iterator[None]:
     followers = []
     for name in recipe.trackers if world.IS_MAIN else ():
         if find_spec(name) is None:
             warn(f"The tracker {name} is not installed (`pip install {name}`). The run goes on without it.")
             continue
-        home = (run_folder / "trackers" / name).resolve()
+        home = (root / name).resolve()
         home.mkdir(parents=True, exist_ok=True)
         messages = home / f"{stage}.txt"
-        label = f"{run_folder.resolve().name}-{stage}"
+        label = f"{root.resolve().parent.name}-{stage}"
         # Opened here, because the folder may have its final name before the follower has started.
-        with (out / "log.jsonl").open("a+b") as log, messages.open("wb") as printed:
+        with (out / LOG_FILE).open("a+b") as log, messages.open("wb") as printed:
             command = [
                 sys.executable,
                 "-P",

@@ -1,26 +1,18 @@
-"""Evaluating a model behind an OpenAI-compatible chat endpoint, in the same rollout loop as our own."""
+"""A model behind an OpenAI-compatible chat endpoint, in the same rollout loop as our own."""
 
 import os
-import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing
 from itertools import count
-from pathlib import Path
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, retry_if_result, stop_after_attempt, wait_chain, wait_fixed
 
-from spa_rl.data.episode import Message, Turn, read_episodes, write_episodes
+from spa_rl.data.episode import Message, Turn
 from spa_rl.data.renderer import Prompt
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.stages.evaluate import evaluate_on_test
-from spa_rl.pipeline.stages.experts import build_prompt
 from spa_rl.rollout.engine import Completion, Request
-from spa_rl.rollout.sampler import Sampler
-from spa_rl.rollout.worker import RolloutWorker
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.folders import atomic_folder
-from spa_rl.runtime.http_client import client_for
+from spa_rl.runtime.http_client import client_for, is_passing_failure
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _PAUSES = (0.5, 2, 8, 30)
@@ -28,24 +20,7 @@ _TIMEOUT_SECONDS = 600
 _END = 0
 
 
-def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Metrics:
-    if out.exists():
-        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
-    made_from = run.recipe.fingerprint() | run.identity | {"model": model}
-    with closing(_Chat(url, model, build_prompt(run), run.recipe.rollout.batch_size)) as chat:
-        # The endpoint counts tokens, so the context has no limit of ours.
-        worker = RolloutWorker(chat, chat, run.tasks, run.recipe.rollout, max_context=1 << 60)
-        with atomic_folder(out, made_from) as folder:
-            summary = evaluate_on_test(run, folder, Sampler(worker, shared=False), model=model)
-            episodes = read_episodes(folder)
-            for turn in (turn for episode in episodes for turn in episode.turns):
-                turn.context_ids = []
-                turn.reply_ids = []
-            write_episodes(folder, episodes)
-    return summary
-
-
-class _Chat:
+class ChatEndpoint:
     """An engine and its codec, in which a whole message is one id."""
 
     stop_ids = frozenset({_END})
@@ -102,20 +77,19 @@ class _Chat:
         return Completion([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
 
     def _post(self, body: dict[str, object]) -> httpx.Response:
-        for pause in (*_PAUSES, None):
-            try:
-                response = self._client.post(self._url, json=body)
-            except httpx.TransportError as error:
-                cause = type(error).__name__
-            else:
-                if response.is_success:
-                    return response
-                cause = f"status {response.status_code}: {response.text}"
-                if not response.is_server_error and response.status_code != httpx.codes.TOO_MANY_REQUESTS:
-                    break
-            if pause:
-                time.sleep(pause)
-        raise self._failure(cause)
+        attempts = Retrying(
+            retry=retry_if_exception_type(httpx.TransportError) | retry_if_result(is_passing_failure),
+            wait=wait_chain(*map(wait_fixed, _PAUSES)),
+            stop=stop_after_attempt(len(_PAUSES) + 1),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            response = attempts(self._client.post, self._url, json=body)
+        except httpx.TransportError as error:
+            raise self._failure(type(error).__name__) from error
+        if not response.is_success:
+            raise self._failure(f"status {response.status_code}: {response.text}")
+        return response
 
     def _failure(self, cause: str) -> UserError:
         """Some servers repeat a key that they refuse."""

@@ -1,13 +1,12 @@
 """What the rollout loop asks of a sampler: token ids in, token ids out."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from spa_rl.data.episode import Message, Turn
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.episode import Message, Turn
 
 
 @dataclass(frozen=True)
@@ -22,14 +21,33 @@ class Request:
     seed: int
 
 
-@dataclass(frozen=True)
-class Completion:
+class Completion(NamedTuple):
     token_ids: list[int]
     # After temperature, and at 1 for a greedy request. Empty if the engine cannot tell.
     logprobs: list[float]
 
 
+@dataclass(frozen=True)
+class EngineSetup:
+    recipe: Recipe
+    # The folder of the model to sample from. In RL, that is the base of the adapter.
+    model: Path
+    logs: Path
+    # For an `in_process` engine: the model itself. In RL its weights change between episodes.
+    language_model: Any = None
+    # For one that `starts_servers`: a GPU for each.
+    gpus: Sequence[str] = ()
+    # Of the adapters that will be sent to it, if any.
+    lora_rank: int | None = None
+
+
 class Engine(Protocol):
+    """`rollout.engine` names a class that is made from an `EngineSetup`, and may have a `close()`.
+
+    With `in_process = True`, each rank has its own. Otherwise rank 0 has the only one, and RL gives it each version of
+    the policy through `use_adapter(folder)`.
+    """
+
     # How many episodes may be in flight.
     capacity: int
 

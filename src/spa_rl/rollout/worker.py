@@ -1,19 +1,22 @@
-"""The rollout loop: a policy plays many episodes at once, for exploration, PPO and evaluation."""
+"""The rollout loop: a policy samples many episodes at once, for exploration, PPO and evaluation."""
 
+import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from spa_rl.config.recipe import RolloutConfig
+from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.episode import Ending, Episode, Turn
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.envs.replies import Reply
-from spa_rl.pipeline.run import Metrics, derive_seed
 from spa_rl.rollout.engine import Codec, Completion, Engine, Request
 from spa_rl.runtime.console import warn
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.seeds import derive_seed
 
 _ATTEMPTS = 3
 
@@ -22,7 +25,7 @@ _ATTEMPTS = 3
 class _Rollout:
     """An episode in flight. The object itself is the episode's key in the engine."""
 
-    episode: Episode
+    start: Episode
     attempt: int = 1
     started: float = 0.0
     shown: float = 0.0
@@ -31,9 +34,17 @@ class _Rollout:
     context_ids: list[int] = field(default_factory=list)
     over: bool = False
 
-    def end(self, ending: Ending, outcome: float | None) -> None:
+    def __post_init__(self) -> None:
+        start = self.start
+        self.episode = Episode(
+            task=start.task, rollout=start.rollout, temperature=start.temperature, policy_version=start.policy_version
+        )
+
+    def end(self, ending: Ending) -> None:
+        """What the environment has paid so far is kept, however the episode ends."""
         self.episode.ending = ending
-        self.episode.outcome = outcome
+        if ending != "harness_error":
+            self.episode.outcome = math.fsum(turn.env_reward for turn in self.episode.turns)
         self.episode.seconds = time.monotonic() - self.started
         self.over = True
         if self.env:
@@ -41,7 +52,7 @@ class _Rollout:
 
     def fail(self, error: OSError) -> None:
         self.episode.error = repr(error)
-        self.end("harness_error", None)
+        self.end("harness_error")
 
 
 class _AtOnce(Executor):
@@ -61,26 +72,9 @@ class RolloutWorker:
     settings: RolloutConfig
     max_context: int
 
-    def play(
-        self,
-        tasks: Iterable[int],
-        temperature: float,
-        seed: int,
-        policy_version: int = 0,
-        done: Container[tuple[int | None, int]] = (),
-    ) -> Iterator[Episode]:
-        """Yield one episode for each entry, as they end. A repeated task gets the next rollout number.
-
-        Those whose task and rollout are `done` are passed over.
-        """
-        waiting: deque[_Rollout] = deque()
-        rollouts: Counter[int] = Counter()
-        for task in tasks:
-            episode = Episode(task=task, rollout=rollouts[task], temperature=temperature, policy_version=policy_version)
-            if (task, episode.rollout) not in done:
-                waiting.append(_Rollout(episode))
-            rollouts[task] += 1
-
+    def rollout(self, starts: Iterable[Episode], seed: int) -> Iterator[Episode]:
+        """Take each episode to its end, and yield them as they end. The turns that one has already are replayed."""
+        waiting = deque(_Rollout(start) for start in starts)
         with ThreadPoolExecutor(self.engine.capacity) if self.tasks.waits else _AtOnce() as threads:
             yield from self._run_all(waiting, seed, threads)
 
@@ -88,59 +82,66 @@ class RolloutWorker:
         """Each episode in flight is with its environment, ready for the engine, or in it."""
         stepping: dict[Future[None], _Rollout] = {}
         ready: list[_Rollout] = []
-        n_playing = 0
-        while waiting or n_playing:
-            while waiting and n_playing < self.engine.capacity:
-                play = waiting.popleft()
-                n_playing = n_playing + 1
-                stepping[threads.submit(self._begin, play)] = play
+        n_running = 0
+        while waiting or n_running:
+            while waiting and n_running < self.engine.capacity:
+                rollout = waiting.popleft()
+                n_running = n_running + 1
+                stepping[threads.submit(self._begin, rollout)] = rollout
             for step in [step for step in stepping if step.done()]:
                 step.result()
-                if not (play := stepping.pop(step)).over:
-                    ready.append(play)
+                if not (rollout := stepping.pop(step)).over:
+                    ready.append(rollout)
                     continue
-                n_playing -= 1
-                self.engine.release(play)
-                if play.episode.ending == "harness_error" and play.attempt < _ATTEMPTS:
-                    afresh = play.episode.model_copy(update={"turns": [], "error": None})
-                    waiting.append(_Rollout(afresh, play.attempt + 1))
+                n_running -= 1
+                self.engine.release(rollout)
+                if rollout.episode.ending == "harness_error" and rollout.attempt < _ATTEMPTS:
+                    waiting.append(_Rollout(rollout.start, rollout.attempt + 1))
                 else:
-                    yield play.episode
-            if waiting and n_playing < self.engine.capacity:
+                    yield rollout.episode
+            if waiting and n_running < self.engine.capacity:
                 continue
-            for play in ready:
-                self.engine.submit(self._request(play, seed))
+            for rollout in ready:
+                self.engine.submit(self._request(rollout, seed))
             ready = []
-            samples = self.engine.collect()
-            if not samples:
+            completions = self.engine.collect()
+            if not completions:
                 wait(stepping, return_when=FIRST_COMPLETED)
-            for key, sample in samples.items():
+            for key, completion in completions.items():
                 assert isinstance(key, _Rollout)
-                stepping[threads.submit(self._advance, key, sample)] = key
+                stepping[threads.submit(self._advance, key, completion)] = key
 
-    def _begin(self, play: _Rollout) -> None:
-        assert play.episode.task is not None
-        play.started = time.monotonic()
+    def _begin(self, rollout: _Rollout) -> None:
+        assert rollout.episode.task is not None
+        rollout.started = time.monotonic()
         try:
-            play.env = self.tasks.open(play.episode.task)
-            play.episode.source = play.env.source
-            play.episode.preamble = list(play.env.preamble)
-            self._show(play, play.env.reset())
+            rollout.env = self.tasks.open(rollout.episode.task)
+            rollout.episode.source = rollout.env.source
+            rollout.episode.preamble = list(rollout.env.preamble)
+            self._show(rollout, rollout.env.reset())
         except OSError as error:
-            play.fail(error)
+            rollout.fail(error)
+        for turn in rollout.start.turns:
+            if rollout.over:
+                return
+            if turn.observation != rollout.observation:
+                raise UserError(
+                    f"Task {rollout.start.task} answered the same replies in two ways. Seed it with the task."
+                )
+            self._advance(rollout, Completion(turn.reply_ids, turn.logprobs))
 
-    def _show(self, play: _Rollout, observation: str) -> None:
-        play.observation = observation
-        play.shown = time.monotonic()
-        play.context_ids = self.renderer.context_ids(play.episode.turns, observation, play.episode.preamble)
-        if play.episode.n_tokens + len(play.context_ids) >= self.max_context:
-            play.end("context_full", 0.0)
+    def _show(self, rollout: _Rollout, observation: str) -> None:
+        rollout.observation = observation
+        rollout.shown = time.monotonic()
+        rollout.context_ids = self.renderer.context_ids(rollout.episode.turns, observation, rollout.episode.preamble)
+        if rollout.episode.n_tokens + len(rollout.context_ids) >= self.max_context:
+            rollout.end("context_full")
 
-    def _request(self, play: _Rollout, seed: int) -> Request:
-        episode = play.episode
-        prompt_ids = episode.token_ids + play.context_ids
+    def _request(self, rollout: _Rollout, seed: int) -> Request:
+        episode = rollout.episode
+        prompt_ids = episode.token_ids + rollout.context_ids
         return Request(
-            key=play,
+            key=rollout,
             prompt_ids=prompt_ids,
             max_tokens=min(self.settings.max_reply_tokens, self.max_context - len(prompt_ids)),
             stop_ids=self.renderer.stop_ids,
@@ -148,37 +149,53 @@ class RolloutWorker:
             seed=derive_seed(seed, episode.task, episode.rollout, len(episode.turns)),
         )
 
-    def _advance(self, play: _Rollout, sample: Completion) -> None:
-        assert play.env
-        reply = self.renderer.reply_text(sample.token_ids)
+    def _advance(self, rollout: _Rollout, completion: Completion) -> None:
+        assert rollout.env
+        token_ids, logprobs = completion
+        reply = self.renderer.reply_text(token_ids)
         try:
-            state = play.env.state
-            step = play.env.step(Reply(self.renderer.reply_opening + reply, sample.token_ids))
+            state = rollout.env.state
+            step = rollout.env.step(Reply(self.renderer.reply_opening + reply, token_ids))
         except OSError as error:
-            play.fail(error)
+            rollout.fail(error)
             return
-        play.episode.turns.append(
+        rollout.episode.turns.append(
             Turn(
-                observation=play.observation,
+                observation=rollout.observation,
                 reply=reply,
                 state=state,
-                context_ids=play.context_ids,
-                reply_ids=sample.token_ids,
-                logprobs=sample.logprobs,
-                cut_off=sample.token_ids[-1] not in self.renderer.stop_ids,
-                seconds=time.monotonic() - play.shown,
+                context_ids=rollout.context_ids,
+                reply_ids=token_ids,
+                logprobs=logprobs,
+                cut_off=token_ids[-1] not in self.renderer.stop_ids,
+                seconds=time.monotonic() - rollout.shown,
                 grounding=step.grounding,
+                env_reward=step.reward,
             )
         )
-        play.episode.last_observation = step.observation
+        rollout.episode.last_observation = step.observation
+        rollout.episode.metrics |= step.metrics
+        if step.success is not None:
+            rollout.episode.success = step.success
         if step.done:
-            play.episode.shortfalls = list(step.shortfalls)
-            play.episode.success = step.success
-            play.end("finished", step.reward)
-        elif len(play.episode.turns) == self.settings.max_turns:
-            play.end("max_turns", 0.0)
+            rollout.episode.shortfalls = list(step.shortfalls)
+            rollout.end("finished")
+        elif len(rollout.episode.turns) == self.settings.max_turns:
+            rollout.end("max_turns")
         else:
-            self._show(play, step.observation)
+            self._show(rollout, step.observation)
+
+
+def new_episodes(tasks: Iterable[int], temperature: float, policy_version: int = 0) -> list[Episode]:
+    """One with no turns for each entry. A repeated task gets the next rollout number."""
+    counts: Counter[int] = Counter()
+    episodes = []
+    for task in tasks:
+        episodes.append(
+            Episode(task=task, rollout=counts[task], temperature=temperature, policy_version=policy_version)
+        )
+        counts[task] += 1
+    return episodes
 
 
 def in_task_order(episodes: Iterable[Episode]) -> list[Episode]:
@@ -192,7 +209,7 @@ def count_mishaps(episodes: Sequence[Episode]) -> Metrics:
     no_action = sum(turn.grounding.action is None for turn in turns if turn.grounding)
     cut_off = sum(turn.cut_off for turn in turns)
     if count := endings.get("context_full"):
-        warn(f"{count} episodes outgrew model.max_context. Each ended there, with reward 0.")
+        warn(f"{count} episodes outgrew model.max_context. Each ended there, with what it had earned so far.")
     if errors := [episode.error for episode in episodes if episode.error]:
         warn(f"{len(errors)} episodes failed {_ATTEMPTS} times in the harness and have no reward. First: {errors[0]}")
     if not any(episode.outcome for episode in episodes):

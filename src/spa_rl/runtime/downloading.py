@@ -5,6 +5,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type
 
 from spa_rl.runtime.console import progress
 from spa_rl.runtime.files import MEGABYTE
@@ -19,15 +20,17 @@ class SourceError(Exception):
 
 def download(url: str, draft: Path, credentials: Mapping[str, str] | None = None) -> None:
     """Gives up only after several attempts in a row that got no further."""
-    failures = furthest = 0
-    while True:
-        try:
-            return _continue(url, draft, credentials or {})
-        except httpx.HTTPError as error:
-            reached = draft.stat().st_size if draft.exists() else 0
-            failures, furthest = (1, reached) if reached > furthest else (failures + 1, furthest)
-            if failures == _ATTEMPTS:
-                raise SourceError(repr(error)) from error
+    sizes: list[int] = []
+
+    def is_stuck(_: object) -> bool:
+        sizes.append(draft.stat().st_size if draft.exists() else 0)
+        return len(sizes) - sizes.index(max(sizes)) >= _ATTEMPTS
+
+    attempts = Retrying(retry=retry_if_exception_type(httpx.HTTPError), stop=is_stuck, reraise=True)
+    try:
+        attempts(_continue, url, draft, credentials or {})
+    except httpx.HTTPError as error:
+        raise SourceError(repr(error)) from error
 
 
 def _continue(url: str, draft: Path, credentials: Mapping[str, str]) -> None:

@@ -18,7 +18,7 @@ _MOST_FINDINGS = 4
 
 
 class UserError(Exception):
-    """Says what is wrong, where, and what to do. The command prints it and exits with status 2."""
+    """A mistake in the input. It says what is wrong, where, and what to do. A command prints it and exits with 2."""
 
 
 class NewerFormatError(Exception):

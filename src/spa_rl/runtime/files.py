@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -19,24 +19,17 @@ Record = TypeVar("Record", bound=BaseModel)
 
 MEGABYTE = 10**6
 _GLANCE = 4096
+_BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 # Python and pandas write a missing value as a bare NaN.
 _NAN_IS_NULL = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
-_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def open_input(path: Path) -> BinaryIO:
-    """Open a user's UTF-8 file, past any byte-order mark."""
-    stream = _open(path)
-    head = stream.peek(len(codecs.BOM_UTF8))
-    if head.startswith(_UTF_16):
-        stream.close()
-        raise UserError(f"{path} is UTF-16. Save it as UTF-8.")
-    if head.startswith(codecs.BOM_UTF8):
-        stream.read(len(codecs.BOM_UTF8))
-    return stream
+def as_text(stream: BufferedReader, errors: str = "strict") -> TextIOWrapper:
+    """Every reader's policy: UTF-8 or UTF-16, with or without a byte-order mark."""
+    return TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors)
 
 
-def _open(path: Path) -> BufferedReader:
+def open_input(path: Path) -> BufferedReader:
     try:
         return path.open("rb")
     except OSError as error:
@@ -44,10 +37,9 @@ def _open(path: Path) -> BufferedReader:
 
 
 def read_text(path: Path) -> str:
-    with _open(path) as stream:
-        content = stream.read()
     try:
-        return content.decode("utf-16" if content.startswith(_UTF_16) else "utf-8-sig")
+        with as_text(open_input(path)) as text:
+            return text.read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
 
@@ -61,13 +53,11 @@ def read_json(path: Path) -> Any:
 
 def stream_records(path: Path, model: type[Record], label: str | None = None) -> Iterator[Record]:
     """For the catalogue: a JSON array or JSON Lines of any size, with a progress bar."""
-    with open_input(path) as stream, progress(label, path.stat().st_size // MEGABYTE) as reach:
-        is_array = _passes(stream, b"[")
-        scanner = _scanner(stream)
-        values = scanner.array() if is_array else scanner.sequence()
+    with open_input(path) as stream, as_text(stream) as text, progress(label, path.stat().st_size // MEGABYTE) as reach:
+        scanner = Scanner(text, "", LONGEST_RECORD, _NAN_IS_NULL)
         number = 1
         try:
-            for value in values:
+            for value in scanner.array() if scanner.passes("[") else scanner.sequence():
                 yield validate(model, value, f"{path}, record {number}")
                 number += 1
                 reach(stream.tell() // MEGABYTE)
@@ -80,11 +70,11 @@ def stream_records(path: Path, model: type[Record], label: str | None = None) ->
 
 def stream_entries(path: Path, model: type[Record]) -> Iterator[tuple[str, Record]]:
     """The keys and values of one large JSON object."""
-    with open_input(path) as stream:
-        if not _passes(stream, b"{"):
-            raise UserError(f"{path} must hold one JSON object. Repair or replace it.")
-        scanner = _scanner(stream)
+    with as_text(open_input(path)) as text:
+        scanner = Scanner(text, "", LONGEST_RECORD, _NAN_IS_NULL)
         try:
+            if not scanner.passes("{"):
+                raise UserError(f"{path} must hold one JSON object. Repair or replace it.")
             for key, value in scanner.entries():
                 yield key, validate(model, value, f"{path}, entry {key}")
         except ValueError as error:
@@ -94,24 +84,11 @@ def stream_entries(path: Path, model: type[Record]) -> Iterator[tuple[str, Recor
 
 
 def first_and_last(path: Path) -> bytes:
-    """The two characters at a file's ends, less white space."""
+    """The two characters at a file's ends, less white space, a byte-order mark and the zeros of UTF-16."""
     with open_input(path) as stream:
-        first = stream.read(_GLANCE).lstrip()[:1]
+        first = stream.read(_GLANCE).lstrip(_BLANK)[:1]
         stream.seek(max(path.stat().st_size - _GLANCE, 0))
-        return first + stream.read().rstrip()[-1:]
-
-
-def _passes(stream: BinaryIO, mark: bytes) -> bool:
-    """Whether it opens with the mark. If so, the stream then stands after it."""
-    start = stream.tell()
-    head = stream.read(_GLANCE)
-    found = head.lstrip().startswith(mark)
-    stream.seek(start + (head.index(mark) + 1 if found else 0))
-    return found
-
-
-def _scanner(stream: BinaryIO) -> Scanner:
-    return Scanner(TextIOWrapper(stream, "utf-8"), "", LONGEST_RECORD, _NAN_IS_NULL)
+        return first + stream.read().rstrip(_BLANK)[-1:]
 
 
 def checked(model: type[Record], value: Any) -> Record:
@@ -168,7 +145,7 @@ def digest(*paths: Path) -> str:
     """A short hash of the files' contents."""
     combined = hashlib.sha256()
     for path in paths:
-        with _open(path) as stream:
+        with open_input(path) as stream:
             while block := stream.read(1 << 20):
                 combined.update(block)
     return combined.hexdigest()[:16]

@@ -8,3 +8,7 @@ def client_for(url: str, token: str | None, timeout_seconds: float) -> httpx.Cli
     # A proxy would look for a loopback address on its own machine.
     direct = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
     return httpx.Client(headers=headers, timeout=timeout_seconds, trust_env=not direct)
+
+
+def is_passing_failure(response: httpx.Response) -> bool:
+    return response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS

@@ -23,6 +23,10 @@ class Scanner:
         self._longest = longest
         self._decoder = decoder
 
+    def passes(self, bracket: str) -> bool:
+        """Whether this bracket comes next. If so, it is read."""
+        return self._peek() == bracket and bool(self._take())
+
     def array(self) -> Iterator[Any]:
         mark = self._take() if self._peek() == "]" else ","
         while mark == ",":

@@ -4,11 +4,9 @@ Every rank holds the same episodes and draws the same batches, so the number of 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +16,7 @@ from spa_rl.runtime import world
 from spa_rl.runtime.console import track
 from spa_rl.runtime.errors import UserError
 
-Part = TypeVar("Part")
+MicroBatch = TypeVar("MicroBatch")
 Result = TypeVar("Result")
 
 DEVICE = torch.device("cuda", world.LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
@@ -85,24 +83,20 @@ def run_on_rank_zero(work: Callable[[], Result]) -> Result:
     return box[0]
 
 
-def shard(parts: Sequence[Part]) -> list[tuple[Part, bool]]:
-    """This rank's parts, each with whether it counts.
+def shard(micro_batches: Sequence[MicroBatch]) -> list[tuple[MicroBatch, bool]]:
+    """This rank's micro-batches, each with whether it counts.
 
-    Sharded ranks hang unless all make as many passes, so one that is short repeats a part that does not count.
+    Sharded ranks hang unless all make as many passes, so one that is short repeats one that does not count.
     """
-    filled = [(part, True) for part in parts] + [(parts[0], False) for _ in range(-len(parts) % world.SIZE)]
+    filled = [(micro_batch, True) for micro_batch in micro_batches] + [
+        (micro_batches[0], False) for _ in range(-len(micro_batches) % world.SIZE)
+    ]
     return filled[world.RANK :: world.SIZE]
 
 
-def map_gather(work: Callable[[Part], Result], parts: Sequence[Part], label: str | None = None) -> list[Result]:
-    """`work` of each part, in order, on every rank."""
-    by_rank = gather([work(part) for part, _ in track(shard(parts), label)])
-    return [result for results in zip(*by_rank, strict=True) for result in results][: len(parts)]
-
-
-@contextmanager
-def main_folder(make: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
-    """A folder that rank 0 alone makes, writes to and finishes."""
-    with ExitStack() as stack:
-        yield run_on_rank_zero(lambda: stack.enter_context(make()))
-        run_on_rank_zero(stack.close)
+def map_gather(
+    work: Callable[[MicroBatch], Result], micro_batches: Sequence[MicroBatch], label: str | None = None
+) -> list[Result]:
+    """`work` of each micro-batch, in order, on every rank."""
+    by_rank = gather([work(micro_batch) for micro_batch, _ in track(shard(micro_batches), label)])
+    return [result for results in zip(*by_rank, strict=True) for result in results][: len(micro_batches)]

@@ -1,5 +1,6 @@
-"""Loading what a recipe names as `file.py:name`."""
+"""Loading what a recipe names as `file.py:name` or `package.module:name`."""
 
+import importlib
 import importlib.util
 import math
 import modulefinder
@@ -13,24 +14,49 @@ from typing import Any
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import digest
 
+_importing: set[Path] = set()
+
 
 def load(reference: str) -> Any:
-    file, name = _split(reference)
-    module = _import(file.resolve(), digest(file))
+    where, name = _split(reference)
+    file = source_of(reference)
+    try:
+        module = _import(file.resolve(), digest(file)) if where.endswith(".py") else importlib.import_module(where)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Importing {where} raised {error!r}, at {place_of(error, reference)}.") from error
     if not callable(found := getattr(module, name, None)):
-        raise UserError(f"{file} has no function or class named {name}. Correct the name in {reference}.")
+        raise UserError(f"{where} has no function or class named {name}. Correct the name in {reference}.")
     return found
+
+
+def source_of(reference: str) -> Path:
+    where, _ = _split(reference)
+    if where.endswith(".py"):
+        return Path(where)
+    try:
+        spec = importlib.util.find_spec(where)
+    except (ImportError, ValueError):
+        spec = None
+    if not spec or not spec.origin:
+        raise UserError(f"There is no module {where}. Install it, or name your own code as file.py:name.")
+    return Path(spec.origin)
 
 
 def fingerprint(reference: str) -> str:
     """It changes when the file does, and not when the file moves."""
-    file, name = _split(reference)
-    return f"{name}@{digest(file)}"
+    return f"{_split(reference)[1]}@{digest(source_of(reference))}"
 
 
 def modules_beside(reference: str) -> list[Path]:
     """Those in the file's folder that it imports, directly or not, and at any depth of its code."""
-    file = _split(reference)[0].resolve()
+    where, _ = _split(reference)
+    file = source_of(reference).resolve()
+    if not where.endswith(".py"):
+        # The folder of a lone module may be all of site-packages.
+        in_package = (file.parent / "__init__.py").exists()
+        return sorted(set(file.parent.glob("*.py")) - {file}) if in_package else []
     finder = modulefinder.ModuleFinder([str(file.parent)])
     finder.run_script(str(file))
     return sorted({Path(path) for module in finder.modules.values() if (path := vars(module)["__file__"])} - {file})
@@ -44,26 +70,37 @@ def as_reward(value: Any) -> float | None:
         return None
 
 
-def _split(reference: str) -> tuple[Path, str]:
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
+def place_of(error: BaseException, reference: str) -> str:
+    """The user's own line, though the error may have come from deep in a library."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}"
+    folder = source_of(reference).resolve().parent
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.line and Path(frame.filename).resolve().parent == folder]
+    frame = (own or frames)[-1]
+    return f"{frame.filename}, line {frame.lineno}"
+
+
+def _split(reference: str) -> tuple[str, str]:
+    where, _, name = reference.rpartition(":")
+    is_module = all(word.isidentifier() for word in where.split("."))
+    if not (where.endswith(".py") or is_module) or not name.isidentifier():
         raise UserError(f"Cannot read {reference!r}. Name your own code as file.py:name.")
-    return Path(file), name
+    return where, name
 
 
 @cache
 def _import(file: Path, content: str) -> ModuleType:
+    if file in _importing:
+        raise UserError(f"{file} names itself as it is imported. Put that under `if __name__ == '__main__':`.")
     spec = importlib.util.spec_from_file_location(f"_spa_rl_user_{content}", file)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(file.parent))  # For the modules beside it.
+    _importing.add(file)
     try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"Importing {file} raised {error!r}. Run it with python to see where.") from error
+        # From the source: cached bytecode misses an edit within the same second.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    finally:
+        _importing.discard(file)
     return module
-
-
-def place_of(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{frame.filename}, line {frame.lineno}"

@@ -7,9 +7,20 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 
-from spa_rl.config.loading import load_recipe, read_toml, require_known, with_overrides
-from spa_rl.config.recipe import Recipe, Share, flatten
+from spa_rl.config.layers import Layer, flatten
+from spa_rl.config.loading import (
+    known_layer,
+    override_layer,
+    read_layer,
+    read_toml,
+    resolve,
+    with_checked_parts,
+)
+from spa_rl.config.presets import ALGORITHM_KEY, describe_algorithm
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.section import Share
 from spa_rl.pipeline.run import Run
+from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import validate
 from spa_rl.study.folder_names import folder_name
@@ -18,7 +29,7 @@ SHARED_STAGES = ("shop", "experts", "base", "sft", "sft_merged", "eval_baseline"
 ESTIMATOR_STAGES = ("prm", "audit")
 _STUDIES = Path(__file__).parents[1] / "studies"
 # What comes after exploration.
-_VARIABLE = ("prm.", "rewards.", "ppo.", "guards.", "explore.used_episodes")
+_VARIABLE = (ALGORITHM_KEY, "prm.", "rewards.", "ppo.", "guards.", "explore.used_episodes")
 
 Settings = dict[str, Any]
 
@@ -63,17 +74,20 @@ class Study:
         if not path.is_file():
             raise UserError(f"There is no study {name_or_path}. Give a TOML file or one of: {', '.join(names)}.")
         design = validate(Design, read_toml(path), str(path))
-        for key in flatten(design.settings):
-            require_known(key, str(path))
-        recipe = with_overrides(load_recipe(design.recipe).changed(flatten(design.settings)), overrides)
+        layers = [read_layer(design.recipe), known_layer(design.settings, str(path)), override_layer(overrides)]
+        recipe = resolve(layers[:1], f"Recipe {design.recipe}").changed(*map(dict, layers[1:]))
         study = cls(design, recipe, folder)
+        surprised = {}
         for name, variant in design.variants.items():
             for candidate in variant.candidates:
-                for key in flatten(variant.settings) | flatten(candidate):
-                    require_known(key, f"{path}, variant {name},")
-                    if not key.startswith(_VARIABLE):
-                        raise UserError(f"{path}: {key} shapes what the variants share. Move it to [settings].")
-                study.run_of(name, candidate, design.tuning_seed)
+                own = [known_layer(settings, f"{path}, variant {name},") for settings in (variant.settings, candidate)]
+                if shared := [key for layer in own for key, _ in layer if not key.startswith(_VARIABLE)]:
+                    raise UserError(f"{path}: {shared[0]} shapes what the variants share. Move it to [settings].")
+                ours = study.run_of(name, candidate, recipe.seed).recipe
+                if _means_otherwise_alone(ours, layers + own):
+                    surprised[name] = describe_algorithm(ours.flat())
+        for name, algorithm in surprised.items():
+            say(f"Note: {name} names no algorithm, and its keys mean another one to `spa-rl run`. Here: {algorithm}")
         return study
 
     @property
@@ -82,8 +96,19 @@ class Study:
 
     def run_of(self, name: str, candidate: Settings, seed: int) -> Run:
         """Folders are named by their settings, so a changed study redoes only what is new."""
-        recipe = self.recipe.changed(flatten(self.design.variants[name].settings) | flatten(candidate) | {"seed": seed})
-        estimator = self.folder / "estimators" / folder_name(recipe, ("prm.", "explore.used"))
+        layers = [flatten(self.design.variants[name].settings), flatten(candidate), {"seed": seed}]
+        recipe = with_checked_parts(self.recipe.changed(*layers))
+        # Released estimators' folders are named without the credit method.
+        method = () if recipe.rewards.credit == "progress" else ("rewards.credit",)
+        estimator = self.folder / "estimators" / folder_name(recipe, ("prm.", "explore.used", *method))
         places = {stage: self.shared.path(stage) for stage in SHARED_STAGES}
         places |= {stage: estimator / stage for stage in ESTIMATOR_STAGES}
         return Run(recipe, self.folder / "variants" / name / folder_name(recipe, _VARIABLE), places)
+
+
+def _means_otherwise_alone(recipe: Recipe, layers: Sequence[Layer]) -> bool:
+    """Released studies lay their keys over a recipe that is already resolved, and must keep their meaning."""
+    try:
+        return describe_algorithm(with_checked_parts(resolve(layers, "")).flat()) != describe_algorithm(recipe.flat())
+    except UserError:
+        return True

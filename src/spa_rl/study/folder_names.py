@@ -28,5 +28,8 @@ def folder_name(recipe: Recipe, prefixes: tuple[str, ...]) -> str:
     values = recipe.fingerprint()
     counted = _ALWAYS_COUNTED | without_defaults(values).keys()
     settings = {key: value for key, value in values.items() if key in counted and key.startswith(prefixes)}
+    for part in recipe.parts:
+        if part.is_users and part.key in settings:
+            settings[f"the code of {part.key}"] = part.code_digest()
     tag = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
     return f"{tag}-seed-{recipe.seed}"

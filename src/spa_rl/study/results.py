@@ -51,7 +51,7 @@ def episodes_to_reach(curve: Curve, target: float) -> float:
 def _measure(run: Run) -> dict[str, Any]:
     comparison = compare(run.path("eval_baseline"), run.path("eval"))
     curve = _curve(run)
-    audited = run.recipe.rewards.credit == "progress"
+    audited = run.recipe.fits_credit
     return {
         "seed": run.recipe.seed,
         "folder": str(run.folder),
@@ -70,7 +70,7 @@ def _curve(run: Run) -> Curve:
     """An estimator or a task pool has spent all its explored episodes before the first round."""
     recipe = run.recipe
     explored = len(explored_episodes(run)) if recipe.needs_exploration else 0
-    spent = explored if recipe.rewards.credit == "progress" or recipe.ppo.task_pool != "all" else 0
+    spent = explored if recipe.fits_credit or recipe.ppo.task_pool != "all" else 0
     curve = []
     stored = 0
     for line in read_log(run.path("ppo")):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from spa_rl.data.stage_records import write_places
 from spa_rl.pipeline.plan import plan
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import run_stages, stage_summary
@@ -56,7 +57,7 @@ def _run_study(study: Study, jobs: int, tune_only: bool) -> str:
 
 
 def _train(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
-    estimators = {run.path("prm"): run for run in runs if run.recipe.rewards.credit == "progress"}
+    estimators = {run.path("prm"): run for run in runs if run.recipe.fits_credit}
     _each([Run(run.recipe, path.parent, run.places) for path, run in estimators.items()], ESTIMATOR_STAGES, jobs)
     _each(runs, stages, jobs)
 
@@ -78,5 +79,6 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
 
 def _advance(run: Run, stages: Collection[str]) -> None:
     say(str(run.folder), style="bold underline")
-    # A copy, so that the shop that it opens is closed after it.
+    write_places(run.folder, run.places)
+    # A copy, so that the tasks that it opens are closed after it.
     run_stages(Run(run.recipe, run.folder, run.places), stages, given=SHARED_STAGES)

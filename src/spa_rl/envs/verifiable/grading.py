@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.choosing import maths_truth, no_reward_for, reward_of
 from spa_rl.envs.verifiable.code.cases import Tests
 from spa_rl.envs.verifiable.code.finding import find_code

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from spa_rl.envs.replies import Reply
@@ -27,7 +26,7 @@ class OwnReward:
             self._named, self._required, self._takes_more = self._worker.call("parameters")
         except OSError as error:
             raise UserError(f"{error} as it was imported. Run it with python to see why.") from error
-        source = Path(name.rpartition(":")[0]).read_bytes()
+        source = user_code.source_of(name).read_bytes()
         self._counts_tokens = b"response_length" in source or b"completion_ids" in source
 
     def check(self, task: Task, where: str) -> None:
@@ -102,7 +101,7 @@ class _Loaded:
             if inspect.isawaitable(result):
                 result = self._loop.run_until_complete(result)
         except BaseException as error:  # sys.exit(), and math-verify's timeout, are no `Exception`.
-            place = user_code.place_of(error)
+            place = user_code.place_of(error, self._name)
             raise UserError(f"The reward {self._name} raised {error!r} on {where}, at {place}.") from error
         batch = bool(_BATCHES & arguments.keys())
         if (reward := user_code.as_reward(_number_in(result, batch))) is None:

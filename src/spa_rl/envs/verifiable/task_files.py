@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.dialogues import Utterance, without_nulls
 from spa_rl.data.episode import Message
 from spa_rl.data.records import read_records, skipping

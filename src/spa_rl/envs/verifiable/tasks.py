@@ -3,15 +3,51 @@
 import hashlib
 import random
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
 
-from spa_rl.config.recipe import TaskConfig
-from spa_rl.data.experts import plain_dialogue
+from spa_rl.config.tasks import TaskConfig
+from spa_rl.data.episode import Episode
+from spa_rl.data.experts import plain_dialogue, read_experts
+from spa_rl.data.records import files_in
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
+from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
 from spa_rl.runtime.console import warn
+from spa_rl.runtime.files import digest
+
+
+class TaskFiles(TaskSource):
+    @property
+    def title(self) -> str:
+        return ", ".join(path.name for path in self.recipe.tasks.train)
+
+    @cached_property
+    def tasks(self) -> "VerifiableTasks":
+        return VerifiableTasks(self.recipe.tasks, self.recipe.skip_bad_records)
+
+    @cached_property
+    def splits(self) -> Splits:
+        return self.tasks.splits()
+
+    def input_digests(self) -> dict[str, str | None]:
+        return {"train": digest(*(file for path in self.recipe.tasks.train for file in files_in(path)))}
+
+    def user_code(self) -> list[str]:
+        """A reward that no task uses is never opened, and need not exist."""
+        named = [rule.partition("=")[2] for rule in self.recipe.tasks.rewards]
+        return [name for name in named if ".py:" in name and Path(name.rpartition(":")[0]).is_file()]
+
+    def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
+        return read_experts(path, plain_dialogue, skipped, for_task_files=True)
+
+    def tasks_worded_like(self, episode: Episode) -> list[int]:
+        """A task's question may follow worked examples."""
+        return [task for turn in episode.turns for task in self.tasks.tasks_matching(turn.observation)]
 
 
 class VerifiableTasks:

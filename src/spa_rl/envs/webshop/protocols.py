@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spa_rl.config.recipe import ShopConfig
+from spa_rl.config.tasks import ShopConfig
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits, read_ids
 from spa_rl.envs.webshop.goals import GoalKind

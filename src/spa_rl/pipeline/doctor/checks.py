@@ -8,17 +8,14 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from spa_rl.envs.splits import read_ids
-from spa_rl.envs.webshop.importing import check_official_files
-from spa_rl.envs.webshop.lucene import check_lucene_index
-from spa_rl.envs.webshop.storefront import open_storefront
 from spa_rl.models.checks import examine_model
 from spa_rl.models.hubs import MODELSCOPE_PREFIX
 from spa_rl.pipeline.doctor.machine import find_gpus
 from spa_rl.pipeline.doctor.memory import GIB
-from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_servers
+from spa_rl.pipeline.layout import TRAINERS, check_trainer
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.engines.vllm.servers import Server, find_program, free_port
+from spa_rl.rollout.placement import count_servers
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
 
@@ -88,23 +85,7 @@ def check_packages(run: Run, stages: Stages) -> str:
 
 
 def check_data(run: Run, stages: Stages) -> str:
-    if not run.recipe.uses_shop:
-        splits = run.splits
-        return f"{len(splits.train)} training, {len(splits.dev)} dev and {len(splits.test)} test tasks"
-    shop = run.recipe.shop
-    if shop.lucene_index:
-        check_lucene_index(shop.lucene_index)
-    if shop.brought or run.shop_folder.exists():
-        place = shop.url or run.shop_folder
-        found = [f"{open_storefront(place).about.n_products} products in {place}"]
-    elif shop.data:
-        found = [str(check_official_files(shop.data, shop.goals, shop.tagger))]
-    else:
-        found = ["a shop that the run generates"]
-    found += [f"{len(read_ids(path))} ids in {path}" for path in (shop.test_ids, shop.train_ids) if path]
-    if run.recipe.reads_expert_file and (run.recipe.sft.data or shop.brought or shop.data):
-        found.append(str(run.expert_file))
-    return ", ".join(found)
+    return run.source.check()
 
 
 def check_layout(run: Run, stages: Stages) -> str:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from spa_rl.models.families import takes_fast_path
+from spa_rl.config.training import LoraConfig
+from spa_rl.models.families.auto import auto
 from spa_rl.models.heads import LOGITS_CHUNK
 from spa_rl.optim.sharding import BUCKET
 from spa_rl.optim.streamed_adam import CHUNK
 from spa_rl.rollout.engines.local.kv_cache import GROWTH_TOKENS
-
-if TYPE_CHECKING:
-    from spa_rl.config.recipe import LoraConfig
 
 GIB = 2**30
 FP32 = 4
@@ -48,7 +46,7 @@ class Shape:
 
     @staticmethod
     def describes(config: Any) -> bool:
-        return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and takes_fast_path(config)
+        return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and auto(config)
 
     @classmethod
     def of(cls, config: Any, width: int) -> Shape:

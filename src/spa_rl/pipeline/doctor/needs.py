@@ -10,7 +10,8 @@ from transformers import PretrainedConfig
 from spa_rl.config.recipe import Recipe
 from spa_rl.models.loading import compute_dtype
 from spa_rl.pipeline.doctor.memory import FP32, GIB, Shape, Training, sampling
-from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks, count_servers, ppo_uses_servers
+from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks
+from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process
 from spa_rl.runtime.errors import UserError
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
@@ -82,7 +83,7 @@ class Planner:
 
 
 def _plays_locally(recipe: Recipe, stage: str) -> bool:
-    return not ppo_uses_servers(recipe) if stage == "ppo" else stage in _PLAYING and recipe.rollout.engine == "local"
+    return not ppo_uses_servers(recipe) if stage == "ppo" else stage in _PLAYING and samples_in_process(recipe)
 
 
 def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tuple[int, int]:
@@ -101,7 +102,7 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
         host += estimator  # It is saved through RAM.
     if _plays_locally(recipe, stage):
         device += max(_playing(recipe, shape) - (0 if recipe.ppo.staleness else training.passes), 0)
-    if stage == "ppo" and recipe.ppo.live_rounds and recipe.rewards.credit == "progress":
+    if stage == "ppo" and recipe.ppo.live_rounds and recipe.rewards.part("credit").says("holds_a_model"):
         # Its passes take turns with the policy's. Its LoRA has weights, gradients and Adam's two moments.
         device += (
             estimator + bool(recipe.ppo.estimator_learning_rate) * shape.lora_parameters(recipe.ppo.lora) * 4 * FP32

@@ -105,7 +105,11 @@ def _planner(run: Run) -> Planner | None:
         card = int(hardware.gpu_gib * GIB)
         ram = int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
     config = _config(run)
-    return Planner(config, card, ram) if Shape.describes(config) else None
+    return (
+        Planner(config, card, ram)
+        if Shape.describes(config) and run.recipe.model.part("family").build()(config)
+        else None
+    )
 
 
 def _config(run: Run) -> PretrainedConfig:

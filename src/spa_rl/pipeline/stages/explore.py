@@ -4,17 +4,19 @@ from pathlib import Path
 from statistics import fmean
 
 from spa_rl.data.episode import Episode, read_episodes
-from spa_rl.pipeline.run import Metrics, Run, derive_seed
-from spa_rl.rollout.sampler import model_sampler
+from spa_rl.pipeline.rendering import samplers_of
+from spa_rl.pipeline.run import Run
 from spa_rl.rollout.worker import count_mishaps
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.seeds import derive_seed
 
 
 def explore(run: Run, out: Path) -> Metrics:
     settings = run.recipe.explore
     tasks = [task for task in run.exploration_tasks for _ in range(settings.rollouts)]
-    with model_sampler(run, run.baseline_model, out) as sampler:
-        episodes = sampler.rollout_into(out, tasks, settings.temperature, run.seed("explore"), "exploring")
+    with samplers_of(run, run.baseline_model).of_model(out) as sampler:
+        episodes = sampler.rollout_into(out, tasks, settings.temperature, run.recipe.seed_for("explore"), "exploring")
     mishaps = count_mishaps(episodes)
     if len({episode.task for episode in episodes if episode.trainable}) < 2:
         raise UserError(f"Fewer than two tasks gave an episode to learn from: {mishaps['endings']}. See {out}.")

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_seed
 
-from spa_rl.config.recipe import PretrainConfig
-from spa_rl.data.episode import Episode, read_episodes
-from spa_rl.data.renderer import Renderer
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.training import PretrainConfig
+from spa_rl.data.episode import Episode
+from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
+from spa_rl.envs.protocol import TaskSet
 from spa_rl.models.batches import micro_batches, shuffled_batches
 from spa_rl.models.heads import logprobs_of
 from spa_rl.models.loading import prepare_for_training
@@ -26,12 +28,10 @@ from spa_rl.models.packing import Pack
 from spa_rl.models.tokenizer import train_tokenizer
 from spa_rl.optim.checkpoints import train_in_steps
 from spa_rl.optim.optimizer import Optimizer
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.stages.experts import build_prompt, tokenize_fitting
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.log import read_log
+from spa_rl.runtime.log import Metrics, read_log
 from spa_rl.runtime.ranks import DEVICE
 from spa_rl.trainers.pretrain.swapping import Swapper
 
@@ -39,41 +39,39 @@ _DRILL_ROWS = 32
 _DRILL_LENGTH = 32
 
 
-def pretrain(run: Run, out: Path) -> Metrics:
+def pretrain(recipe: Recipe, tasks: TaskSet, prompt: Prompt, experts: list[Episode], out: Path) -> Metrics:
     if world.SIZE > 1:
         raise UserError(
             "One process pre-trains the tiny model. Run `spa-rl sft` without a launcher, or set model.name."
         )
     say("  No model.name is set, so a tiny Qwen3 is built and pre-trained on the training tasks' expert episodes.")
-    settings = run.recipe.pretrain
-    max_context = run.recipe.model.max_context
-    experts = read_episodes(run.path("experts"))
-    prompt = build_prompt(run)
+    settings = recipe.pretrain
+    max_context = recipe.model.max_context
     texts = [text for episode in experts for turn in episode.turns for text in (turn.observation, turn.reply)]
     texts += [message.content for message in prompt.preamble]
     tokenizer = train_tokenizer(
-        texts, run.tasks.stock_phrases, settings.vocabulary, run.tasks.passage_patterns, settings.passages
+        texts, tasks.stock_phrases, settings.vocabulary, tasks.passage_patterns, settings.passages
     )
     renderer = Renderer(tokenizer, prompt)
     episodes = tokenize_fitting(experts, renderer, max_context)
 
-    set_seed(run.seed("base"))
+    set_seed(recipe.seed_for("base"))
     model = Qwen3ForCausalLM(tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)).to(DEVICE)
-    prepare_for_training(model, run.recipe.model)
+    prepare_for_training(model, recipe.model)
     optimizer = Optimizer(model, settings, settings.copy_steps + settings.steps)
 
     def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
         if isinstance(batch, Tensor):
             return optimizer.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
-        parts = micro_batches(model, batch, settings.micro_batch_tokens)
-        return optimizer.step(parts, partial(_loss, model, settings.page_weight, batch))
+        split = micro_batches(model, batch, settings.micro_batch_tokens)
+        return optimizer.step(split, partial(_loss, model, settings.page_weight, batch))
 
-    rng = run.rng("copying")
+    rng = recipe.rng("copying")
     drills = (_repeating_rows(len(renderer.tokenizer), rng) for _ in range(settings.copy_steps))
     text: Iterator[Sequence[Episode]]
-    text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, run.rng("base")), settings.steps)
+    text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, recipe.rng("base")), settings.steps)
     if settings.swap_share:
-        swapper = Swapper(episodes, len(tokenizer), settings.swap_share, run.rng("swapping"))
+        swapper = Swapper(episodes, len(tokenizer), settings.swap_share, recipe.rng("swapping"))
         text = ([swapper.swap(episode) for episode in batch] for batch in text)
     batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
     train_in_steps(optimizer, out, settings.checkpoint_minutes, batches, update)
@@ -111,18 +109,18 @@ def _repeating_rows(vocabulary: int, rng: random.Random) -> Tensor:
 
 
 def _loss(
-    model: PreTrainedModel, page_weight: float, whole: Sequence[Episode], part: Sequence[Episode]
+    model: PreTrainedModel, page_weight: float, batch: Sequence[Episode], micro_batch: Sequence[Episode]
 ) -> dict[str, Tensor]:
-    """The part's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
-    n_replies = sum(len(span) for episode in whole for span in episode.trained_spans)
+    """The micro-batch's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
+    n_replies = sum(len(span) for episode in batch for span in episode.trained_spans)
     if not page_weight:
-        pack, targets = Pack.predicting_replies(part)
+        pack, targets = Pack.predicting_replies(micro_batch)
         logprobs = logprobs_of(model, pack.hidden_states(model), targets)
         return {"loss": -logprobs.sum() / n_replies}
-    n_others = sum(episode.n_tokens for episode in whole) - n_replies
-    rows = [episode.token_ids for episode in part]
+    n_others = sum(episode.n_tokens for episode in batch) - n_replies
+    rows = [episode.token_ids for episode in micro_batch]
     weights = []
-    for episode in part:
+    for episode in micro_batch:
         replies = {position for span in episode.trained_spans for position in span}
         weights += [1 / n_replies if at in replies else page_weight / n_others for at in range(1, episode.n_tokens)]
     hidden = Pack(rows, [range(len(row) - 1) for row in rows]).hidden_states(model)

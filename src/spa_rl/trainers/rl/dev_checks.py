@@ -1,22 +1,22 @@
-"""Playing the dev tasks during training, and keeping the policy that does best on them."""
+"""Evaluating on the dev tasks during training, and keeping the policy that does best on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from spa_rl.eval.metrics import compute_metrics
-from spa_rl.pipeline.run import Metrics, Run
 from spa_rl.rollout.sampler import Sampler
-from spa_rl.runtime import ranks
 from spa_rl.runtime.console import say, warn
-from spa_rl.trainers.rl.rounds import require_playable
+from spa_rl.runtime.log import Metrics
+from spa_rl.trainers.rl.rounds import require_trainable
 
 
 @dataclass
 class DevChecks:
     """Where there is no sampler, they do nothing."""
 
-    run: Run
     sampler: Sampler | None
+    tasks: Sequence[int]
+    seed: int
     keep_policy: Callable[[], None]
     # The evaluation's when training began. Changing that later must not undo the training.
     temperature: float
@@ -25,10 +25,8 @@ class DevChecks:
     def check(self, number: int, gradient_share: float | None = None) -> Metrics:
         if self.sampler is None:
             return {}
-        run = self.run
-        tasks = ranks.run_on_rank_zero(lambda: run.dev_tasks)
-        episodes = self.sampler.play(tasks, self.temperature, run.seed("dev"), number)
-        require_playable(episodes)
+        episodes = self.sampler.rollout(self.tasks, self.temperature, self.seed, number)
+        require_trainable(episodes)
         metrics = compute_metrics(episodes)
         self.scores[number] = score = metrics["avg_reward"]
         groups = "" if gradient_share is None else f", and {gradient_share:.0%} of groups gave a gradient"

@@ -6,7 +6,7 @@ from statistics import fmean, pvariance
 
 from pydantic import BaseModel
 
-from spa_rl.config.recipe import GuardConfig
+from spa_rl.config.rl import GuardConfig
 from spa_rl.data.episode import Episode
 
 _SMALLEST_FALL = 0.05
@@ -16,7 +16,7 @@ _ROUNDS_WITHOUT_GRADIENT = 3
 
 
 class _Window(BaseModel):
-    """Consecutive live episodes."""
+    """Consecutive online episodes."""
 
     outcomes: list[float] = []
     returns: list[float] = []
@@ -54,11 +54,11 @@ class Guards:
     def tripped(self) -> list[str]:
         return self.history.tripped
 
-    def check(self, metrics: Mapping[str, float], live_episodes: Sequence[Episode]) -> dict[str, str]:
+    def check(self, metrics: Mapping[str, float], online_episodes: Sequence[Episode]) -> dict[str, str]:
         """After a round. Returns the guards that go off for the first time."""
         found = dict(self._check_metrics(metrics))
         (*earlier, latest) = self.history.windows
-        latest.add(live_episodes)
+        latest.add(online_episodes)
         if len(latest.outcomes) >= self._settings.window:
             found |= _check_behaviour(earlier, latest) if earlier else ()
             self.history.windows.append(_Window())

@@ -1,4 +1,4 @@
-"""Where a round's episodes come from: the stored ones, and then the policy itself."""
+"""Where a round's episodes come from: offline ones from exploration, and then the policy's own."""
 
 import random
 from collections import deque
@@ -8,13 +8,12 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from spa_rl.config.recipe import PpoConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.rl import PpoConfig
 from spa_rl.data.episode import Episode, by_task
 from spa_rl.models.batches import shuffled_batches
-from spa_rl.pipeline.run import Run
-from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.rollout.sampler import Pending, Sampler
-from spa_rl.rollout.worker import count_mishaps
+from spa_rl.rollout.worker import count_mishaps, new_episodes
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
@@ -27,30 +26,28 @@ class Round:
     sampled: Sequence[Episode]
     # Those to train on.
     kept: Sequence[Episode]
-    live: bool
+    online: bool
 
 
-def stored_rounds(stored: list[Episode], settings: PpoConfig, rng: random.Random) -> list[Round]:
+def offline_rounds(offline: list[Episode], settings: PpoConfig, rng: random.Random) -> list[Round]:
     """A group advantage needs all of a task's episodes in one round."""
-    if not stored:
+    if not offline:
         return []
-    groups = [[episode] for episode in stored] if settings.advantage == "gae" else list(by_task(stored).values())
-    if settings.advantage != "gae" and len(groups) == len(stored):
+    groups = list(by_task(offline).values()) if settings.needs_groups else [[episode] for episode in offline]
+    if settings.needs_groups and len(groups) == len(offline):
         raise UserError(
             f"{settings.advantage} compares the episodes of a task, and each stored task has one. "
             "Raise explore.rollouts, or set ppo.stored_epochs=0."
         )
-    groups_per_round = max(settings.episodes_per_round * len(groups) // len(stored), 1)
+    groups_per_round = max(settings.episodes_per_round * len(groups) // len(offline), 1)
     batches = shuffled_batches(groups, groups_per_round, settings.stored_epochs, rng)
     rounds = ([episode for group in batch for episode in group] for batch in batches)
-    return [Round(episodes, episodes, live=False) for episodes in rounds]
+    return [Round(episodes, episodes, online=False) for episodes in rounds]
 
 
-def task_pool(run: Run) -> list[int]:
-    """The tasks that live rounds draw from."""
-    if run.recipe.ppo.task_pool == "all":
-        return run.splits.train
-    groups = by_task(explored_episodes(run))
+def pass_rate_pool(explored: Sequence[Episode]) -> list[int]:
+    """The tasks that are neither too easy nor too hard to give a gradient."""
+    groups = by_task(explored)
     (low, high) = _PASS_RATES
     pool = [
         group[0].task
@@ -68,9 +65,9 @@ def task_pool(run: Run) -> list[int]:
 class OnlineRounds:
     """Spends `live_rounds * episodes_per_round` episodes. Dynamic sampling spends them in fewer rounds."""
 
-    def __init__(self, run: Run, sampler: Sampler, pool: Sequence[int]) -> None:
-        self._run = run
-        self._settings = run.recipe.ppo
+    def __init__(self, recipe: Recipe, sampler: Sampler, pool: Sequence[int]) -> None:
+        self._recipe = recipe
+        self._settings = recipe.ppo
         self._sampler = sampler
         self._pool = pool
         self._n_samplings = 0
@@ -90,8 +87,8 @@ class OnlineRounds:
             if (missing := min(size - len(self._kept(sampled)), self._unspent)) < settings.rollouts_per_task:
                 break
             sampled += self._start(missing, version)()
-        require_playable(sampled)
-        return Round(sampled, self._kept(sampled), live=True)
+        require_trainable(sampled)
+        return Round(sampled, self._kept(sampled), online=True)
 
     def state(self) -> dict[str, Any]:
         """It waits for the samplings under way, whose policies are not kept."""
@@ -109,13 +106,13 @@ class OnlineRounds:
         per_task = self._settings.rollouts_per_task
         pool = self._pool
         n_tasks = min(n_episodes, self._unspent) // per_task
-        seed = self._run.seed(f"live {self._n_samplings}")
+        seed = self._recipe.seed_for(f"live {self._n_samplings}")
         rng = random.Random(seed)
         tasks = rng.sample(pool, n_tasks) if n_tasks <= len(pool) else rng.choices(pool, k=n_tasks)
         self._unspent = self._unspent - n_tasks * per_task
         self._n_samplings = self._n_samplings + 1
-        plays = [task for task in tasks for _ in range(per_task)]
-        return self._sampler.start(plays, self._settings.temperature, seed, version)
+        repeated = [task for task in tasks for _ in range(per_task)]
+        return self._sampler.start(new_episodes(repeated, self._settings.temperature, version), seed)
 
     def _kept(self, sampled: Sequence[Episode]) -> list[Episode]:
         usable = [episode for episode in sampled if episode.trainable]
@@ -125,6 +122,6 @@ class OnlineRounds:
         return [episode for group in mixed for episode in group]
 
 
-def require_playable(episodes: Sequence[Episode]) -> None:
+def require_trainable(episodes: Sequence[Episode]) -> None:
     if not any(episode.trainable for episode in episodes):
-        raise UserError(f"No episode of a PPO round could be played: {count_mishaps(episodes)['endings']}.")
+        raise UserError(f"No episode of a PPO round could be sampled: {count_mishaps(episodes)['endings']}.")

@@ -1,6 +1,6 @@
 """Clone the experts with LoRA, through trl, with the loss on replies alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,38 +10,38 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, set_se
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import SFTConfig
 
-from spa_rl.data.episode import Episode, read_episodes
-from spa_rl.data.renderer import Renderer
-from spa_rl.models.hubs import fetch_model
-from spa_rl.models.loading import CHECKPOINTING, compute_dtype, load_model, lora_config, save_adapter
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.episode import Episode
+from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
+from spa_rl.models.loading import (
+    CHECKPOINTING,
+    compute_dtype,
+    load_language_model,
+    lora_config,
+    save_adapter,
+)
 from spa_rl.optim import sharding
 from spa_rl.optim.checkpoints import Checkpoints
-from spa_rl.pipeline.run import Metrics, Run
-from spa_rl.pipeline.stages.experts import build_prompt, tokenize_fitting
 from spa_rl.runtime import ranks
 from spa_rl.runtime.console import track
-from spa_rl.runtime.log import log_metrics
+from spa_rl.runtime.log import Metrics, log_metrics
 from spa_rl.trainers.sft.packed import PackedTrainer
 
 
-def train_sft(run: Run, out: Path) -> Metrics:
-    return fit_sft(run, out, read_episodes(run.path("experts")))
-
-
-def fit_sft(run: Run, out: Path, experts: list[Episode], **trainer_options: Any) -> Metrics:
+def train_sft(
+    recipe: Recipe, base: Path, prompt: Prompt, experts: list[Episode], out: Path, trainer_options: Mapping[str, Any]
+) -> Metrics:
     """`trainer_options` are arguments of trl's `SFTConfig`, and override the recipe's."""
-    ranks.run_on_rank_zero(lambda: fetch_model(run.base_model))  # One download, and one progress bar.
-    settings = run.recipe.sft
-    base = fetch_model(run.base_model)
-    renderer = Renderer(AutoTokenizer.from_pretrained(base, trust_remote_code=False), build_prompt(run))
-    fitting = tokenize_fitting(experts, renderer, run.recipe.model.max_context)
-    episodes = run.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
+    settings = recipe.sft
+    renderer = Renderer(AutoTokenizer.from_pretrained(base, trust_remote_code=False), prompt)
+    fitting = tokenize_fitting(experts, renderer, recipe.model.max_context)
+    episodes = recipe.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
 
-    options = _trainer_options(run, out) | trainer_options
+    options = {**_trainer_options(recipe, out), **trainer_options}
     if options["deepspeed"]:
         sharding.start_deepspeed()
-    set_seed(run.seed("sft"))
-    model = load_model(base, compute_dtype(run.recipe.model))
+    set_seed(recipe.seed_for("sft"))
+    model = load_language_model(base, recipe.model)
     trainer = PackedTrainer(
         episodes,
         settings.batch_size,
@@ -76,12 +76,12 @@ def _on_one_device(arguments: SFTConfig) -> SFTConfig:
     return arguments
 
 
-def _trainer_options(run: Run, out: Path) -> dict[str, Any]:
-    settings = run.recipe.sft
-    dtype = compute_dtype(run.recipe.model)
+def _trainer_options(recipe: Recipe, out: Path) -> dict[str, Any]:
+    settings = recipe.sft
+    dtype = compute_dtype(recipe.model)
     return {
         "output_dir": str(out),
-        "seed": run.seed("sft"),
+        "seed": recipe.seed_for("sft"),
         "num_train_epochs": settings.epochs,
         "per_device_train_batch_size": 1,
         "learning_rate": settings.learning_rate,
@@ -89,7 +89,7 @@ def _trainer_options(run: Run, out: Path) -> dict[str, Any]:
         "warmup_steps": settings.warmup_steps or settings.warmup_share,
         "weight_decay": settings.weight_decay,
         "max_grad_norm": settings.max_grad_norm,
-        CHECKPOINTING: run.recipe.model.gradient_checkpointing,
+        CHECKPOINTING: recipe.model.gradient_checkpointing,
         "deepspeed": sharding.deepspeed_config(settings, dtype) if settings.zero_stage else None,
         "ddp_find_unused_parameters": False,
         "use_cpu": ranks.DEVICE.type == "cpu",

@@ -55,12 +55,12 @@ class PackedTrainer(SFTTrainer):
         n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
         own_batches = ranks.shard(micro_batches(self.model, inputs["episodes"], self._pass_tokens))
         losses = []
-        for number, (part, counts) in enumerate(own_batches, 1):
+        for number, (micro_batch, counts) in enumerate(own_batches, 1):
             last = number == len(own_batches)
             self.accelerator.gradient_state._set_sync_gradients(last)
             with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
                 # Ranks average their gradients, and we want the sum.
-                share = {"episodes": part, "weight": world.SIZE * counts / n_tokens}
+                share = {"episodes": micro_batch, "weight": world.SIZE * counts / n_tokens}
                 losses.append(super().training_step(model, share))
         return torch.stack(losses).sum()
 

@@ -4,7 +4,7 @@ import reprlib
 import threading
 from typing import Any
 
-from spa_rl.config.recipe import TaskConfig
+from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.verifiable.code.cases import Tests, as_text, same_output, same_value
 from spa_rl.envs.verifiable.code.finding import find_given
 from spa_rl.envs.verifiable.code.inside.values import decode, encode

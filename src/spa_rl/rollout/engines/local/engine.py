@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from spa_rl.models.families import takes_fast_path
+from spa_rl.models.family import takes_fast_path
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.engines.local.kv_cache import Chunk, SlotCache
 from spa_rl.rollout.engines.local.plain_cache import PlainCache
@@ -50,7 +50,7 @@ class LocalEngine:
         self._replies: list[_Reply] = []
 
     def _empty_cache(self) -> _Cache:
-        return SlotCache(self._model, self.capacity) if takes_fast_path(self._model.config) else PlainCache(self._model)
+        return SlotCache(self._model, self.capacity) if takes_fast_path(self._model) else PlainCache(self._model)
 
     def submit(self, request: Request) -> None:
         if not self._slots:

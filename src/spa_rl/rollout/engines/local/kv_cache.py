@@ -1,6 +1,7 @@
 """Keys and values in one slot for each episode, and the attention that reads them.
 
-transformers' own cache pads a batch to one length and copies itself at every token.
+transformers' own cache pads a batch to one length and copies itself at every token. On a CPU, paged or ragged
+attention is no quicker than slots, and nor is reading a shared start's keys once for all episodes.
 """
 
 import math

@@ -1,6 +1,5 @@
 """Sampling on vLLM servers. A prompt is the whole episode as token ids, so any server can take over."""
 
-import math
 import threading
 import time
 import uuid
@@ -11,12 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, sleep_using_event, wait_exponential
 
-from spa_rl.config.recipe import VllmConfig
+from spa_rl.config.rollout import VllmConfig
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.engines.vllm.servers import Server
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.http_client import is_passing_failure
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 8.0
@@ -78,23 +79,36 @@ class VllmEngine:
 
     def _sample(self, request: Request) -> Completion:
         """A failure is never the agent's. The turn is asked for again, or else the stage stops."""
-        pause = _FIRST_PAUSE
-        deadline = math.inf
-        cause = "every server was down"
-        while True:
-            if server := self._home(request.key):
-                try:
-                    return self._ask(server, request)
-                except (httpx.TransportError, _TryAgain) as error:
-                    cause = f"{server.url} failed with {error!r}"
-                    if server.up and not self._closed.is_set():
-                        server.up = False
-                        warn(f"{cause}. Its episodes will go on, there or on another server.")
-            deadline = min(deadline, time.monotonic() + self._patience)  # From the first failure.
-            if time.monotonic() > deadline or self._closed.wait(pause):
-                down = " ".join(server.describe_failure() for server in self._servers if not server.up)
-                raise UserError(f"No reply came in vllm.patience_seconds ({self._patience:g}): {cause}. {down}")
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        attempts = Retrying(
+            retry=retry_if_exception_type(_TryAgain),
+            wait=wait_exponential(_FIRST_PAUSE, max=_LONGEST_PAUSE),
+            stop=self._gives_up,
+            sleep=sleep_using_event(self._closed),
+            reraise=True,
+        )
+        try:
+            return attempts(self._ask_at_home, request)
+        except _TryAgain as cause:
+            down = " ".join(server.describe_failure() for server in self._servers if not server.up)
+            raise UserError(f"No reply came in vllm.patience_seconds ({self._patience:g}): {cause}. {down}") from cause
+
+    def _gives_up(self, state: RetryCallState) -> bool:
+        """A server that hangs takes `patience` to fail once, and then gets one more try."""
+        return self._closed.is_set() or (
+            state.attempt_number > 1 and time.monotonic() - state.start_time > self._patience
+        )
+
+    def _ask_at_home(self, request: Request) -> Completion:
+        if not (server := self._home(request.key)):
+            raise _TryAgain("every server was down")
+        try:
+            return self._ask(server, request)
+        except (httpx.TransportError, _TryAgain) as error:
+            cause = f"{server.url} failed with {error!r}"
+            if server.up and not self._closed.is_set():
+                server.up = False
+                warn(f"{cause}. Its episodes will go on, there or on another server.")
+            raise _TryAgain(cause) from error
 
     def _home(self, key: Hashable) -> Server | None:
         with self._homes_lock:
@@ -165,7 +179,7 @@ def _unload(server: Server) -> None:
 
 
 def _require_success(response: httpx.Response, remedy: str) -> None:
-    if response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS:
+    if is_passing_failure(response):
         raise _TryAgain(f"status {response.status_code}: {response.text}")
     if not response.is_success:
         raise UserError(f"{response.url} answered {response.status_code}: {response.text.strip()} {remedy}")

@@ -13,7 +13,8 @@ from typing import Any
 
 import httpx
 
-from spa_rl.config.recipe import Recipe, VllmConfig
+from spa_rl.config.recipe import Recipe
+from spa_rl.config.rollout import VllmConfig
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError

@@ -11,17 +11,11 @@ _FAST_FAMILIES = ("llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_
 _FAST_POSITIONS = ("default", "linear", "llama3", "yarn")
 
 
-def takes_fast_path(config: PretrainedConfig) -> bool:
-    return _obstacle(config) is None
+def auto(config: PretrainedConfig) -> bool:
+    return fast_path_obstacle(config) is None
 
 
-def describe_path(config: PretrainedConfig) -> str:
-    if obstacle := _obstacle(config):
-        return f"runs on transformers' own forward pass and cache, since the fast path does not cover {obstacle}"
-    return "takes the fast path"
-
-
-def _obstacle(config: PretrainedConfig) -> str | None:
+def fast_path_obstacle(config: PretrainedConfig) -> str | None:
     if config.model_type not in _FAST_FAMILIES:
         return f"the {config.model_type} family"
     if getattr(config, "sliding_window", None):

@@ -1,0 +1,47 @@
+"""`[rollout]`, `[vllm]`, `[explore]` and `[eval]`."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+from pydantic import NonNegativeFloat as Amount
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Size
+
+from spa_rl.config.section import Options, Section, Url
+
+
+class RolloutConfig(Section):
+    max_turns: Size = 10
+    max_reply_tokens: Size = 512
+    batch_size: Size = 16
+    engine: str = "local"
+    engine_options: Options = {}
+
+
+class VllmConfig(Section):
+    urls: list[Url] = []
+    command: Annotated[list[str], Field(min_length=1)] = ["vllm", "serve"]
+    arguments: list[str] = []
+    gpu_share: Annotated[float, Field(gt=0, le=1)] = 0.9
+    episodes_per_server: Size = 48
+    ppo_servers: Size = 2
+    patience_seconds: Positive = 900
+
+
+class ExploreConfig(Section):
+    tasks: Size | None = None
+    rollouts: Size = 5
+    used_episodes: Size | None = None
+    temperature: Positive = 1.0
+
+
+class EvalConfig(Section):
+    tasks: Size | None = None
+    rollouts: Size = 1
+    temperature: Amount = 0.0
+
+    @model_validator(mode="after")
+    def _rollouts_differ(self) -> Self:
+        if self.rollouts > 1 and not self.temperature:
+            raise ValueError("several rollouts need a temperature above 0, or they would all be the same")
+        return self

@@ -1,0 +1,80 @@
+"""`[shop]`, `[tasks]` and `[teacher]`."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveInt as Size
+
+from spa_rl.config.section import OneOrMore, Options, Section, Url
+
+
+class ShopConfig(Section):
+    path: Path | None = None
+    url: Url | None = None
+    data: Path | None = None
+    goals: Literal["human", "synthetic"] = "human"
+    tagger: str = "en_core_web_sm"
+    products: Size = 240
+    adverts: Count = 0
+    seed: int = 0
+    lucene_index: Path | None = None
+    observation: Literal["text", "text_rich", "compact", "compact_feedback"] = "text"
+    list_actions: bool = False
+    protocol: Literal["original", "1k", "id-lists"] | None = None
+    test_tasks: Size = 500
+    dev_tasks: Size = 200
+    test_ids: Path | None = None
+    train_ids: Path | None = None
+
+    @property
+    def brought(self) -> bool:
+        """Whether the shop exists before the run."""
+        return bool(self.path or self.url)
+
+    @property
+    def protocol_name(self) -> str:
+        return self.protocol or ("id-lists" if self.test_ids and self.train_ids else "custom")
+
+    @model_validator(mode="after")
+    def _protocol_fits(self) -> Self:
+        if self.protocol == "id-lists" and not (self.test_ids and self.train_ids):
+            raise ValueError("the id-lists protocol needs test_ids and train_ids")
+        if self.protocol in ("original", "1k") and (self.test_ids or self.train_ids or self.test_tasks != 500):
+            raise ValueError(
+                f"the {self.protocol} protocol has its own test tasks. Unset it with shop.protocol=, "
+                "or play fewer of them with eval.tasks"
+            )
+        return self
+
+
+class TaskConfig(Section):
+    train: Annotated[list[Path], OneOrMore] = []
+    test: Annotated[list[Path], OneOrMore] = []
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    environment: str | None = None
+    environment_options: Options = {}
+    test_tasks: Size = 500
+    dev_tasks: Size = 200
+    rewards: Annotated[list[Annotated[str, Field(pattern=r".=.")]], OneOrMore] = []
+    format_reward: Annotated[float, Field(lt=1)] = 0.0
+    sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
+    packages: Annotated[list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]], OneOrMore] = []
+    code_seconds: Annotated[float, Field(gt=0, le=3600)] = 10.0
+    code_memory_mb: Annotated[int, Field(ge=64, le=1 << 20)] = 1024
+    step_seconds: Annotated[float, Field(gt=0, le=86400)] = 600.0
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.environment and (self.train or self.test):
+            raise ValueError("give either an environment, or train and test files")
+        if bool(self.train) != bool(self.test):
+            raise ValueError("task files need both train and test")
+        return self
+
+
+class TeacherConfig(Section):
+    agent: Literal["copy", "browse", "oracle"] | None = None
+    rollouts: Size = 1

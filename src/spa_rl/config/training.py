@@ -1,0 +1,81 @@
+"""The keys of every trainer, and `[pretrain]`, `[sft]` and `[prm]`."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic import NonNegativeFloat as Amount
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Size
+
+from spa_rl.config.section import Section, Share, require_multiple
+
+
+class LoraConfig(Section):
+    rank: Size = 16
+    alpha: Positive = 32
+    modules: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class TrainingConfig(Section):
+    learning_rate: Positive = 2e-5
+    batch_size: Size = 16
+    micro_batch_tokens: Size = 4096
+    schedule: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
+    warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.03
+    warmup_steps: Size | None = None
+    weight_decay: Amount = 0.0
+    max_grad_norm: Positive = 1.0
+    checkpoint_minutes: Amount = 10.0
+
+
+class ShardedConfig(TrainingConfig):
+    zero_stage: Count = 0
+    offload: Literal["none", "partial", "all"] = "none"
+
+    @model_validator(mode="after")
+    def _sharding_exists(self) -> Self:
+        if self.zero_stage not in (0, 2, 3):
+            raise ValueError("zero_stage must be 2 or 3, or 0 for no DeepSpeed")
+        if self.offload != "none" and not self.zero_stage:
+            raise ValueError("offload needs DeepSpeed. Set zero_stage to 2 or 3, or offload to none")
+        return self
+
+
+class PretrainConfig(TrainingConfig):
+    learning_rate: Positive = 3e-3
+    copy_steps: Count = 400
+    steps: Size = 1000
+    layers: Size = 2
+    hidden_size: Size = 96
+    heads: Size = 4
+    vocabulary: Annotated[int, Field(ge=300)] = 2000
+    passages: Count = 0
+    swap_share: Share = 0.0
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    page_weight: Amount = 0.5
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        require_multiple(self, "hidden_size", "heads")
+        if self.hidden_size // self.heads % 2:
+            raise ValueError("hidden_size / heads must be even, for rotary positions")
+        return self
+
+
+class SftConfig(ShardedConfig):
+    offload: Literal["none", "all"] = "none"
+    data: Path | None = None
+    max_episodes: Size | None = None
+    epochs: Size = 3
+    lora: LoraConfig = LoraConfig()
+    lora_dropout: Share = 0.05
+
+
+class PrmConfig(ShardedConfig):
+    learning_rate: Positive = 3e-6
+    epochs: Size = 1
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    prefix_weight: Amount = 0.0
+    lora: LoraConfig | None = None

@@ -1,0 +1,58 @@
+"""Calling the recipe's credit method, with whichever of its optional methods it has."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from spa_rl.algorithms.advantage import for_each_turn
+from spa_rl.algorithms.shaping import add_rewards
+from spa_rl.credit.context import CreditContext
+from spa_rl.data.episode import Episode
+from spa_rl.runtime.log import Metrics
+
+
+class CreditAssigner:
+    def __init__(self, context: CreditContext) -> None:
+        self.context = context
+        self._part = context.recipe.rewards.part("credit")
+        self._method = self._part.build()
+        self._is_set_up = False
+
+    def fit(self, episodes: Sequence[Episode]) -> Metrics:
+        return self._metrics_of("fit", episodes)
+
+    def set_up(self) -> None:
+        if self._part.can("setup") and not self._is_set_up:
+            self._method.setup(self.context)
+        self._is_set_up = True
+
+    def add_credit(self, episodes: Sequence[Episode]) -> None:
+        self.set_up()
+        credits = for_each_turn(self._part, self._method(list(episodes), self.context), episodes, may_repeat=False)
+        for episode, own in zip(episodes, credits, strict=True):
+            for turn, credit in zip(episode.turns, own, strict=True):
+                turn.progress = credit
+
+    def add_rewards(self, episodes: Sequence[Episode]) -> Metrics:
+        """Online, the method gives credit before it learns from the round, so its errors are on unseen episodes."""
+        self.context.n_branches = 0
+        self.add_credit(episodes)
+        add_rewards(episodes, self.context.recipe.rewards)
+        metrics = self._metrics_of("update", episodes) if self.context.online else {}
+        return metrics | ({"branch_episodes": self.context.n_branches} if self.context.n_branches else {})
+
+    def save(self, folder: Path) -> None:
+        if self._part.can("save"):
+            folder.mkdir(exist_ok=True)
+            self._method.save(folder)
+
+    def load(self, folder: Path) -> None:
+        if self._part.can("load"):
+            self._method.load(folder)
+
+    def _metrics_of(self, method: str, episodes: Sequence[Episode]) -> Metrics:
+        result = getattr(self._method, method)(list(episodes), self.context) if self._part.can(method) else None
+        if result is not None and not isinstance(result, Mapping):
+            raise self._part.mistake(f"returned {result!r:.80} from {method}. Return a dict of metrics, or nothing")
+        return {
+            str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in (result or {}).items()
+        }

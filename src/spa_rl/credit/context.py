@@ -1,0 +1,67 @@
+"""What `rewards.credit` must do, and what it is given."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.episode import Episode
+from spa_rl.runtime import world
+
+Starts = Sequence[tuple[Episode, int]]
+
+
+class Credit(Protocol):
+    """Splits each episode's outcome over its turns. It is given a whole round, or all the explored episodes.
+
+    A class may also have any of these. Those that take episodes may return metrics to log.
+
+    - `fit(episodes, context)` learns from the explored episodes, once, and writes what it learned to `context.folder`.
+    - `setup(context)` comes before a stage's first call, and may read that folder.
+    - `update(episodes, context)` learns from each online round, after it was given credit.
+    - `save(folder)` and `load(folder)` keep what `update` has changed in a checkpoint.
+    """
+
+    def __call__(self, episodes: Sequence[Episode], context: "CreditContext") -> Sequence[Sequence[float]]: ...
+
+
+class PolicyAccess(Protocol):
+    def logprobs(self, episodes: Sequence[Episode], reference: bool) -> list[list[list[float]]]: ...
+
+    def continue_from(self, starts: Starts, seed: int) -> list[Episode]: ...
+
+
+@dataclass
+class CreditContext:
+    """The run around a credit method. Its policy is the one in training or, in any other stage, the baseline."""
+
+    recipe: Recipe
+    # Where `fit` writes, and later stages read.
+    folder: Path
+    # The baseline's folder.
+    model: Path
+    # Seeded, and the same on every rank.
+    rng: random.Random
+    _policy: PolicyAccess
+    # For `fit`: episodes of other tasks, to measure it on.
+    held_out: Sequence[Episode] = ()
+    # Whether `update` will be called.
+    online: bool = False
+    # How many episodes `continue_from` has sampled. A run logs them, since they are a cost.
+    n_branches: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        """With several devices every rank makes the same calls, and only this one should write files."""
+        return world.IS_MAIN
+
+    def logprobs(self, episodes: Sequence[Episode], reference: bool = False) -> list[list[list[float]]]:
+        """Of each reply token, by episode and turn: under the policy or, with `reference`, the baseline."""
+        return self._policy.logprobs(episodes, reference)
+
+    def continue_from(self, starts: Starts) -> list[Episode]:
+        """For each `(episode, turn)`: a new episode with the turns before that one, and sampled from there."""
+        self.n_branches += len(starts)
+        return self._policy.continue_from(starts, self.rng.getrandbits(32))

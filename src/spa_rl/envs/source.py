@@ -1,0 +1,115 @@
+"""Where a recipe's tasks come from. The pipeline asks a source what it can do, and never which one it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.episode import Episode
+from spa_rl.data.experts import read_experts
+from spa_rl.envs.protocol import TaskSet
+from spa_rl.envs.splits import Splits
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.log import Metrics
+
+
+class TaskSource(ABC):
+    """It opens nothing until it is asked for it. `stage_folder` says where a stage of the run has its files."""
+
+    # The recipe keys that decide the tasks and their splits, beside `identity`. Released runs record the shop's too.
+    settings: tuple[str, ...] = (
+        *("shop.test_tasks", "shop.dev_tasks", "tasks.test_tasks", "tasks.dev_tasks"),
+        *("tasks.code_seconds", "tasks.code_memory_mb"),
+    )
+
+    def __init__(self, recipe: Recipe, stage_folder: Callable[[str], Path]) -> None:
+        self.recipe = recipe
+        self.stage_folder = stage_folder
+
+    @property
+    @abstractmethod
+    def title(self) -> str: ...
+
+    @cached_property
+    @abstractmethod
+    def tasks(self) -> TaskSet: ...
+
+    @cached_property
+    @abstractmethod
+    def splits(self) -> Splits: ...
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a result was measured on."""
+        return self.tasks.identity
+
+    @property
+    def rules(self) -> str:
+        return self.tasks.rules
+
+    def check(self) -> str:
+        """Says what it found, or raises `UserError`. It builds nothing."""
+        splits = self.splits
+        return f"{len(splits.train)} training, {len(splits.dev)} dev and {len(splits.test)} test tasks"
+
+    def input_digests(self) -> dict[str, str | None]:
+        """Of the files that decide the splits, and that `identity` does not cover."""
+        return {}
+
+    def user_code(self) -> list[str]:
+        """Whatever it loads as `file.py:name`."""
+        return []
+
+    @property
+    def build_stage(self) -> tuple[str, tuple[str, ...]] | None:
+        """If the run must make the tasks first: the stage that calls `build`, and the keys that it reads."""
+        return None
+
+    @property
+    def is_built(self) -> bool:
+        return not self.build_stage or self.stage_folder(self.build_stage[0]).exists()
+
+    def build(self, out: Path) -> Metrics:
+        raise NotImplementedError
+
+    @property
+    def own_expert_file(self) -> Path | None:
+        return None
+
+    @property
+    def expert_file(self) -> Path:
+        path = self.recipe.sft.data or self.own_expert_file
+        if path is None:
+            raise UserError("Name a model with model.name, or give a tiny one episodes to learn from with sft.data.")
+        if not path.exists():
+            remedy = "Name yours with sft.data=FILE" + (", or set teacher.agent" if self.own_expert_file else "")
+            raise UserError(f"There is no file of expert episodes at {path}. {remedy}.")
+        return path
+
+    def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
+        return read_experts(path, self.tasks.read_dialogue, skipped)
+
+    def tasks_worded_like(self, episode: Episode) -> Sequence[int] | None:
+        """The tasks that a recorded episode could be about. None if its words do not tell."""
+        return self.tasks.tasks_matching(episode.turns[0].observation)
+
+    def demonstrate(self) -> tuple[list[Episode], Metrics]:
+        """The episodes of the recipe's `teacher` on the training tasks."""
+        raise NotImplementedError
+
+    @property
+    def references(self) -> Sequence[str]:
+        """Scripted agents, whose scores stand beside a model's."""
+        return ()
+
+    def play_reference(self, name: str, tasks: Sequence[int], out: Path | None) -> list[Episode]:
+        raise NotImplementedError
+
+    def unseen_tasks(self, tasks: Sequence[int]) -> tuple[list[int], Metrics]:
+        """With `references`: those of the tasks that memory of the training tasks cannot solve."""
+        raise NotImplementedError
+
+    def true_progress(self, episodes: Sequence[Episode]) -> list[list[float]] | None:
+        """What each turn really added, if that is known. Only an audit may ask."""
+        return None

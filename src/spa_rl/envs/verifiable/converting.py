@@ -1,0 +1,31 @@
+"""Task files written in verl's schema."""
+
+import json
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from spa_rl.config.tasks import TaskConfig
+from spa_rl.data.export import write_rows
+from spa_rl.data.records import read_records
+from spa_rl.envs.verifiable.task_files import read_task
+from spa_rl.runtime.errors import UserError
+
+
+def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskConfig, skipped: list[str] | None) -> int:
+    """A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON."""
+    read = partial(read_task, settings=settings)
+    rows = [task.model_dump() for source in sources for task in read_records(source, read, skipped)]
+    if out.suffix != ".parquet":
+        return write_rows(iter(rows), out, None)
+    import pyarrow as pa
+
+    for reward in (row["reward_model"] for row in rows):
+        if not isinstance(reward["ground_truth"], str):
+            reward["ground_truth"] = json.dumps(reward["ground_truth"])
+    for row in rows:
+        row["extra_info"] = row["extra_info"] or None  # Parquet has no empty object.
+    try:
+        return write_rows(iter(rows), out, pa.Table.from_pylist(rows).schema)
+    except pa.ArrowException as error:
+        raise UserError(f"The tasks' extra_info do not fit one Parquet column ({error}). Write .jsonl.") from error

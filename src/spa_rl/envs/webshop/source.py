@@ -1,0 +1,155 @@
+"""The shop as a recipe's source of tasks."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+
+from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.experts import DEMONSTRATIONS_FILE
+from spa_rl.envs.source import TaskSource
+from spa_rl.envs.splits import Splits, read_ids
+from spa_rl.envs.webshop import dialogue
+from spa_rl.envs.webshop.agents import play_agent
+from spa_rl.envs.webshop.generator import generate_shop
+from spa_rl.envs.webshop.importing import check_official_files, import_shop
+from spa_rl.envs.webshop.lucene import check_lucene_index
+from spa_rl.envs.webshop.pages import Style
+from spa_rl.envs.webshop.protocols import cut_splits
+from spa_rl.envs.webshop.shop import Shop
+from spa_rl.envs.webshop.storefront import Storefront, open_storefront
+from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.envs.webshop.truth import true_progress
+from spa_rl.runtime.console import track
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import digest, write_json
+from spa_rl.runtime.log import Metrics
+
+
+class WebShop(TaskSource):
+    title = "WebShop"
+    settings = ("shop.test_tasks", "shop.dev_tasks")
+
+    @property
+    def folder(self) -> Path:
+        return self.recipe.shop.path or self.stage_folder("shop")
+
+    @cached_property
+    def shop(self) -> Storefront:
+        return open_storefront(self.recipe.shop.url or self.folder, self.recipe.shop.lucene_index)
+
+    @cached_property
+    def tasks(self) -> WebShopTasks:
+        return WebShopTasks(self.shop, Style(self.recipe.shop.observation, self.recipe.shop.list_actions))
+
+    @cached_property
+    def splits(self) -> Splits:
+        return cut_splits(self.recipe.shop, self.tasks, self.shop.about)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return self.tasks.identity | {"protocol": self.recipe.shop.protocol_name}
+
+    @property
+    def rules(self) -> str:
+        return dialogue.rules(self.recipe.shop.observation)  # Some of the manual's steps have no shop to open.
+
+    def check(self) -> str:
+        settings = self.recipe.shop
+        if settings.lucene_index:
+            check_lucene_index(settings.lucene_index)
+        if self.is_built:
+            place = settings.url or self.folder
+            found = [f"{open_storefront(place).about.n_products} products in {place}"]
+        elif settings.data:
+            found = [str(check_official_files(settings.data, settings.goals, settings.tagger))]
+        else:
+            found = ["a shop that the run generates"]
+        found += [f"{len(read_ids(path))} ids in {path}" for path in (settings.test_ids, settings.train_ids) if path]
+        if self.recipe.reads_expert_file and (self.recipe.sft.data or settings.brought or settings.data):
+            found.append(str(self.expert_file))
+        return ", ".join(found)
+
+    def input_digests(self) -> dict[str, str | None]:
+        lists = {"test_ids": self.recipe.shop.test_ids, "train_ids": self.recipe.shop.train_ids}
+        return {name: digest(path) if path else None for name, path in lists.items()}
+
+    @property
+    def build_stage(self) -> tuple[str, tuple[str, ...]] | None:
+        keys = ("shop.data", "shop.goals", "shop.tagger", "shop.products", "shop.adverts", "shop.seed")
+        return None if self.recipe.shop.brought else ("shop", keys)
+
+    def build(self, out: Path) -> Metrics:
+        settings = self.recipe.shop
+        if settings.data:
+            return import_shop(settings.data, out, settings.goals, settings.tagger, settings.seed).metrics
+        return generate_shop(out, settings.products, settings.seed, settings.adverts)
+
+    @property
+    def own_expert_file(self) -> Path:
+        return self.folder / DEMONSTRATIONS_FILE
+
+    def demonstrate(self) -> tuple[list[Episode], Metrics]:
+        """An episode with no purchase is nothing to imitate, and is counted."""
+        agent = self.recipe.teacher.agent
+        assert agent
+        rng = self.recipe.rng("teacher")
+        rollouts = list(product(self.splits.train, range(self.recipe.teacher.rollouts)))
+        episodes = []
+        rewards = []
+        for task, rollout in track(rollouts, f"{agent} demonstrates"):
+            with closing(self.shop.visit(task)) as visit:
+                transcript = play_agent(agent, visit, self.recipe.rollout.max_turns, rng)
+            rewards.append(visit.reward)
+            if visit.page.done:
+                turns = [Turn(observation=turn.observation, reply=turn.reply) for turn in transcript.turns]
+                episodes.append(Episode(task=task, rollout=rollout, turns=self.tasks.restyled(turns)))
+        if not episodes:
+            raise UserError(f"The teacher, {agent}, bought nothing on any training task. Raise rollout.max_turns.")
+        counts = {"teacher_episodes": len(episodes), "teacher_never_bought": len(rollouts) - len(episodes)}
+        return episodes, {**counts, "teacher_score": fmean(rewards)}
+
+    @property
+    def references(self) -> Sequence[str]:
+        """The oracle reads goals, which a server does not give out."""
+        return () if self.recipe.shop.url else ("rule", "copy", "oracle")
+
+    def play_reference(self, name: str, tasks: Sequence[int], out: Path | None) -> list[Episode]:
+        """`out` gets the episodes that ended in a purchase, as expert data."""
+        assert isinstance(self.shop, Shop)
+        rng = self.recipe.rng(name)
+        episodes = []
+        records = []
+        for task in track(tasks, name):
+            started = time.monotonic()
+            session = self.shop.visit(task)
+            transcript = play_agent(name, session, self.recipe.rollout.max_turns, rng)
+            episodes.append(
+                Episode(
+                    task=task,
+                    turns=transcript.turns,
+                    ending="finished" if session.page.done else "max_turns",
+                    outcome=session.reward,
+                    shortfalls=session.score.shortfalls if session.score else [],
+                    seconds=time.monotonic() - started,
+                )
+            )
+            if session.page.done:
+                records.append(transcript.as_record(name))
+        if out:
+            write_json(out / DEMONSTRATIONS_FILE, records)
+        return episodes
+
+    def unseen_tasks(self, tasks: Sequence[int]) -> tuple[list[int], Metrics]:
+        """Goals are split, not products. Only a product that no training goal asks for tests more than memory."""
+        assert isinstance(self.shop, Shop)
+        trained = {self.shop.goal(task).asin for task in self.splits.train}
+        wanted = {task: self.shop.goal(task).asin for task in tasks}
+        new = {task: asin for task, asin in wanted.items() if asin not in trained}
+        return list(new), {"test_products": len(set(wanted.values())), "new_products": len(set(new.values()))}
+
+    def true_progress(self, episodes: Sequence[Episode]) -> list[list[float]] | None:
+        return None if self.shop.remote else [true_progress(self.shop, episode) for episode in episodes]

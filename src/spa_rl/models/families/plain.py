@@ -1,0 +1,5 @@
+"""transformers' own forward pass and cache, for every model."""
+
+
+def plain(config: object) -> bool:
+    return False

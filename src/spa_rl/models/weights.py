@@ -1,0 +1,24 @@
+"""A model's parameters, whether or not DeepSpeed has split them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.nn import Module
+
+
+def trainable(module: Module) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+@contextmanager
+def whole_weights(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
+    """Under ZeRO-3 a parameter is empty outside this block. Every rank must enter it."""
+    split = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not split:
+        yield
+        return
+    from deepspeed import zero
+
+    with zero.GatheredParameters(split):
+        yield

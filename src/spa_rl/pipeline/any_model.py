@@ -1,0 +1,84 @@
+"""Any model as the final model of a run of its own, so that it is evaluated or sampled like one."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from spa_rl.config.fingerprints import changed_keys
+from spa_rl.config.loading import read_layer, resolve
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.stage_records import read_record, stage_folders
+from spa_rl.models.hubs import fetch_model
+from spa_rl.pipeline.execution import RECIPE_FILE
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stage_inputs import stage_fingerprint
+from spa_rl.pipeline.stages.training import merge_adapter
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import read_json
+from spa_rl.runtime.folders import atomic_folder
+
+_DEEPEST = 4
+
+
+def open_run(folder: Path) -> Run:
+    """A run as it stands on disk. Its parts are not loaded, since only training needs them."""
+    if not (folder / RECIPE_FILE).is_file():
+        raise UserError(f"{folder} is not a run's folder: it has no {RECIPE_FILE}.")
+    return Run(resolve([read_layer(folder / RECIPE_FILE)], str(folder / RECIPE_FILE)), folder, stage_folders(folder))
+
+
+def enclosing_run(model: str | Path) -> Run | None:
+    """The run that this path is, or whose stage it lies in."""
+    path = Path(model).absolute()
+    for folder in (path, *path.parents[:_DEEPEST]) if path.is_dir() else ():
+        if (folder / RECIPE_FILE).is_file() and any(folder.glob("*/stage.json")):
+            return open_run(folder)
+    return None
+
+
+@contextmanager
+def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None) -> Iterator[Run]:
+    """What must be made for it, a merged model or the tasks, goes in a scratch folder. Nothing else is written."""
+    home = enclosing_run(model)
+    with tempfile.TemporaryDirectory(prefix=".spa-rl-", dir=beside) as scratch:
+        run = Run(recipe, Path(scratch))
+        provide_tasks(run, home)
+        if home and home.folder == Path(model).absolute():
+            model = _latest_model(home)
+        if (Path(model) / "adapter_config.json").is_file():
+            with atomic_folder(run.path("merged")) as out:
+                merge_adapter(run, _base_of(Path(model), home), Path(model), Path(model).name, out)
+        else:
+            run.places["merged"] = fetch_model(str(model))
+        yield run
+
+
+def provide_tasks(run: Run, home: Run | None) -> None:
+    """Where a run must build them, those of `home` serve if they were made alike."""
+    if not run.source.build_stage:
+        return
+    stage = stage_named(run.recipe, run.source.build_stage[0])
+    record = home and read_record(home.path(stage.name))
+    if home and record and not changed_keys(record.made_from, stage_fingerprint(stage, run, {})):
+        run.places[stage.name] = home.path(stage.name)
+    else:
+        with atomic_folder(run.path(stage.name)) as out:
+            stage.work(run, out)
+
+
+def _latest_model(run: Run) -> Path:
+    ppo = read_record(run.path("ppo"))
+    if not ppo:
+        raise UserError(f"{run.folder} has not finished PPO. Name one of its models, such as {run.path('sft_merged')}.")
+    merged = read_record(run.path("merged"))
+    return run.path("merged" if merged and merged.made_from.get("the ppo stage") == ppo.id else "ppo")
+
+
+def _base_of(adapter: Path, home: Run | None) -> Path:
+    """In a run, its place says what it was trained on. The path that it records may have moved."""
+    if home:
+        is_sft = adapter.resolve().is_relative_to(home.path("sft").resolve())
+        return fetch_model(home.base_model) if is_sft else home.baseline_model
+    return fetch_model(read_json(adapter / "adapter_config.json").get("base_model_name_or_path") or "")

@@ -1,0 +1,95 @@
+"""Carrying out one stage. Every route comes through here: a run, a study, the manual's steps and the Python API."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from spa_rl.algorithms.shaping import why_credit_is_idle
+from spa_rl.config.presets import describe_algorithm
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.stage_records import StageRecord
+from spa_rl.eval.compare import compare
+from spa_rl.eval.metrics import METRICS_FILE
+from spa_rl.pipeline.launch import launch_stage
+from spa_rl.pipeline.layout import TRAINERS
+from spa_rl.pipeline.plan import Stage
+from spa_rl.pipeline.resuming import resumable_folder
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.trackers import tracking
+from spa_rl.report.page import REPORT_FILE, write_report
+from spa_rl.runtime.console import format_metrics, say, warn
+from spa_rl.runtime.damage import lengths_in
+from spa_rl.runtime.files import write_json, write_text
+from spa_rl.runtime.folders import RESUME
+from spa_rl.runtime.log import Metrics
+
+RECIPE_FILE = "recipe.toml"
+_COMPARISON_FILE = "comparison.json"
+_LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
+
+
+@dataclass
+class StageExecutor:
+    run: Run
+    # False where the user has started the ranks, even if that is one process with no launcher.
+    starts_ranks: bool = True
+    # Adds files to a stage's folder before it is whole, and returns its summary.
+    export: Callable[[Path, Metrics], Metrics] = lambda out, summary: summary
+    started: str = field(default_factory=lambda: time.strftime("%Y-%m-%d-%H%M%S"))
+
+    def execute(self, stage: Stage, fingerprint: dict[str, Any], same_id: str | None = None) -> str:
+        """Returns the id of its result."""
+        run = self.run
+        say(stage.name, style="bold")
+        started = time.monotonic()
+        with resumable_folder(run.path(stage.name), fingerprint) as out:
+            with (
+                tracking(run.recipe, run.path("trackers"), stage.name, out) if stage.name in TRAINERS else nullcontext()
+            ):
+                summary = self.export(out, launch_stage(stage, run, out, self.starts_ranks))
+            record = StageRecord(
+                id=same_id or uuid.uuid4().hex,
+                made_from=fingerprint,
+                libraries={name: version(name) for name in _LIBRARIES},
+                seconds=round(time.monotonic() - started, 1),
+                summary=summary,
+                lengths=lengths_in(out, without=RESUME),
+            )
+            record.write(out)
+            self._keep_earlier_scores(stage)
+            write_text(run.folder / RECIPE_FILE, run.recipe.as_toml())
+        say(f"  {format_metrics(summary | {'seconds': record.seconds})}")
+        return record.id
+
+    def _keep_earlier_scores(self, stage: Stage) -> None:
+        """Those that the stage replaces or outdates. They are small, and may have been quoted."""
+        run = self.run
+        earlier = run.folder / "earlier" / self.started
+        if (run.path(stage.name) / METRICS_FILE).is_file():
+            shutil.copytree(run.path(stage.name), earlier / stage.name, dirs_exist_ok=True)
+        for outdated in (run.folder / _COMPARISON_FILE, run.folder / REPORT_FILE):
+            if outdated.exists():
+                earlier.mkdir(parents=True, exist_ok=True)
+                outdated.replace(earlier / outdated.name)
+
+
+def announce_algorithm(recipe: Recipe) -> None:
+    say(describe_algorithm(recipe.flat()))
+    if reason := why_credit_is_idle(recipe):
+        method = "The estimator" if recipe.rewards.credit == "progress" else str(recipe.rewards.part("credit"))
+        warn(f"{method} can change no advantage: {reason}. To save its cost, set rewards.credit=outcome.")
+
+
+def conclude(run: Run) -> dict[str, Any]:
+    """Compare the two evaluations, and write the report."""
+    comparison = compare(run.path("eval_baseline"), run.path("eval"))
+    write_json(run.folder / _COMPARISON_FILE, comparison)
+    write_report([run.folder], run.folder / REPORT_FILE)
+    say(f"Wrote {run.folder / REPORT_FILE}")
+    return comparison

@@ -1,0 +1,74 @@
+"""Evaluations, rollouts and credit on request. They train nothing, and change no file of a run."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from spa_rl.config.fingerprints import changed_keys
+from spa_rl.config.loading import Overrides, with_overrides
+from spa_rl.config.recipe import Recipe
+from spa_rl.data.episode import Episode
+from spa_rl.data.stage_records import read_record
+from spa_rl.eval.compare import Evaluation
+from spa_rl.models.hubs import model_digest
+from spa_rl.pipeline.any_model import as_run, open_run
+from spa_rl.pipeline.doctor.checks import check_packages
+from spa_rl.pipeline.execution import StageExecutor
+from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.rendering import samplers_of
+from spa_rl.pipeline.stage_inputs import stage_fingerprint
+from spa_rl.pipeline.stages.credit import open_credit
+from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.log import Metrics
+
+
+def evaluate_model(model: str | Path, recipe: Recipe, out: Path) -> Metrics:
+    """The same call again resumes, or returns what is finished."""
+    record = read_record(out)
+    if not record and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
+    existing = next(folder for folder in out.absolute().parents if folder.is_dir())
+    with as_run(model, recipe, beside=existing) as run:
+        run.places["eval"] = out
+        stage = stage_named(recipe, "eval")
+        settings = (*stage.settings, *run.source.settings, "seed", "prompt", "model.max_context", "model.precision")
+        fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
+        fingerprint |= run.source.identity | {"the model": model_digest(run.path("merged"))}
+        if not record:
+            check_packages(run, [stage.name])
+            StageExecutor(run).execute(stage, fingerprint)
+        elif changes := changed_keys(record.made_from, fingerprint):
+            raise UserError(f"{out} holds an evaluation that differs in {changes}. Choose another --out.")
+    return Evaluation.read(out).metrics
+
+
+def sample_model(
+    model: str | Path, recipe: Recipe, tasks: int | Sequence[int], rollouts: int, temperature: float, seed: int
+) -> list[Episode]:
+    if rollouts < 1 or not temperature >= 0:
+        raise UserError("rollouts must be 1 or more, and temperature 0 or more.")
+    with as_run(model, recipe) as run:
+        dev = run.source.splits.dev
+        if isinstance(tasks, int) and not 0 < tasks <= len(dev):
+            raise UserError(f"There are {len(dev)} dev tasks, and {tasks} were asked for.")
+        chosen = dev[:tasks] if isinstance(tasks, int) else list(tasks)
+        if not chosen or not all(task in range(len(run.source.tasks)) for task in chosen):
+            raise UserError(f"Give task ids from 0 to {len(run.source.tasks) - 1}.")
+        with samplers_of(run, run.path("merged")).of_model(run.folder) as sampler:
+            return sampler.rollout([int(task) for task in chosen for _ in range(rollouts)], temperature, seed)
+
+
+def credit_episodes(episodes: Sequence[Episode], folder: Path, overrides: Overrides) -> list[Episode]:
+    run = open_run(folder)
+    fitted_for = run.recipe.rewards.credit
+    run.recipe = with_overrides(run.recipe, overrides)
+    method = run.recipe.rewards.part("credit")
+    method.check()
+    if run.recipe.fits_credit and (method.name != fitted_for or not run.path("prm").is_dir()):
+        raise UserError(f"{method} must be fitted first, and {folder} has not done that. Train a run with it.")
+    copies = [episode.model_copy(deep=True) for episode in episodes]
+    if usable := [episode for episode in copies if episode.trainable]:
+        with tempfile.TemporaryDirectory() as scratch, open_credit(run, Path(scratch)) as credit:
+            credit.add_rewards(usable)
+    return copies

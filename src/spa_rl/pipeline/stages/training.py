@@ -1,0 +1,58 @@
+"""The stages that train the policy, and those that merge what they learned."""
+
+from pathlib import Path
+
+from spa_rl.data.episode import read_episodes
+from spa_rl.models.hubs import fetch_model
+from spa_rl.models.loading import compute_dtype
+from spa_rl.models.merging import merge
+from spa_rl.models.model_card import write_model_card
+from spa_rl.pipeline.rendering import build_prompt, load_renderer, samplers_of
+from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.explore import explored_episodes
+from spa_rl.runtime import ranks
+from spa_rl.runtime.log import Metrics
+from spa_rl.trainers.pretrain.loop import pretrain
+from spa_rl.trainers.rl.loop import RlInputs, train_rl
+from spa_rl.trainers.rl.rounds import pass_rate_pool
+from spa_rl.trainers.sft.loop import train_sft
+
+
+def pretrain_base(run: Run, out: Path) -> Metrics:
+    return pretrain(run.recipe, run.source.tasks, build_prompt(run), read_episodes(run.path("experts")), out)
+
+
+def fine_tune(run: Run, out: Path) -> Metrics:
+    ranks.run_on_rank_zero(lambda: fetch_model(run.base_model))  # One download, and one progress bar.
+    experts = read_episodes(run.path("experts"))
+    return train_sft(run.recipe, fetch_model(run.base_model), build_prompt(run), experts, out, run.sft_options)
+
+
+def reinforce(run: Run, out: Path) -> Metrics:
+    inputs = RlInputs(
+        recipe=run.recipe,
+        samplers=samplers_of(run, run.baseline_model),
+        offline=read_episodes(run.path("rewards")) if run.recipe.ppo.stored_epochs else [],
+        pool=ranks.run_on_rank_zero(lambda: task_pool(run)) if run.recipe.ppo.live_rounds else [],
+        dev_tasks=ranks.run_on_rank_zero(lambda: run.dev_tasks if run.source.is_built else []),
+        credit_folder=run.path("prm"),
+    )
+    return train_rl(inputs, out)
+
+
+def task_pool(run: Run) -> list[int]:
+    return run.source.splits.train if run.recipe.ppo.task_pool == "all" else pass_rate_pool(explored_episodes(run))
+
+
+def merge_sft(run: Run, out: Path) -> Metrics:
+    return merge_adapter(run, fetch_model(run.base_model), run.path("sft"), "SFT", out)
+
+
+def merge_ppo(run: Run, out: Path) -> Metrics:
+    return merge_adapter(run, run.baseline_model, run.path("ppo"), "PPO", out)
+
+
+def merge_adapter(run: Run, base: Path, adapter: Path, trainer: str, out: Path) -> Metrics:
+    merge(base, adapter, out, compute_dtype(run.recipe.model), load_renderer(run, base, adapter))
+    write_model_card(out, run.recipe, run.source.title, trainer)
+    return {}
