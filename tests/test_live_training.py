@@ -12,9 +12,10 @@ from spa_rl.config.rl import GuardConfig
 from spa_rl.credit.audit import calibration, placement
 from spa_rl.data.episode import Episode, Turn, by_task, read_episodes
 from spa_rl.envs.webshop.truth import true_progress
+from spa_rl.eval.statistics import margin
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.training import task_pool
-from spa_rl.study.results import episodes_to_reach, margin
+from spa_rl.study.results import episodes_to_reach
 from spa_rl.trainers.rl.guards import Guards
 
 MANUALS_REWARD = """rewards.grounding_weight=0.5 rewards.grounding_baseline=0 rewards.invalid_action_penalty=-0.2

@@ -15,7 +15,7 @@ from spa_rl.data.dialogues import Recorded
 from spa_rl.data.episode import read_episodes
 from spa_rl.envs.splits import read_ids
 from spa_rl.envs.webshop.catalogue import ATTRIBUTES_FILE, PRODUCTS_FILE, Annotations, ProductReader
-from spa_rl.eval.tables import markdown
+from spa_rl.eval.formats import markdown
 from spa_rl.manual.formats import read_training_file
 from spa_rl.models.merging import merge
 

@@ -13,7 +13,7 @@ from statistics import median
 
 import torch
 
-from spa_rl.eval.tables import markdown
+from spa_rl.eval.formats import markdown
 from spa_rl.models.products import product
 from speed import measuring
 from speed.workload import MODELS, prepare

@@ -18,14 +18,17 @@ __all__ = ["assign_credit", "compare", "evaluate", "load_recipe", "read_episodes
 AnyRecipe = Recipe | str | Path
 
 
-def train(recipe: AnyRecipe, out: str | Path, *, overwrite: bool = False) -> dict[str, Any]:
+def train(
+    recipe: AnyRecipe, out: str | Path, *, overwrite: bool = False, parent: str | Path | None = None
+) -> dict[str, Any]:
     """Run every stage into the folder `out`, as `spa-rl run` does. Called again, it resumes.
 
+    With `parent`, the stages of that run which the recipe leaves valid are not run again.
     Returns the comparison of the baseline (`"a"`) with the final model (`"b"`), as in `comparison.json`.
     """
     from spa_rl.pipeline.runner import run_pipeline
 
-    return run_pipeline(_loaded(recipe), Path(out), None, overwrite) or {}
+    return run_pipeline(_loaded(recipe), Path(out), None, overwrite, parent=Path(parent) if parent else None) or {}
 
 
 def evaluate(model: str | Path, recipe: AnyRecipe | None = None, *, out: str | Path) -> dict[str, Any]:

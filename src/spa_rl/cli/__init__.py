@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError
 
 from spa_rl import __version__
-from spa_rl.cli import data, preparation, runs, shop
+from spa_rl.cli import data, preparation, results, runs, shop
 from spa_rl.runtime.errors import run_command
 
 _app = App(
@@ -14,11 +14,12 @@ _app = App(
 )
 _app.command(runs.pipeline_command(None), name="run", help="Run every stage of a recipe, and compare.", sort_key=0)
 for _position, (_name, _help) in enumerate(runs.STAGE_COMMANDS.items(), 1):
-    _command = runs.evaluate if _name == "eval" else runs.pipeline_command(_name)
+    _command = runs.evaluate_run if _name == "eval" else runs.pipeline_command(_name)
     _app.command(_command, name=_name, help=_help, group="One stage", sort_key=_position)
 _app.command(runs.study)
-_app.command(runs.compare)
-_app.command(runs.report)
+_app.command(results.evaluate)
+_app.command(results.compare)
+_app.command(results.report)
 _app.command(data.app)
 _app.command(data.grade)
 _app.command(data.check_env)

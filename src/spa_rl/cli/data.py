@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cyclopts import App
 
-from spa_rl.cli.runs import Flag
+from spa_rl.cli.arguments import Flag
 from spa_rl.config.loading import with_overrides
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.tasks import TaskConfig

@@ -4,7 +4,7 @@ import json as json_module
 import sys
 from pathlib import Path
 
-from spa_rl.cli.runs import Flag, default_folder
+from spa_rl.cli.arguments import Flag, default_folder
 from spa_rl.config.loading import load_recipe
 
 

@@ -1,18 +1,16 @@
-"""Commands that run a recipe or compare results."""
+"""Commands that run a recipe or a study."""
 
-import json as json_module
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from rich.console import Console
-from rich.table import Table
 
-from spa_rl import api
-from spa_rl.config.loading import load_recipe
-from spa_rl.config.presets import describe_algorithm
+from spa_rl.cli.arguments import Flag, default_folder
+from spa_rl.cli.results import show
+from spa_rl.config.loading import load_recipe, read_layer, recipe_names, resolve
+from spa_rl.data.stage_records import stage_folders
 from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.errors import UserError
 
@@ -26,12 +24,6 @@ STAGE_COMMANDS = {
     "eval": "Evaluate each merged model on the test tasks.",
 }
 
-Flag = Annotated[bool, Parameter(negative="")]
-
-
-def default_folder(recipe: str) -> Path:
-    return Path("runs") / Path(recipe).stem
-
 
 def pipeline_command(stage_command: str | None) -> Callable[..., None]:
     def command(
@@ -42,6 +34,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         overwrite: Flag = False,
         redo: Annotated[tuple[str, ...], Parameter(negative="", consume_multiple=False)] = (),
         dry_run: Flag = False,
+        parent: Annotated[Path | None, Parameter(name="--from")] = None,
     ) -> None:
         """
         Parameters
@@ -58,20 +51,28 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         redo
             Run this stage again though nothing has changed, and then those that depend on it. It may be repeated.
         dry_run
-            Print the recipe as resolved, and stop.
+            Print the recipe as resolved and what each stage would do, and stop.
+        parent
+            Branch from this run: its stages that these settings leave valid are used where they lie.
         """
         settings = load_recipe(recipe, overrides)
-        if dry_run:
-            say(describe_algorithm(settings.flat()))
-            print(settings.as_toml(), end="")
-            return
         folder = out or default_folder(recipe)
+        if dry_run:
+            print(settings.as_toml(), end="", flush=True)
+            from spa_rl.pipeline.dry_run import dry_run as rehearse
+            from spa_rl.pipeline.run import Run
 
+            built_in = resolve([read_layer(recipe)], recipe) if recipe in recipe_names() else None
+            rehearse(Run(settings, folder), stage_command, overwrite, redo, parent, built_in)
+            return
+
+        from spa_rl.eval.compare import Evaluation
+        from spa_rl.eval.lineup import Lineup
         from spa_rl.pipeline.runner import run_pipeline
 
-        if run_pipeline(settings, folder, stage_command, overwrite, redo):
-            baseline = "Baseline (SFT)" if settings.uses_sft else "Baseline"
-            _show(folder / "eval_baseline", folder / "eval", baseline, "Final (PPO)")
+        if run_pipeline(settings, folder, stage_command, overwrite, redo, parent):
+            evaluations = [Evaluation.read(stage_folders(folder)[stage]) for stage in ("eval_baseline", "eval")]
+            show(Lineup(["Baseline (SFT)" if settings.uses_sft else "Baseline", "Final (PPO)"], evaluations))
 
     return command
 
@@ -108,7 +109,7 @@ def study(
     print(run_study(loaded, jobs, tune_only))
 
 
-def evaluate(
+def evaluate_run(
     recipe: str,
     /,
     *overrides: str,
@@ -130,7 +131,7 @@ def evaluate(
     overwrite
         Redo finished stages whose settings have changed.
     dry_run
-        Print the recipe as resolved, and stop.
+        Print the recipe as resolved and what each stage would do, and stop.
     endpoint
         Evaluate a model behind this OpenAI-compatible address instead. The key is read from OPENAI_API_KEY.
     model
@@ -150,72 +151,3 @@ def evaluate(
     results = folder / f"eval_{re.sub(r'[^A-Za-z0-9.-]+', '-', model)}"
     print(format_metrics(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))
     say(f"Wrote {results}")
-
-
-def compare(a: Path, b: Path, /, *, json: Flag = False, markdown: Flag = False) -> None:
-    """Compare two evaluations, task by task.
-
-    Parameters
-    ----------
-    a
-        The baseline's evaluation folder: ours, or one from the SPA-RL manual's code.
-    b
-        The other evaluation folder. Differences are B less A.
-    json
-        Print JSON, as in a run's comparison.json.
-    markdown
-        Print the table as Markdown.
-    """
-    if json:
-        print(json_module.dumps(api.compare(a, b), indent=2))
-    else:
-        _show(a, b, str(a), str(b), markdown)
-
-
-def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
-    """Write one page about runs, finished or not.
-
-    Parameters
-    ----------
-    run
-        A run's folder.
-    more_runs
-        Others to show with it.
-    out
-        The file. By default report.html: in the run's folder, or for several runs, here.
-    """
-    from spa_rl.report.page import REPORT_FILE, write_report
-
-    out = out or (Path() if more_runs else run) / REPORT_FILE
-    write_report([run, *more_runs], out)
-    print(out)
-
-
-def _show(folder_a: Path, folder_b: Path, name_a: str, name_b: str, markdown: bool = False) -> None:
-    from spa_rl.eval import tables
-    from spa_rl.eval.compare import compare_evaluations
-    from spa_rl.eval.yardsticks import table_rows
-    from spa_rl.manual.formats import read_any_evaluation
-
-    a = read_any_evaluation(folder_a)
-    b = read_any_evaluation(folder_b)
-    comparison = compare_evaluations(a, b)
-    rows = table_rows(comparison, a, b, name_a, name_b)
-    if markdown:
-        print(tables.markdown(rows), end="\n\n")
-    else:
-        # One table of both would not fit 80 columns.
-        models, references = tables.split_references(rows)
-        if references:
-            _print_table("Scripted agents", references)
-        _print_table(f"{comparison['n_tasks']} test tasks", models)
-    print(tables.small_print(comparison), tables.verdict(comparison), sep="\n")
-
-
-def _print_table(title: str, rows: list[list[str]]) -> None:
-    table = Table("", title=title)
-    for heading in rows[0][1:]:
-        table.add_column(heading, justify="right", overflow="fold")
-    for row in rows[1:]:
-        table.add_row(*row)
-    Console(markup=False).print(table)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter, validators
 
-from spa_rl.cli.runs import Flag
+from spa_rl.cli.arguments import Flag
 from spa_rl.config.loading import with_overrides
 from spa_rl.config.recipe import Recipe
 from spa_rl.runtime.console import format_metrics, say
@@ -191,7 +191,7 @@ def reference(
     from spa_rl.pipeline.stages.reference import evaluate_reference
 
     run = Run(with_overrides(Recipe(), overrides).changed({"shop.path": str(shop), "shop.url": None}), Path())
-    tasks = run.test_tasks if split == "test" else getattr(run.source.splits, split)
+    tasks = run.eval_tasks if split == "test" else getattr(run.source.splits, split)
     with new_folder(out) if out else nullcontext() as folder:
         metrics = evaluate_reference(run, agent, tasks, folder)
     score, success = (100 * metrics[key] for key in ("avg_reward", "task_completion_rate"))

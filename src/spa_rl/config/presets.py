@@ -56,5 +56,10 @@ def describe_algorithm(values: Mapping[str, Any]) -> str:
 
 def as_overrides(values: Mapping[str, Any]) -> str:
     """As they are typed on the command line."""
-    written = {key: json.dumps(value).strip('"') for key, value in values.items() if value is not None}
+    written = {key: _as_typed(value) for key, value in values.items() if value is not None}
     return " ".join(f"{key}={text}" for key, text in written.items())
+
+
+def _as_typed(value: object) -> str:
+    is_plain_word = isinstance(value, str) and len(value.split()) == 1
+    return str(value) if is_plain_word else json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -73,7 +73,11 @@ class Recipe(Section):
     @property
     def uses_sft(self) -> bool:
         """Other tasks than the shop's may come with no expert data. The named model is then the baseline."""
-        return self.uses_shop or bool(self.sft.data) or not self.model.name
+        return bool(self.sft.epochs and (self.uses_shop or self.sft.data or not self.model.name))
+
+    @property
+    def uses_experts(self) -> bool:
+        return self.uses_sft or not self.model.name
 
     @property
     def teacher_agent(self) -> str | None:
@@ -83,7 +87,7 @@ class Recipe(Section):
     @property
     def reads_expert_file(self) -> bool:
         """A teacher takes the place of the shop's own file, and adds to one that the recipe names."""
-        return self.uses_sft and bool(self.sft.data or not self.teacher_agent)
+        return self.uses_experts and bool(self.sft.data or not self.teacher_agent)
 
     @property
     def needs_exploration(self) -> bool:

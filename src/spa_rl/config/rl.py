@@ -48,6 +48,7 @@ class PpoConfig(ShardedConfig):
     clip_high: Positive | None = None
     kl_weight: Amount = 0.02
     kl_target: Positive | None = None
+    entropy_weight: Amount = 0.0
     dynamic_sampling: bool = False
     task_pool: Literal["all", "pass_rate"] = "all"
     estimator_learning_rate: Amount = 0.0

@@ -1,9 +1,10 @@
 """`[rollout]`, `[vllm]`, `[explore]` and `[eval]`."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic import NonNegativeFloat as Amount
+from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
 
@@ -39,6 +40,10 @@ class EvalConfig(Section):
     tasks: Size | None = None
     rollouts: Size = 1
     temperature: Amount = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Size | None = None
+    seed: Count | None = None
+    split: Literal["test", "dev", "train"] = "test"
 
     @model_validator(mode="after")
     def _rollouts_differ(self) -> Self:

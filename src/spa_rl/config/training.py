@@ -68,7 +68,7 @@ class SftConfig(ShardedConfig):
     offload: Literal["none", "all"] = "none"
     data: Path | None = None
     max_episodes: Size | None = None
-    epochs: Size = 3
+    epochs: Count = 3
     lora: LoraConfig = LoraConfig()
     lora_dropout: Share = 0.05
 

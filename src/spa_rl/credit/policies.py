@@ -15,7 +15,7 @@ from spa_rl.config.rl import PpoConfig
 from spa_rl.credit.context import Starts
 from spa_rl.data.episode import Episode
 from spa_rl.models.batches import plan_passes
-from spa_rl.models.forward import logprobs_and_states
+from spa_rl.models.forward import reply_outputs
 from spa_rl.models.loading import load_language_model
 from spa_rl.models.policy import Policy
 from spa_rl.optim.optimizer import Optimizer
@@ -72,7 +72,7 @@ def reply_logprobs(
     model: PreTrainedModel, episodes: Sequence[Episode], micro_batch_tokens: int, map_gather: Callable[..., list[Any]]
 ) -> list[list[list[float]]]:
     def read(numbers: list[int]) -> list[float]:
-        return logprobs_and_states(model, [episodes[number] for number in numbers])[0].tolist()
+        return reply_outputs(model, [episodes[number] for number in numbers]).logprobs.tolist()
 
     passes = plan_passes(model, episodes, micro_batch_tokens) if episodes else []
     by_number = {}

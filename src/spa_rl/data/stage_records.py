@@ -24,6 +24,8 @@ class StageRecord(BaseModel):
     seconds: float
     summary: dict[str, Any]
     lengths: dict[str, int] = {}
+    # The id of the earlier result that this one was trained on from.
+    continues: str | None = None
 
     def require_whole(self, stage_folder: Path) -> None:
         # An older record has no lengths, but its summary counts the episodes.

@@ -70,6 +70,10 @@ class TaskSource(ABC):
     def is_built(self) -> bool:
         return not self.build_stage or self.stage_folder(self.build_stage[0]).exists()
 
+    @property
+    def builds_in_seconds(self) -> bool:
+        return False
+
     def build(self, out: Path) -> Metrics:
         raise NotImplementedError
 

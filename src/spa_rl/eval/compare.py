@@ -18,6 +18,10 @@ from spa_rl.runtime.files import read_json, validate
 
 _MUST_AGREE = ("shop", "tagger", "search", "protocol", "test_set", "reward", "environment")
 
+# No gain is claimed across a difference in the first. One in the second may be the very thing that is being tested.
+_SHAPING_SCORES = ("temperature", "top_p", "top_k", "max_turns", "max_reply_tokens", "max_context")
+_NOTED = ("seed", "rollouts", "engine", "prompt", "observation")
+
 
 class _Metrics(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -36,6 +40,14 @@ class Evaluation:
     @property
     def tasks(self) -> set[int | None]:
         return {episode.task for episode in self.episodes}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """How it was sampled. An older one records only its temperature, and the scripted agents' not even that."""
+        settings = {"temperature": self.episodes[0].temperature, "observation": self.metrics.get("observation")}
+        settings |= self.metrics.get("sampling", {})
+        unused = () if settings["temperature"] else ("top_p", "top_k", "seed")
+        return {key: value for key, value in settings.items() if key not in unused}
 
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":
@@ -89,6 +101,7 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
         **scores,
         "uplift": scores["uplift"] and not unlike,
         "unlike_sampling": unlike,
+        "other_differences": _differences(a, b, _NOTED),
         "n_unpaired": len(a.tasks) - len(tasks),
         "success_test": sign_test(*means("task_completion_rate")),
         "changes": changes,
@@ -99,11 +112,22 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
 
 def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:
     """Such a comparison can be wanted, but its difference is not the models' alone."""
-    first, second = (side.episodes[0].temperature for side in (a, b))
-    if first == second:
-        return None
-    warn(f"{a.folder} was sampled at temperature {first:g}, and {b.folder} at {second:g}.")
-    return f"one was sampled at temperature {first:g}, and the other at {second:g}"
+    differences = "; ".join(_differences(a, b, _SHAPING_SCORES))
+    if differences:
+        warn(f"{a.folder} and {b.folder} were sampled differently: {differences}.")
+    return differences or None
+
+
+def _differences(a: Evaluation, b: Evaluation, keys: Sequence[str]) -> list[str]:
+    """Of the settings that both record."""
+    first = a.settings
+    second = b.settings
+    differing = [key for key in keys if key in first and key in second and first[key] != second[key]]
+    return [f"one has {key} {_shown(first[key])}, and the other {_shown(second[key])}" for key in differing]
+
+
+def _shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _totals(episodes: Sequence[Episode], metrics: Mapping[str, Metric]) -> list[tuple[float, int]]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
+from statistics import NormalDist, stdev
 from typing import Any
 
 import numpy as np
 from scipy.stats import binomtest
+from scipy.stats import t as student
 
 SMALLEST_GAIN = 0.04
 _RESAMPLES = 10_000
@@ -64,3 +65,9 @@ def sign_test(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]
 def pass_at(k: int, n_rollouts: int, n_passed: int) -> float:
     """The chance that k of these rollouts hold a success (Chen et al., 2021)."""
     return 1 - math.comb(n_rollouts - n_passed, k) / math.comb(n_rollouts, k)
+
+
+def margin(values: Sequence[float]) -> float | None:
+    """Half the width of the 95% interval of their mean."""
+    count = len(values)
+    return student.ppf(0.975, count - 1).item() * stdev(values) / math.sqrt(count) if count > 1 else None

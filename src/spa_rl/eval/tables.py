@@ -1,7 +1,5 @@
 """A comparison in words and as a table, for the terminal, for Markdown and for the report."""
 
-import html
-import re
 from typing import Any
 
 from spa_rl.eval.metrics import ENVIRONMENT_PREFIX
@@ -82,18 +80,9 @@ def small_print(comparison: dict[str, Any]) -> str:
     smallest = comparison["detectable_gain"]
     p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
     text = f"Success rose on {test['better']} of {comparison['n_tasks']} tasks and fell on {test['worse']} (exact {p})."
+    if others := comparison.get("other_differences"):
+        text += f" They differ in more than the model: {'; '.join(others)}."
     return text + (f" This many tasks could detect a gain of {100 * smallest:.1f} points." if smallest else "")
-
-
-def markdown(rows: list[list[str]]) -> str:
-    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join("| " + " | ".join(map(_as_text, line)) + " |" for line in lines)
-
-
-def _as_text(cell: str) -> str:
-    """An underscore inside a word is no markup, so run names stay readable."""
-    escaped = re.sub(r"[\\|`*\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.splitlines()))
-    return html.escape(escaped, quote=False)
 
 
 def _find(metrics: Any, path: tuple[str, ...]) -> float | None:

@@ -1,8 +1,8 @@
 """One pass of any model over several episodes: packed on the fast path, and otherwise padded, by transformers."""
 
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from spa_rl.data.episode import Episode
 from spa_rl.models.family import takes_fast_path
-from spa_rl.models.heads import head_reading, logprobs_of
+from spa_rl.models.heads import entropies_of, entropy, head_reading, logprobs_of
 from spa_rl.models.packing import Pack, before_tokens
 from spa_rl.runtime.ranks import DEVICE
 
@@ -24,8 +24,17 @@ def hidden_states(model: PreTrainedModel, rows: Sequence[list[int]], wanted: Seq
     return model.base_model(**_padded(rows)).last_hidden_state[_places(wanted)]
 
 
-def logprobs_and_states(model: PreTrainedModel, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
-    """Of every reply token: its log-probability at its episode's temperature, and the state that predicts it."""
+class ReplyOutputs(NamedTuple):
+    """Of every reply token, at its episode's temperature."""
+
+    logprobs: Tensor
+    # The states that predict them.
+    hidden: Tensor
+    # Given some tokens' numbers, the entropies of their distributions.
+    entropies: Callable[[list[int]], Tensor]
+
+
+def reply_outputs(model: PreTrainedModel, episodes: Sequence[Episode]) -> ReplyOutputs:
     rows = [episode.token_ids for episode in episodes]
     wanted, targets = before_tokens(rows, [episode.reply_spans for episode in episodes])
     temperatures = torch.tensor(
@@ -33,10 +42,11 @@ def logprobs_and_states(model: PreTrainedModel, episodes: Sequence[Episode]) -> 
     )
     if takes_fast_path(model):
         hidden = Pack(rows, wanted).hidden_states(model)
-        return logprobs_of(model, hidden, targets, temperatures), hidden
+        logprobs = logprobs_of(model, hidden, targets, temperatures)
+        return ReplyOutputs(logprobs, hidden, lambda at: entropies_of(model, hidden[at], temperatures[at]))
     with head_reading(model, _places(wanted)) as read:
-        logits = model(**_padded(rows)).logits[0].float()
-    return -cross_entropy(logits / temperatures[:, None], targets, reduction="none"), read[0]
+        logits = model(**_padded(rows)).logits[0].float() / temperatures[:, None]
+    return ReplyOutputs(-cross_entropy(logits, targets, reduction="none"), read[0], lambda at: entropy(logits[at]))
 
 
 def trained_logprobs(wrapped: Any, model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from spa_rl.models.attention import forward_replaced
@@ -41,6 +43,26 @@ def logprobs_of(model: PreTrainedModel, hidden: Tensor, targets: Tensor, tempera
     head = model.get_output_embeddings()
     with forward_replaced(head, lambda states: token_logprobs(head.weight, states, targets, temperatures)):
         return head(hidden)
+
+
+def entropies_of(model: PreTrainedModel, hidden: Tensor, temperatures: Tensor) -> Tensor:
+    """For the fast path. A chunk's logits are computed again for the backward pass, and never kept."""
+    head = model.get_output_embeddings()
+
+    def of_chunk(states: Tensor, temperature: Tensor) -> Tensor:
+        return entropy(linear(states.to(head.weight.dtype), head.weight).float() / temperature[:, None])
+
+    def of_all(states: Tensor) -> Tensor:
+        chunks = zip(states.split(LOGITS_CHUNK), temperatures.split(LOGITS_CHUNK), strict=True)
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+    with forward_replaced(head, of_all):
+        return head(hidden)
+
+
+def entropy(logits: Tensor) -> Tensor:
+    logprobs = logits.log_softmax(-1)
+    return -torch.einsum("tv,tv->t", logprobs.exp(), logprobs)
 
 
 def token_logprobs(weight: Tensor, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:

@@ -17,13 +17,40 @@ tags: [spa-rl, agent]
 
 spa-rl {version} merged a LoRA adapter from {stage} into its base, which goes back to {base}.
 
-`prompt.json` has the messages that came before each task, and whether thinking was on. Use the same, and keep earlier
-turns exactly as they were sampled. It was trained on these tasks alone. Its scores are in its run's `report.html`.
+It was trained on these tasks alone. Its scores are in its run's `report.html`.
 
-## Recipe
+## Run the agent
 
-```toml
-{recipe}```
+With this folder as `MODEL`, and the recipe's files in place:
+
+```bash
+spa-rl evaluate MODEL MODEL/recipe.toml --out scores
+```
+
+```python
+import spa_rl
+
+for turn in spa_rl.sample("MODEL", "MODEL/recipe.toml", tasks=1, temperature=0)[0].turns:
+    print(turn.observation, turn.reply, sep="\\n")
+```
+
+With transformers alone, this gives its first reply. `prompt.json` has the messages that came before each task. In later
+turns, keep the earlier tokens exactly as they were sampled.
+
+```python
+import json
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+prompt = json.load(open("MODEL/prompt.json"))
+tokenizer = AutoTokenizer.from_pretrained("MODEL")
+messages = [*prompt["preamble"], {{"role": "user", "content": input("Observation: ")}}]
+inputs = tokenizer.apply_chat_template(
+    messages, add_generation_prompt=True, enable_thinking=prompt["thinking"], return_dict=True, return_tensors="pt"
+)
+tokens = AutoModelForCausalLM.from_pretrained("MODEL").generate(**inputs, max_new_tokens={reply}, do_sample=False)
+print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
 """
 
 
@@ -32,7 +59,8 @@ def write_model_card(folder: Path, recipe: Recipe, tasks: str, stage: str) -> No
         tasks=tasks,
         version=version("spa-rl"),
         stage=stage,
+        reply=recipe.rollout.max_reply_tokens,
         base=f"{recipe.model.name}, whose licence applies" if recipe.model.name else "a tiny Qwen3 that the run built",
-        recipe=recipe.as_toml(),
     )
     write_text(folder / "README.md", card)
+    write_text(folder / "recipe.toml", recipe.as_toml())

@@ -1,6 +1,6 @@
 """The SFT model with a new LoRA and a value head. With the adapter off, it is the reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode
-from spa_rl.models.forward import logprobs_and_states
+from spa_rl.models.forward import reply_outputs
 from spa_rl.models.heads import apply_head
 from spa_rl.models.loading import lora_config, save_adapter
 from spa_rl.runtime import world
@@ -33,14 +33,20 @@ class Policy(torch.nn.Module):
 
     def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
         """A log-probability for each token of a trained reply, at its sampling temperature, and every turn's value."""
-        logprobs, hidden = logprobs_and_states(self.language_model, episodes)
+        logprobs, values, _ = self.with_entropies(episodes)
+        return logprobs, values
+
+    def with_entropies(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor, Callable[[int], Tensor]]:
+        """As `forward`, with a function that gives the entropy at every so many of those tokens."""
+        logprobs, hidden, entropies = reply_outputs(self.language_model, episodes)
         turns = [turn for episode in episodes for turn in episode.turns]
         starts = list(accumulate((len(turn.reply_ids) for turn in turns), initial=0))
         trained = [
             at for turn, span in zip(turns, pairwise(starts), strict=True) if turn.trained for at in range(*span)
         ]
         # Detached, so that fitting values cannot disturb the policy.
-        return logprobs[trained], apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
+        values = apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
+        return logprobs[trained], values, lambda stride: entropies(trained[::stride])
 
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode]) -> Tensor:

@@ -24,6 +24,8 @@ from spa_rl.runtime.log import log_metrics
 Batch = TypeVar("Batch")
 
 _RECORD_FILE = "checkpoint.json"
+# In a finished stage: its checkpoint from the end, from which it can be trained on.
+LAST = "last"
 
 
 class _Record(BaseModel):
@@ -71,6 +73,12 @@ class Checkpoints:
         if stopping:
             say(f"Saved at step {step}. The same command continues from there.")
             raise KeyboardInterrupt
+
+    def keep_last(self, step: int, write: Callable[[Path], dict[str, Any] | None]) -> None:
+        """A copy, so that a stop before the stage is whole still finds it."""
+        if not self.latest or self.latest.name != f"step-{step}":
+            self._save(step, write)
+        ranks.run_on_rank_zero(lambda: shutil.copytree(str(self.latest), self._out / LAST, dirs_exist_ok=True))
 
     def _ask_to_stop(self, number: int, _: object) -> None:
         # A launcher may pass on a signal that its ranks have had already, so only a person's second Ctrl-C insists.
@@ -133,6 +141,19 @@ class Checkpoints:
             if (log := self._out / name).exists() and log.stat().st_size < size:
                 raise UserError(f"{log} is cut short or damaged. {remedy}")
         return record
+
+
+def resume_from_last(finished: Path, out: Path) -> None:
+    """Make `out` look as `finished` did at its last checkpoint, unless `out` has one of its own."""
+    if any((out / RESUME).glob("step-*")):
+        return
+    for path in finished.iterdir():
+        if path.suffix == ".jsonl":
+            shutil.copy(path, out)
+        elif path.is_dir() and path.name not in (LAST, RESUME):
+            shutil.copytree(path, out / path.name, dirs_exist_ok=True)
+    draft = shutil.copytree(finished / LAST, out / RESUME / "draft", dirs_exist_ok=True)
+    draft.rename(draft.with_name(f"step-{_read_record(draft).step}"))
 
 
 def train_in_steps(

@@ -73,7 +73,9 @@ class Optimizer:
             self.skipped_steps += 1
             warn("A loss or gradient was not finite, so that step left the weights alone.")
         by_rank = ranks.gather(own)
-        return {name: sum(metrics[name] for metrics in by_rank) for name in own}
+        sums = {name: sum(metrics[name] for metrics in by_rank) for name in own}
+        norm = {"grad_norm": self._main.grad_norm} if applied else {}
+        return sums | norm | {"learning_rate": self._main.rate * self._rate_share(self.steps)}
 
     def save(self, folder: Path) -> None:
         """The weights that train, Adam's state and the place in the schedule. Every rank calls it."""
@@ -127,7 +129,8 @@ class _Plain:
             for parameter in self._parameters:
                 assert parameter.grad is not None
                 torch.distributed.all_reduce(parameter.grad.div_(world.SIZE))
-        finite = bool(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm).isfinite())
+        self.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm).item()
+        finite = math.isfinite(self.grad_norm)
         if finite:
             self._step()
         self.adam.zero_grad()
@@ -194,6 +197,7 @@ class _Sharded:
 
     def update(self) -> bool:
         self.engine.step()
+        self.grad_norm = float(self.engine.get_global_grad_norm() or 0)
         return bool(self.engine.was_step_applied())
 
     def save(self, path: Path) -> None:

@@ -9,6 +9,7 @@ from spa_rl.config.fingerprints import changed_keys
 from spa_rl.config.loading import read_layer, resolve
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.stage_records import read_record, stage_folders
+from spa_rl.models.adapters import ADAPTER_CONFIG, base_of
 from spa_rl.models.hubs import fetch_model
 from spa_rl.pipeline.execution import RECIPE_FILE
 from spa_rl.pipeline.plan import stage_named
@@ -16,7 +17,6 @@ from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.pipeline.stages.training import merge_adapter
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.files import read_json
 from spa_rl.runtime.folders import atomic_folder
 
 _DEEPEST = 4
@@ -43,11 +43,11 @@ def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None) -> Ite
     """What must be made for it, a merged model or the tasks, goes in a scratch folder. Nothing else is written."""
     home = enclosing_run(model)
     with tempfile.TemporaryDirectory(prefix=".spa-rl-", dir=beside) as scratch:
-        run = Run(recipe, Path(scratch))
+        run = Run(recipe, Path(scratch), model_label=str(model))
         provide_tasks(run, home)
         if home and home.folder == Path(model).absolute():
             model = _latest_model(home)
-        if (Path(model) / "adapter_config.json").is_file():
+        if (Path(model) / ADAPTER_CONFIG).is_file():
             with atomic_folder(run.path("merged")) as out:
                 merge_adapter(run, _base_of(Path(model), home), Path(model), Path(model).name, out)
         else:
@@ -55,17 +55,18 @@ def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None) -> Ite
         yield run
 
 
-def provide_tasks(run: Run, home: Run | None) -> None:
-    """Where a run must build them, those of `home` serve if they were made alike."""
+def provide_tasks(run: Run, home: Run | None, may_take_long: bool = True) -> bool:
+    """Where a run must build them, those of `home` serve if they were made alike. Returns whether it has them."""
     if not run.source.build_stage:
-        return
+        return True
     stage = stage_named(run.recipe, run.source.build_stage[0])
     record = home and read_record(home.path(stage.name))
     if home and record and not changed_keys(record.made_from, stage_fingerprint(stage, run, {})):
         run.places[stage.name] = home.path(stage.name)
-    else:
+    elif may_take_long or run.source.builds_in_seconds:
         with atomic_folder(run.path(stage.name)) as out:
             stage.work(run, out)
+    return run.source.is_built
 
 
 def _latest_model(run: Run) -> Path:
@@ -77,8 +78,8 @@ def _latest_model(run: Run) -> Path:
 
 
 def _base_of(adapter: Path, home: Run | None) -> Path:
-    """In a run, its place says what it was trained on. The path that it records may have moved."""
+    """In a run, its place says what it was trained on. An older one records a path that may have moved."""
     if home:
         is_sft = adapter.resolve().is_relative_to(home.path("sft").resolve())
         return fetch_model(home.base_model) if is_sft else home.baseline_model
-    return fetch_model(read_json(adapter / "adapter_config.json").get("base_model_name_or_path") or "")
+    return fetch_model(base_of(adapter))

@@ -10,12 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from spa_rl.algorithms.shaping import why_credit_is_idle
+from spa_rl.algorithms.shaping import idling_pays, why_credit_is_idle
 from spa_rl.config.presets import describe_algorithm
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.stage_records import StageRecord
 from spa_rl.eval.compare import compare
 from spa_rl.eval.metrics import METRICS_FILE
+from spa_rl.optim.checkpoints import LAST, resume_from_last
 from spa_rl.pipeline.launch import launch_stage
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage
@@ -43,12 +44,16 @@ class StageExecutor:
     export: Callable[[Path, Metrics], Metrics] = lambda out, summary: summary
     started: str = field(default_factory=lambda: time.strftime("%Y-%m-%d-%H%M%S"))
 
-    def execute(self, stage: Stage, fingerprint: dict[str, Any], same_id: str | None = None) -> str:
+    def execute(
+        self, stage: Stage, fingerprint: dict[str, Any], same_id: str | None = None, continues: str | None = None
+    ) -> str:
         """Returns the id of its result."""
         run = self.run
         say(stage.name, style="bold")
         started = time.monotonic()
         with resumable_folder(run.path(stage.name), fingerprint) as out:
+            if continues:
+                resume_from_last(run.path(stage.name), out)
             with (
                 tracking(run.recipe, run.path("trackers"), stage.name, out) if stage.name in TRAINERS else nullcontext()
             ):
@@ -59,7 +64,8 @@ class StageExecutor:
                 libraries={name: version(name) for name in _LIBRARIES},
                 seconds=round(time.monotonic() - started, 1),
                 summary=summary,
-                lengths=lengths_in(out, without=RESUME),
+                lengths=lengths_in(out, without=(RESUME, LAST)),
+                continues=continues,
             )
             record.write(out)
             self._keep_earlier_scores(stage)
@@ -81,6 +87,8 @@ class StageExecutor:
 
 def announce_algorithm(recipe: Recipe) -> None:
     say(describe_algorithm(recipe.flat()))
+    if recipe.ppo.live_rounds and idling_pays(recipe.rewards):
+        warn("These rewards pay for any valid step, so live rounds learn to idle. Set rewards.grounding_baseline=1.")
     if reason := why_credit_is_idle(recipe):
         method = "The estimator" if recipe.rewards.credit == "progress" else str(recipe.rewards.part("credit"))
         warn(f"{method} can change no advantage: {reason}. To save its cost, set rewards.credit=outcome.")

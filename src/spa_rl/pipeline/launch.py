@@ -34,12 +34,13 @@ class _Job(BaseModel):
     folder: Path
     places: dict[str, Path]
     sft_options: dict[str, Any]
+    model_label: str | None
     stage: str
     out: Path
 
     def do(self) -> Metrics:
         return stage_named(self.recipe, self.stage).work(
-            Run(self.recipe, self.folder, self.places, self.sft_options), self.out
+            Run(self.recipe, self.folder, self.places, self.sft_options, self.model_label), self.out
         )
 
 
@@ -56,7 +57,13 @@ def launch_stage(stage: Stage, run: Run, out: Path, starts_ranks: bool = True) -
         torch.cuda.empty_cache()  # The next stage may want this GPU for a server.
         return summary
     job = _Job(
-        recipe=run.recipe, folder=run.folder, places=run.places, sft_options=run.sft_options, stage=stage.name, out=out
+        recipe=run.recipe,
+        folder=run.folder,
+        places=run.places,
+        sft_options=run.sft_options,
+        model_label=run.model_label,
+        stage=stage.name,
+        out=out,
     )
     if world.LAUNCHED:
         ranks.run_on_rank_zero(lambda: job)

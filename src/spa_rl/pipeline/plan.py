@@ -56,8 +56,8 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     teacher = ("teacher", "seed", "rollout.max_turns") if recipe.teacher_agent else ()
     rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision", *_with_options("model.family"))
     # With no SFT, the stages that would have followed it come first.
-    start = baseline or built
-    first = () if baseline else tasks + rendering
+    start = baseline or base or built
+    first = () if recipe.uses_experts else tasks + rendering
     exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", "rollout", *first)
     fitting = ("prm", "explore.used_episodes", *_with_options("rewards.credit"))
     rewarding = ("rewards", "explore.used_episodes")
@@ -67,7 +67,7 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     if source.build_stage:
         name, keys = source.build_stage
         yield Stage(name, "sft", lambda run, out: run.source.build(out), (), keys), True
-    yield Stage("experts", "sft", select_experts, built, tasks + teacher, _check_tasks), baseline
+    yield Stage("experts", "sft", select_experts, built, tasks + teacher, check_tasks), recipe.uses_experts
     yield Stage("base", "sft", pretrain_base, ("experts",), ("pretrain", *rendering)), base
     yield Stage("sft", "sft", fine_tune, ("experts", *base), ("sft", *rendering), _check_model), baseline
     yield Stage("sft_merged", "merge", merge_sft, ("sft",), exact=True), baseline
@@ -81,7 +81,13 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     yield Stage("eval", "eval", evaluate_final, ("merged",), evaluation), True
     yield Stage("credit", "eval", credit_test_episodes, ("prm", "eval_baseline", "eval")), fitted
     yield (
-        Stage("reference", "eval", evaluate_references, ("experts",), ("eval.tasks", "rollout.max_turns")),
+        Stage(
+            "reference",
+            "eval",
+            evaluate_references,
+            ("experts",) if recipe.uses_experts else built,
+            ("eval.tasks", "eval.split", "rollout.max_turns", *first),
+        ),
         source.references,
     )
 
@@ -90,13 +96,13 @@ def _with_options(key: str) -> tuple[str, str]:
     return key, f"{key}_options"
 
 
-def _check_tasks(run: Run) -> object:
-    return run.test_tasks, run.dev_tasks, run.recipe.needs_exploration and run.exploration_tasks
+def check_tasks(run: Run) -> object:
+    return run.eval_tasks, run.dev_tasks, run.recipe.needs_exploration and run.exploration_tasks
 
 
 def _check_start(run: Run) -> None:
     if not run.recipe.uses_sft:
-        _check_tasks(run)
+        check_tasks(run)
         _check_model(run)
 
 

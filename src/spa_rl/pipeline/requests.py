@@ -12,13 +12,15 @@ from spa_rl.data.episode import Episode
 from spa_rl.data.stage_records import read_record
 from spa_rl.eval.compare import Evaluation
 from spa_rl.models.hubs import model_digest
-from spa_rl.pipeline.any_model import as_run, open_run
+from spa_rl.pipeline.any_model import as_run, enclosing_run, open_run, provide_tasks
 from spa_rl.pipeline.doctor.checks import check_packages
 from spa_rl.pipeline.execution import StageExecutor
 from spa_rl.pipeline.plan import stage_named
 from spa_rl.pipeline.rendering import samplers_of
+from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.pipeline.stages.credit import open_credit
+from spa_rl.pipeline.stages.evaluate import evaluate_endpoint
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
 
@@ -40,6 +42,14 @@ def evaluate_model(model: str | Path, recipe: Recipe, out: Path) -> Metrics:
             StageExecutor(run).execute(stage, fingerprint)
         elif changes := changed_keys(record.made_from, fingerprint):
             raise UserError(f"{out} holds an evaluation that differs in {changes}. Choose another --out.")
+    return Evaluation.read(out).metrics
+
+
+def evaluate_at_address(url: str, name: str, recipe: Recipe, out: Path) -> Metrics:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Run(recipe, Path(scratch))
+        provide_tasks(run, enclosing_run(out.parent))
+        evaluate_endpoint(run, url, name, out)
     return Evaluation.read(out).metrics
 
 

@@ -20,6 +20,8 @@ class Run:
     places: dict[str, Path] = field(default_factory=dict)
     # Arguments for trl's `SFTConfig`, which override the recipe's.
     sft_options: dict[str, Any] = field(default_factory=dict)
+    # How an evaluation names the final model, where that was merged or fetched for it.
+    model_label: str | None = None
 
     def path(self, stage: str) -> Path:
         return self.places.get(stage, self.folder / stage)
@@ -29,8 +31,8 @@ class Run:
         return open_source(self.recipe, self.path)
 
     @property
-    def test_tasks(self) -> list[int]:
-        return _first(self.source.splits.test, self.recipe.eval.tasks, "eval.tasks")
+    def eval_tasks(self) -> list[int]:
+        return _first(getattr(self.source.splits, self.recipe.eval.split), self.recipe.eval.tasks, "eval.tasks")
 
     @property
     def dev_tasks(self) -> list[int]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.config.recipe import Recipe
-from spa_rl.data.stage_records import RECORD_FILE, read_record
+from spa_rl.data.stage_records import PLACES_FILE, RECORD_FILE, StageRecord, read_record, write_places
+from spa_rl.optim.checkpoints import LAST
+from spa_rl.pipeline.branching import borrow_stages
 from spa_rl.pipeline.doctor.report import require_ready
 from spa_rl.pipeline.execution import RECIPE_FILE, StageExecutor, announce_algorithm, conclude
 from spa_rl.pipeline.launch import lead
@@ -18,12 +20,18 @@ from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import write_text
 from spa_rl.runtime.folders import locked, tidy
 from spa_rl.runtime.log import Metrics
 
 
 def run_pipeline(
-    recipe: Recipe, folder: Path, command: str | None, overwrite: bool, redo: Collection[str] = ()
+    recipe: Recipe,
+    folder: Path,
+    command: str | None,
+    overwrite: bool,
+    redo: Collection[str] = (),
+    parent: Path | None = None,
 ) -> dict[str, Any] | None:
     """Run every stage, or one command's. Returns the comparison once both evaluations are finished."""
     if world.LAUNCHED and command not in TRAINERS:
@@ -31,19 +39,22 @@ def run_pipeline(
 
     def work() -> dict[str, Any] | None:
         with locked(folder):
-            return _run_command(Run(recipe, folder), command, overwrite, redo)
+            run = Run(recipe, folder)
+            wanted = stages_of_command(recipe, command)
+            borrow_stages(run, parent, redo)
+            if not run_stages(run, wanted, overwrite=overwrite, redo=redo) >= {"eval_baseline", "eval"}:
+                return None
+            return conclude(run)
 
     return lead(work)
 
 
-def _run_command(run: Run, command: str | None, overwrite: bool, redo: Collection[str]) -> dict[str, Any] | None:
-    wanted = [stage.name for stage in plan(run.recipe) if command in (None, stage.command)]
+def stages_of_command(recipe: Recipe, command: str | None) -> list[str]:
+    wanted = [stage.name for stage in plan(recipe) if command in (None, stage.command)]
     if not wanted:
-        commands = ", ".join(dict.fromkeys(stage.command for stage in plan(run.recipe)))
+        commands = ", ".join(dict.fromkeys(stage.command for stage in plan(recipe)))
         raise UserError(f"This recipe has no use for `spa-rl {command}`. Its commands are: {commands}.")
-    if not run_stages(run, wanted, overwrite=overwrite, redo=redo) >= {"eval_baseline", "eval"}:
-        return None
-    return conclude(run)
+    return wanted
 
 
 def run_stages(
@@ -57,11 +68,15 @@ def run_stages(
     require_ready(run, own)
     if {"prm", "rewards", "ppo"}.intersection(own):
         announce_algorithm(run.recipe)
-    _require_sound_start(run, stages, own, given, redo)
+    require_sound_start(run, stages, own, given, redo)
+    if run.places or (run.folder / PLACES_FILE).exists():
+        write_places(run.folder, run.places)
+        if not (run.folder / RECIPE_FILE).exists():
+            write_text(run.folder / RECIPE_FILE, run.recipe.as_toml())
     executor = StageExecutor(run)
     for stage in stages:
         folder = run.path(stage.name)
-        record = None if stage.name in redo and not _has_record(folder) else read_record(folder)
+        record = None if stage.name in redo and not has_record(folder) else read_record(folder)
         if record and stage.name in given:
             current[stage.name] = record.id
             continue
@@ -78,15 +93,19 @@ def run_stages(
             record.require_whole(folder)
             current[stage.name] = record.id
             if stage.name in own:
-                say(f"{stage.name}: already finished")
-                tidy(folder)
+                say(f"{stage.name}: already finished" + f", in {folder}" * (stage.name in run.places))
+                if stage.name not in run.places:
+                    tidy(folder)
+        elif stage.name in own and record and not overwrite and is_trained_on(run, stage, record, changes):
+            say(f"ppo goes on from its last round, on the schedule of {run.recipe.ppo.live_rounds} rounds.")
+            current[stage.name] = executor.execute(stage, fingerprint, continues=record.id)
         elif stage.name in own:
-            redone = [name for name in _depending_on(stage, stages) if name in own and run.path(name).exists()]
-            follows_redo = any(stage.name in _depending_on(first, stages) for first in stages if first.name in redo)
-            _require_free(run, folder, changes, overwrite or follows_redo, redone)
+            require_replaceable_stage(run, stage, changes, own, overwrite, redo)
+            if changes:
+                say(f"{stage.name} is redone from its start, after a change to {changes}.")
             current[stage.name] = executor.execute(stage, fingerprint)
         else:
-            obstacles[stage.name] = _obstacle(stage, folder, changes)
+            obstacles[stage.name] = obstacle(stage, folder, changes)
 
     if own and own[0] in obstacles:
         raise UserError(obstacles[own[0]])
@@ -95,7 +114,7 @@ def run_stages(
     return set(current)
 
 
-def _require_sound_start(
+def require_sound_start(
     run: Run, stages: list[Stage], own: list[str], given: Collection[str], redo: Collection[str]
 ) -> None:
     """Before any result is replaced: a command that could do only half of its job does none of it."""
@@ -105,8 +124,7 @@ def _require_sound_start(
     for stage in stages:
         folder = run.path(stage.name)
         if stage.name in redo:
-            if folder.exists() and not (folder / RECORD_FILE).exists():
-                _require_free(run, folder, "", False, [])
+            _require_no_stranger(folder)
         elif (record := read_record(folder)) and stage.name in given:
             current[stage.name] = record.id
         elif record and current.keys() >= set(stage.needs):
@@ -114,20 +132,20 @@ def _require_sound_start(
             if not (changes := changed_keys(record.made_from, stage_fingerprint(stage, run, current))):
                 record.require_whole(folder)
                 current[stage.name] = record.id
-            elif stage.name not in own and set(own).intersection(_depending_on(stage, stages)):
+            elif stage.name not in own and set(own).intersection(depending_on(stage, stages)):
                 # A stage that an earlier one has outdated is only waiting for its own command.
                 is_waiting = any(record.made_from.get(f"the {name} stage") != current[name] for name in stage.needs)
                 if not is_waiting:
-                    raise UserError(_obstacle(stage, folder, changes))
+                    raise UserError(obstacle(stage, folder, changes))
 
 
-def _has_record(folder: Path) -> bool:
+def has_record(folder: Path) -> bool:
     with suppress(UserError):
         return read_record(folder) is not None
     return False
 
 
-def _obstacle(stage: Stage, folder: Path, changes: str) -> str:
+def obstacle(stage: Stage, folder: Path, changes: str) -> str:
     state = f"was made before a change to {changes}" if changes else "is missing"
     return f"{folder} {state}. Run `spa-rl {stage.command}` first."
 
@@ -138,7 +156,7 @@ def stage_summary(run: Run, stage: str) -> Metrics:
     return record.summary
 
 
-def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
+def depending_on(first: Stage, stages: list[Stage]) -> list[str]:
     names = [first.name]
     for stage in stages:
         if set(stage.needs).intersection(names):
@@ -146,15 +164,33 @@ def _depending_on(first: Stage, stages: list[Stage]) -> list[str]:
     return names
 
 
-def _require_free(run: Run, stage_folder: Path, changes: str, overwrite: bool, redone: list[str]) -> None:
+def is_trained_on(run: Run, stage: Stage, record: StageRecord, changes: str) -> bool:
+    """Whether the only change is more rounds, which can follow the last one."""
+    key = "ppo.live_rounds"
+    is_raised = changes == key and run.recipe.ppo.live_rounds > record.made_from[key]
+    return is_raised and (run.path(stage.name) / LAST).is_dir()
+
+
+def require_replaceable_stage(
+    run: Run, stage: Stage, changes: str, own: Collection[str], overwrite: bool, redo: Collection[str]
+) -> None:
     """`changes` is empty unless the stage is finished."""
-    if not changes and stage_folder.exists():
-        raise UserError(f"{stage_folder} exists, but no run made it. Move it, or choose another --out.")
-    if changes and not overwrite:
+    folder = run.path(stage.name)
+    if not changes:
+        return _require_no_stranger(folder)
+    stages = plan(run.recipe)
+    earlier = [first.name for first in stages if stage.name in depending_on(first, stages)[1:]]
+    follows_more_rounds = "ppo" in earlier and (ppo := read_record(run.path("ppo"))) and ppo.continues
+    is_only_outdated = all(change.endswith(" stage") for change in changes.split(", "))
+    if not (overwrite or set(earlier).intersection(redo) or (follows_more_rounds and is_only_outdated)):
+        redone = [name for name in depending_on(stage, stages) if name in own and run.path(name).exists()]
         raise UserError(
-            f"{stage_folder} is finished, but this has changed since: {changes}. "
+            f"{folder} is finished, but this has changed since: {changes}. "
             f"Choose another --out, or pass --overwrite to redo {', '.join(redone)}. "
             f"To go on with the run's own settings, name {run.folder / RECIPE_FILE} as the recipe."
         )
-    if changes:
-        say(f"{stage_folder.name} is redone, after a change to {changes}.")
+
+
+def _require_no_stranger(folder: Path) -> None:
+    if folder.exists() and not (folder / RECORD_FILE).exists():
+        raise UserError(f"{folder} exists, but no run made it. Move it, or choose another --out.")

@@ -68,6 +68,9 @@ class ChatEndpoint:
     def _ask(self, request: Request) -> Completion:
         messages = [self._messages[number].model_dump() for number in request.prompt_ids if number != _END]
         body = {"model": self._model, "messages": messages, "temperature": request.temperature}
+        # Some endpoints refuse these, so they are sent only when they are set.
+        body |= {"top_p": request.top_p} if request.top_p < 1 else {}
+        body |= {"top_k": request.top_k} if request.top_k else {}
         response = self._post(body | {"max_tokens": request.max_tokens, "seed": request.seed % 2**31})
         try:
             choice = response.json()["choices"][0]

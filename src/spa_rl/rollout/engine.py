@@ -16,14 +16,17 @@ class Request:
     prompt_ids: list[int]
     max_tokens: int
     stop_ids: frozenset[int]
-    # 0 is greedy. There is no top-p or top-k: PPO's ratio needs the whole distribution.
+    # 0 is greedy.
     temperature: float
     seed: int
+    # Only an evaluation sets these: PPO's ratio needs the whole distribution.
+    top_p: float = 1.0
+    top_k: int | None = None
 
 
 class Completion(NamedTuple):
     token_ids: list[int]
-    # After temperature, and at 1 for a greedy request. Empty if the engine cannot tell.
+    # After temperature and before any top-p or top-k, and at 1 for a greedy request. Empty if the engine cannot tell.
     logprobs: list[float]
 
 

@@ -30,6 +30,15 @@ class Sampler:
         self._background = ThreadPoolExecutor(1) if overlap else None
         self._closed = threading.Event()
 
+    @property
+    def environment_seconds(self) -> float:
+        return self._worker.environment_seconds if self._worker else 0.0
+
+    def limit_to_likeliest(self, top_p: float, top_k: int | None) -> None:
+        if self._worker:
+            self._worker.top_p = top_p
+            self._worker.top_k = top_k
+
     def rollout(self, tasks: Sequence[int], temperature: float, seed: int, version: int = 0) -> list[Episode]:
         return self.start(new_episodes(tasks, temperature, version), seed)()
 

@@ -71,6 +71,10 @@ class RolloutWorker:
     tasks: TaskSet
     settings: RolloutConfig
     max_context: int
+    top_p: float = 1.0
+    top_k: int | None = None
+    # Spent in environments. With threads, the steps' times add up to more than the clock's.
+    environment_seconds: float = 0.0
 
     def rollout(self, starts: Iterable[Episode], seed: int) -> Iterator[Episode]:
         """Take each episode to its end, and yield them as they end. The turns that one has already are replayed."""
@@ -147,18 +151,22 @@ class RolloutWorker:
             stop_ids=self.renderer.stop_ids,
             temperature=episode.temperature,
             seed=derive_seed(seed, episode.task, episode.rollout, len(episode.turns)),
+            top_p=self.top_p,
+            top_k=self.top_k,
         )
 
     def _advance(self, rollout: _Rollout, completion: Completion) -> None:
         assert rollout.env
         token_ids, logprobs = completion
         reply = self.renderer.reply_text(token_ids)
+        started = time.monotonic()
         try:
             state = rollout.env.state
             step = rollout.env.step(Reply(self.renderer.reply_opening + reply, token_ids))
         except OSError as error:
             rollout.fail(error)
             return
+        self.environment_seconds += time.monotonic() - started
         rollout.episode.turns.append(
             Turn(
                 observation=rollout.observation,

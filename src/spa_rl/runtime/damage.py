@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -13,10 +13,10 @@ from spa_rl.runtime.errors import UserError
 _PROSE = (".md", ".log")
 
 
-def lengths_in(folder: Path, without: str = "") -> dict[str, int]:
-    """Of each file, for `require_whole`. `without` names a subfolder."""
+def lengths_in(folder: Path, without: Container[str] = ()) -> dict[str, int]:
+    """Of each file, for `require_whole`. `without` names subfolders."""
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    return {str(name): _length(folder / name) for name in names if name.parts[0] != without and _matters(name)}
+    return {str(name): _length(folder / name) for name in names if name.parts[0] not in without and _matters(name)}
 
 
 def require_whole(folder: Path, lengths: Mapping[str, int], remedy: str) -> None:

@@ -1,17 +1,13 @@
-"""A study's table and plot. Intervals are Student's, over the seeds."""
+"""A study's tables. Intervals are Student's, over the seeds."""
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from statistics import fmean, median_high, stdev
+from statistics import fmean, median_high
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-from scipy import stats
-
 from spa_rl.eval.compare import Evaluation, compare
-from spa_rl.eval.tables import markdown
+from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
+from spa_rl.eval.statistics import margin
 from spa_rl.eval.yardsticks import read_references
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import stage_summary
@@ -19,6 +15,8 @@ from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.runtime.files import write_json, write_text
 from spa_rl.runtime.log import read_log
 from spa_rl.study.design import Study
+from spa_rl.study.pairs import compare_variants, pair_rows
+from spa_rl.study.plot import plot
 
 # Episodes spent, and the dev score then.
 Curve = list[tuple[int, float]]
@@ -31,17 +29,35 @@ def write_results(study: Study, runs: Mapping[str, Sequence[Run]], notes: Mappin
     untrained = {heading: one.metrics for heading, one in references.items()} | {"Baseline": baseline}
     results = {name: [_measure(run) for run in seeds] for name, seeds in runs.items()}
     variants = {name: notes[name] | {"runs": results[name]} for name in runs}
-    write_json(study.folder / "study.json", {"version": 1, "baseline": baseline, "variants": variants})
-    table = _table(results, untrained, study.design.targets)
-    write_text(study.folder / "study.md", table + "\n")
-    _plot(results, baseline["avg_reward"], study.folder / "study.png")
-    return table
+    pairs = compare_variants(runs)
+    write_json(study.folder / "study.json", {"version": 1, "baseline": baseline, "variants": variants, "pairs": pairs})
+    tables = [_table(results, untrained, study.design.targets), *[pair_rows(pairs)] * bool(pairs)]
+    text = "\n\n".join(map(markdown, tables))
+    write_text(study.folder / "study.md", text + "\n")
+    write_text(study.folder / "study.tex", "\n\n".join(map(latex, tables)) + "\n")
+    write_text(study.folder / "study.csv", as_csv(_numbers(results)) + "\n")
+    if pairs:
+        write_text(study.folder / "pairs.csv", as_csv([list(pairs[0]), *(list(one.values()) for one in pairs)]) + "\n")
+    figure = plot(results, baseline["avg_reward"])
+    for suffix in ("png", "pdf", "svg"):
+        save_figure(figure, study.folder / f"study.{suffix}")
+    return text
 
 
-def margin(values: Sequence[float]) -> float | None:
-    """Half the width of the 95% interval of their mean."""
-    count = len(values)
-    return stats.t.ppf(0.975, count - 1).item() * stdev(values) / math.sqrt(count) if count > 1 else None
+def _numbers(results: Mapping[str, Sequence[dict[str, Any]]]) -> list[list[object]]:
+    """A line for each run, unrounded."""
+    keys = ("seed", "episodes", "dev_score", "score", "success")
+    sizes = _pass_sizes(results)
+    rows: list[list[object]] = [["variant", *keys, "gain", "ci_low", "ci_high", *(f"pass@{k}" for k in sizes)]]
+    for name, runs in results.items():
+        rows += [[name, *map(run.get, keys), *run["gain"].values(), *map(run["pass_at"].get, sizes)] for run in runs]
+    return rows
+
+
+def _pass_sizes(results: Mapping[str, Sequence[dict[str, Any]]]) -> list[str]:
+    """Each k above 1 that every run has. A harness error leaves a task with fewer rollouts."""
+    runs = [run for own in results.values() for run in own]
+    return [k for k in runs[0]["pass_at"] if k != "1" and all(k in run["pass_at"] for run in runs)]
 
 
 def episodes_to_reach(curve: Curve, target: float) -> float:
@@ -59,6 +75,7 @@ def _measure(run: Run) -> dict[str, Any]:
         "dev_score": stage_summary(run, "ppo")["dev_score"],
         "score": comparison["b"]["avg_reward"],
         "success": comparison["b"]["task_completion_rate"],
+        "pass_at": comparison["b"].get("pass_at", {}),
         "gain": {key: comparison[key] for key in ("delta", "ci_low", "ci_high")},
         "guards": stage_summary(run, "ppo")["guards"],
         "audit": stage_summary(run, "audit") if audited else None,
@@ -84,13 +101,16 @@ def _curve(run: Run) -> Curve:
 
 def _table(
     results: Mapping[str, Sequence[dict[str, Any]]], untrained: Mapping[str, dict[str, Any]], targets: Sequence[float]
-) -> str:
+) -> list[list[str]]:
     headings = ["Variant", "Episodes", "Dev score", "Test score", "Each seed", "Success %", "Least paired gain"]
     headings += [f"Episodes to {100 * target:g}" for target in targets]
+    sizes = _pass_sizes(results)
+    headings += [f"pass@{k} %" for k in sizes]
     rows = [headings]
     for name, metrics in untrained.items():
         row = [name, "0", "", f"{100 * metrics['avg_reward']:.1f}", "", f"{100 * metrics['task_completion_rate']:.1f}"]
-        rows.append(row + [""] * (len(headings) - len(row)))
+        rates = [f"{100 * rate:.1f}" if (rate := metrics["pass_at"].get(k)) is not None else "" for k in sizes]
+        rows.append(row + [""] * (len(headings) - len(row) - len(rates)) + rates)
     for name, runs in results.items():
         dev, score, success = ([run[key] for run in runs] for key in ("dev_score", "score", "success"))
         needed = [median_high(episodes_to_reach(run["curve"], target) for run in runs) for target in targets]
@@ -104,32 +124,12 @@ def _table(
                 _with_margin(success),
                 f"{100 * min(run['gain']['ci_low'] for run in runs):+.1f}",
                 *("not reached" if math.isinf(episodes) else f"{episodes:,}" for episodes in needed),
+                *(_with_margin([run["pass_at"][k] for run in runs]) for k in sizes),
             ]
         )
-    return markdown(rows)
+    return rows
 
 
 def _with_margin(values: Sequence[float]) -> str:
     half = margin(values)
     return f"{100 * fmean(values):.1f}" + ("" if half is None else f" ± {100 * half:.1f}")
-
-
-def _plot(results: Mapping[str, Sequence[dict[str, Any]]], baseline: float, path: Path) -> None:
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    curves, finals = figure.subplots(1, 2, width_ratios=(3, 2))
-    for row, (name, runs) in enumerate(results.items()):
-        grid = sorted({episodes for run in runs for episodes, _ in run["curve"]})
-        scores = 100 * np.array([np.interp(grid, x, y) for x, y in (np.transpose(run["curve"]) for run in runs)])
-        (line,) = curves.plot(grid, scores.mean(axis=0), label=name)
-        colour = line.get_color()
-        tests = [100 * run["score"] for run in runs]
-        curves.fill_between(grid, scores.min(axis=0), scores.max(axis=0), color=colour, alpha=0.1, linewidth=0)
-        finals.errorbar(fmean(tests), row, xerr=margin(tests), fmt="o", color=colour, capsize=3)
-        finals.plot(tests, [row] * len(tests), "|", color="black")
-    curves.set(xlabel="Episodes, the estimator's included", title="Dev score: mean, and range of the seeds")
-    curves.legend(frameon=False, fontsize="small")
-    finals.axvline(100 * baseline, color="grey", linestyle=":")
-    finals.set_yticks(range(len(results)), list(results))
-    finals.set(title="Test score: seeds and 95% interval", xlabel="The dotted line is the baseline")
-    finals.invert_yaxis()
-    figure.savefig(path, dpi=100)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from spa_rl.data.stage_records import write_places
 from spa_rl.pipeline.plan import plan
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import run_stages, stage_summary
@@ -79,6 +78,5 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
 
 def _advance(run: Run, stages: Collection[str]) -> None:
     say(str(run.folder), style="bold underline")
-    write_places(run.folder, run.places)
     # A copy, so that the tasks that it opens are closed after it.
     run_stages(Run(run.recipe, run.folder, run.places), stages, given=SHARED_STAGES)

@@ -82,6 +82,10 @@ class WebShop(TaskSource):
         keys = ("shop.data", "shop.goals", "shop.tagger", "shop.products", "shop.adverts", "shop.seed")
         return None if self.recipe.shop.brought else ("shop", keys)
 
+    @property
+    def builds_in_seconds(self) -> bool:
+        return not self.recipe.shop.data
+
     def build(self, out: Path) -> Metrics:
         settings = self.recipe.shop
         if settings.data:

@@ -81,12 +81,14 @@ def reward_exploration(run: Run, out: Path) -> Metrics:
 
 
 def credit_test_episodes(run: Run, out: Path) -> Metrics:
-    """Each turn's credit in both evaluations, for the report. Nothing is trained on it."""
+    """Both evaluations' episodes, with the credit and rewards that training would give them. It never does."""
     credits = {}
     with open_credit(run, out) as credit:
         for stage in ("eval_baseline", "eval"):
             episodes = read_episodes(run.path(stage))
-            credit.add_credit([episode for episode in episodes if episode.turns])
+            credit.add_rewards([episode for episode in episodes if episode.trainable])
+            (out / stage).mkdir()
+            write_episodes(out / stage, episodes)
             credits[stage] = [[turn.credit for turn in episode.turns] for episode in episodes]
     write_json(out / "progress.json", {"version": 1, **credits}, indent=None)
     return {}

@@ -1,9 +1,11 @@
 """Evaluating a model on the test tasks."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from spa_rl.data.episode import read_episodes, write_episodes
+from spa_rl.data.episode import Episode, read_episodes, write_episodes
+from spa_rl.data.renderer import Prompt
 from spa_rl.eval.metrics import write_metrics
 from spa_rl.pipeline.rendering import build_prompt, samplers_of
 from spa_rl.pipeline.resuming import resumable_folder
@@ -14,25 +16,52 @@ from spa_rl.rollout.worker import RolloutWorker, count_mishaps
 from spa_rl.runtime import ranks
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.seeds import derive_seed
 
 
 def evaluate_baseline(run: Run, out: Path) -> Metrics:
-    with samplers_of(run, run.baseline_model).of_model(out) as sampler:
-        return evaluate_on_test(run, out, sampler)
+    return _evaluate_model(run, run.baseline_model, out)
 
 
 def evaluate_final(run: Run, out: Path) -> Metrics:
-    with samplers_of(run, run.path("merged")).of_model(out) as sampler:
-        return evaluate_on_test(run, out, sampler)
+    return _evaluate_model(run, run.path("merged"), out)
 
 
-def evaluate_on_test(run: Run, out: Path, sampler: Sampler, **notes: str) -> Metrics:
-    settings = run.recipe.eval
-    tasks = [task for task in run.test_tasks for _ in range(settings.rollouts)]
-    episodes = sampler.rollout_into(out, tasks, settings.temperature, run.recipe.seed_for("eval"), "evaluating")
+def _evaluate_model(run: Run, model: Path, out: Path) -> Metrics:
+    samplers = samplers_of(run, model)
+    with samplers.of_model(out) as sampler:
+        return _evaluate(run, out, sampler, run.model_label or _label(run, model), samplers.renderer.prompt)
+
+
+def _label(run: Run, model: Path) -> str:
+    """A run's own model goes by its stage, which holds wherever the run is moved."""
+    if model.is_relative_to(run.folder):
+        return str(model.relative_to(run.folder))
+    return str(model) if run.recipe.uses_sft else run.base_model
+
+
+def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt) -> Metrics:
+    recipe = run.recipe
+    settings = recipe.eval
+    seed = recipe.seed if settings.seed is None else settings.seed
+    tasks = [task for task in run.eval_tasks for _ in range(settings.rollouts)]
+    sampler.limit_to_likeliest(settings.top_p, settings.top_k)
+    episodes = sampler.rollout_into(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
+    ranks.run_on_rank_zero(lambda: _write_with_rewards(out, episodes))
     mishaps = count_mishaps(episodes)
+    sampling = settings.model_dump(include={"temperature", "top_p", "top_k", "rollouts"}) | {"seed": seed}
+    sampling |= recipe.rollout.model_dump(include={"max_turns", "max_reply_tokens", "engine"})
+    sampling |= {"max_context": recipe.model.max_context, "prompt": f"{derive_seed(prompt.model_dump()):08x}"}
+    notes = {"model": model, "split": settings.split, "sampling": sampling}
     metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.identity | notes))
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps
+
+
+def _write_with_rewards(out: Path, episodes: Sequence[Episode]) -> None:
+    """As the environment paid them, so that they depend on no setting of training."""
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        turn.progress = turn.reward = turn.env_reward
+    write_episodes(out, episodes)
 
 
 def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Metrics:
@@ -43,7 +72,7 @@ def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Metrics:
         # The endpoint counts tokens, so the context has no limit of ours.
         worker = RolloutWorker(chat, chat, run.source.tasks, run.recipe.rollout, max_context=1 << 60)
         with resumable_folder(out, fingerprint) as folder:
-            summary = evaluate_on_test(run, folder, Sampler(worker, shared=False), model=model)
+            summary = _evaluate(run, folder, Sampler(worker, shared=False), model, build_prompt(run))
             episodes = read_episodes(folder)
             for turn in (turn for episode in episodes for turn in episode.turns):
                 turn.context_ids = []

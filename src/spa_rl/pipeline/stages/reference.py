@@ -20,7 +20,7 @@ def evaluate_reference(run: Run, name: str, tasks: Sequence[int], out: Path | No
 
 
 def evaluate_references(run: Run, out: Path) -> Metrics:
-    tasks = run.test_tasks
+    tasks = run.eval_tasks
     scores = {name: evaluate_reference(run, name, tasks, out / name)["avg_reward"] for name in run.source.references}
     unseen, counts = run.source.unseen_tasks(tasks)
     write_json(out / NEW_PRODUCTS_FILE, {"version": 1, "tasks": unseen})

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from spa_rl.data.episode import read_episodes
+from spa_rl.models.adapters import name_base
 from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import compute_dtype
 from spa_rl.models.merging import merge
@@ -25,7 +26,9 @@ def pretrain_base(run: Run, out: Path) -> Metrics:
 def fine_tune(run: Run, out: Path) -> Metrics:
     ranks.run_on_rank_zero(lambda: fetch_model(run.base_model))  # One download, and one progress bar.
     experts = read_episodes(run.path("experts"))
-    return train_sft(run.recipe, fetch_model(run.base_model), build_prompt(run), experts, out, run.sft_options)
+    metrics = train_sft(run.recipe, fetch_model(run.base_model), build_prompt(run), experts, out, run.sft_options)
+    ranks.run_on_rank_zero(lambda: name_base(out, run.recipe.model.name or run.path("base")))
+    return metrics
 
 
 def reinforce(run: Run, out: Path) -> Metrics:
@@ -37,7 +40,10 @@ def reinforce(run: Run, out: Path) -> Metrics:
         dev_tasks=ranks.run_on_rank_zero(lambda: run.dev_tasks if run.source.is_built else []),
         credit_folder=run.path("prm"),
     )
-    return train_rl(inputs, out)
+    metrics = train_rl(inputs, out)
+    base = run.path("sft_merged") if run.recipe.uses_sft else run.recipe.model.name or run.path("base")
+    ranks.run_on_rank_zero(lambda: name_base(out, base))
+    return metrics
 
 
 def task_pool(run: Run) -> list[int]:

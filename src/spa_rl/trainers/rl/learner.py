@@ -1,5 +1,6 @@
 """One round of updates, under any advantage and loss, on offline or online episodes."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,9 @@ from spa_rl.models.policy import Policy
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
+
+# In each pass, where entropy is only logged. That keeps its cost to a fraction of the head's.
+_TOKENS_FOR_ENTROPY = 128
 
 
 @dataclass
@@ -68,7 +72,8 @@ class Learner:
             passes = plan_passes(model, [experience.episode for experience in batch], settings.micro_batch_tokens)
             split = [[batch[number] for number in numbers] for numbers in passes]
             updates.append(self.optimizer.step(split, partial(self.compute_loss, batch)))
-        metrics = {name: fmean(update[name] for update in updates) for name in updates[0] if name != "mismatch"}
+        names = dict.fromkeys(name for update in updates for name in update if name != "mismatch")
+        metrics = {name: fmean(update[name] for update in updates if name in update) for name in names}
         if online:
             # Only the first update sees the policy as the round found it.
             metrics["mismatch"] = updates[0]["mismatch"]
@@ -150,7 +155,7 @@ class Learner:
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(experience, name) for experience in micro_batch])
 
-        logprobs, values = self._policy([experience.episode for experience in micro_batch])
+        logprobs, values, entropies = self._policy.with_entropies([experience.episode for experience in micro_batch])
         inputs = LossInputs(
             logprobs=logprobs,
             old_logprobs=joined("old_logprobs"),
@@ -181,6 +186,14 @@ class Learner:
                 kl = kl * objectives.importance_weights(drift, cap)
             metrics["kl"] = in_units(kl).sum() / n_units
         loss = metrics["policy_loss"] + self.kl_weight * metrics.get("kl", 0)
+        if weight := self._settings.entropy_weight:
+            mean_entropy = entropies(1).mean()
+        else:
+            with torch.no_grad():
+                mean_entropy = entropies(math.ceil(len(logprobs) / _TOKENS_FOR_ENTROPY)).mean()
+        metrics["entropy"] = mean_entropy * len(logprobs) / _count(batch, "tokens")
+        if weight:
+            loss = loss - weight * metrics["entropy"]
         if self._has_critic:
             n_turns = sum(len(experience.returns) for experience in batch)
             metrics["value_loss"] = objectives.value_loss(values, joined("returns")).sum() / n_turns

@@ -12,7 +12,6 @@ from typing import Any
 
 from transformers import set_seed
 
-from spa_rl.algorithms.shaping import idling_pays
 from spa_rl.config.recipe import Recipe
 from spa_rl.credit.assigner import CreditAssigner
 from spa_rl.credit.context import CreditContext
@@ -30,6 +29,7 @@ from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import progress, warn
 from spa_rl.runtime.folders import RESUME
 from spa_rl.runtime.log import Metrics, log_metrics
+from spa_rl.trainers.rl.clock import RoundClock
 from spa_rl.trainers.rl.dev_checks import DevChecks
 from spa_rl.trainers.rl.guards import Guards
 from spa_rl.trainers.rl.learner import Learner
@@ -53,8 +53,6 @@ class RlInputs:
 
 def train_rl(inputs: RlInputs, out: Path) -> Metrics:
     recipe = inputs.recipe
-    if recipe.ppo.live_rounds and idling_pays(recipe.rewards):
-        warn("These rewards pay for any valid step, so live rounds learn to idle. Set rewards.grounding_baseline=1.")
     set_seed(recipe.seed_for("ppo"))
     model = load_language_model(inputs.samplers.model, recipe.model)
     prepare_for_training(model, recipe.model)
@@ -72,6 +70,7 @@ def train_rl(inputs: RlInputs, out: Path) -> Metrics:
                 training.next_round()
                 reach(training.n_seen)
                 checkpoints.after(training.number, training.save)
+        checkpoints.keep_last(training.number, training.save)
         return training.conclude()
 
 
@@ -109,11 +108,13 @@ class _Training:
         settings = self._settings
         optimizer = self._learner.optimizer
         self._rng.seed(self._recipe.seed_for(f"round {self.number}"))
-        batch, metrics = self._draw()
+        clock = RoundClock(self.dev.sampler)
+        batch, metrics = self._draw(clock)
         # The schedule follows the episodes spent, however many of them dynamic sampling drops.
         optimizer.steps = max(optimizer.steps, self.n_seen * settings.passes // settings.batch_size)
         if batch.kept:
-            metrics |= self._learner.train_round(batch.kept, batch.online, stale=bool(metrics.get("staleness")))
+            with clock.timing("training"):
+                metrics |= self._learner.train_round(batch.kept, batch.online, stale=bool(metrics.get("staleness")))
         share = metrics.pop("groups_with_gradient", 0) / len(by_task(batch.sampled))
         metrics |= {"gradient_share": share, "sampled": len(batch.sampled), "trained_on": len(batch.kept)}
         self.number += 1
@@ -126,9 +127,11 @@ class _Training:
         if self._stopped:
             warn(f"guards.stop is set, so training ends at round {self.number}.")
         if self.number % settings.dev_every == 0 or self.is_over:
-            metrics |= self.dev.check(self.number, share)
+            with clock.timing("sampling"):
+                metrics |= self.dev.check(self.number, share)
             if world.IS_MAIN:
                 append_episodes(self._out, batch.sampled)
+        metrics |= clock.metrics(sum(episode.n_tokens for episode in batch.kept) * settings.passes)
         log_metrics(
             self._out, **{"round": self.number, "live_episodes": self._n_online, **metrics, "guards": list(tripped)}
         )
@@ -139,7 +142,7 @@ class _Training:
     def _stopped(self) -> bool:
         return self._recipe.guards.stop and bool(self._guards.tripped)
 
-    def _draw(self) -> tuple[Round, Metrics]:
+    def _draw(self, clock: RoundClock) -> tuple[Round, Metrics]:
         """The round with its step rewards, and what is known of it before training."""
         metrics: Metrics
         if self.number < len(self._offline):
@@ -148,12 +151,15 @@ class _Training:
             metrics = {"source": "stored"}
         else:
             assert self._online and self._credit, "online rounds need tasks"
-            batch = self._online.draw(version=self.number)
+            # With staleness, the sampling runs beside the training, which only waits for what is left of it.
+            with clock.timing("waiting" if self._settings.staleness else "sampling"):
+                batch = self._online.draw(version=self.number)
             usable = [episode for episode in batch.sampled if episode.trainable]
             metrics = {**self._credit.add_rewards(usable), "source": "live", **count_mishaps(batch.sampled)}
             metrics["staleness"] = self.number - min(episode.policy_version for episode in usable)
         outcomes = [episode.outcome for episode in batch.sampled if episode.outcome is not None]
         metrics["training_return"] = fmean(sum(episode.step_rewards) for episode in usable)
+        metrics["reply_tokens"] = fmean(len(turn.reply_ids) for episode in usable for turn in episode.turns)
         metrics |= means_of(environment_metrics(usable), usable)
         return batch, metrics | ({"outcome": fmean(outcomes)} if outcomes else {})
 
@@ -175,6 +181,7 @@ class _Training:
         if self._credit:
             self._credit.save(folder / "estimator")
         _copy(self._best, folder / "best")
+        self._save_policy(folder)  # So that a checkpoint can be evaluated and merged.
         return {
             "counts": [self.number, self.n_seen, self._n_online],
             "kl_weight": self._learner.kl_weight,
@@ -186,7 +193,7 @@ class _Training:
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
         self._learner.optimizer.load(folder)
-        if self._online and self._credit:
+        if self._online and self._credit and state["live"]:
             self._credit.load(folder / "estimator")
             self._online.restore(state["live"])
         _copy(folder / "best", self._best)

@@ -71,7 +71,7 @@ class OnlineRounds:
         self._sampler = sampler
         self._pool = pool
         self._n_samplings = 0
-        self._unspent = self._settings.live_rounds * self._settings.episodes_per_round
+        self._budget = self._unspent = self._settings.live_rounds * self._settings.episodes_per_round
         self._ahead: deque[Pending] = deque()
         if len(pool) < self._settings.episodes_per_round // self._settings.rollouts_per_task:
             warn(f"The pool has only {len(pool)} tasks, so a round will repeat some.")
@@ -95,10 +95,10 @@ class OnlineRounds:
         ahead = [pending() for pending in self._ahead]
         self._ahead = deque(partial(list, episodes) for episodes in ahead)
         written = [[episode.model_dump() for episode in episodes] for episodes in ahead]
-        return {"unspent": self._unspent, "samplings": self._n_samplings, "ahead": written}
+        return {"budget": self._budget, "unspent": self._unspent, "samplings": self._n_samplings, "ahead": written}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._unspent = state["unspent"]
+        self._unspent = state["unspent"] + self._budget - state.get("budget", self._budget)
         self._n_samplings = state["samplings"]
         self._ahead = deque(partial(list, map(Episode.model_validate, episodes)) for episodes in state["ahead"])
 

@@ -69,7 +69,7 @@ class LocalEngine:
             self._replies = []
             tokens, logprobs = _draw(
                 self._cache.next_logits([reply.unseen for reply in replies]),
-                [reply.request.temperature for reply in replies],
+                [reply.request for reply in replies],
                 [reply.stream.random() for reply in replies],
             )
             for reply, token, logprob in zip(replies, tokens, logprobs, strict=True):
@@ -96,11 +96,25 @@ class LocalEngine:
                 module.training = True
 
 
-def _draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:
+def _draw(logits: Tensor, requests: list[Request], uniforms: list[float]) -> tuple[list[int], list[float]]:
+    temperatures = [request.temperature for request in requests]
     temperature = logits.new_tensor(temperatures)[:, None]
     greedy = temperature == 0
     logprobs = (logits / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    cumulative = _likeliest(logprobs.exp(), requests).cumsum(-1, dtype=torch.float64)
     drawn = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:])
     tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), drawn) if 0 in temperatures else drawn
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+
+
+def _likeliest(probabilities: Tensor, requests: list[Request]) -> Tensor:
+    """Top-k and then top-p, in the order of transformers and vLLM. The other tokens get 0."""
+    if all(request.top_p == 1 and not request.top_k for request in requests):
+        return probabilities
+    ordered, tokens = probabilities.sort(descending=True)
+    top_k = tokens.new_tensor([request.top_k or tokens.shape[1] for request in requests])[:, None]
+    ordered.masked_fill_(torch.arange(tokens.shape[1], device=tokens.device) >= top_k, 0)
+    top_p = ordered.new_tensor([request.top_p for request in requests])[:, None]
+    cumulative = ordered.cumsum(-1)
+    ordered.masked_fill_(cumulative - ordered >= top_p * cumulative[:, -1:], 0)
+    return torch.zeros_like(probabilities).scatter_(1, tokens, ordered)

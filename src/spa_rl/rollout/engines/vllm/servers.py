@@ -190,7 +190,7 @@ def _command(recipe: Recipe, model: Path, lora_rank: int | None) -> list[str]:
 
 
 def _environment(gpu: str, program: str, with_adapters: bool) -> dict[str, str]:
-    # flashinfer's sampler is compiled on first use, and we ask for neither top-p nor top-k.
+    # flashinfer's sampler is compiled on first use, and training asks for neither top-p nor top-k.
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     environment = defaults | world.environment_without_rank()
     environment.pop("PYTORCH_ALLOC_CONF", None)  # That is the trainer's choice.

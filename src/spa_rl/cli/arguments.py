@@ -1,0 +1,12 @@
+"""What several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+Flag = Annotated[bool, Parameter(negative="")]
+
+
+def default_folder(recipe: str) -> Path:
+    return Path("runs") / Path(recipe).stem

@@ -1,0 +1,148 @@
+"""Commands that evaluate models, and show or compare results."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.table import Table
+
+from spa_rl.cli.arguments import Flag
+from spa_rl.config.loading import override_layer, read_layer, resolve
+from spa_rl.runtime.console import format_metrics, say
+from spa_rl.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from spa_rl.eval.lineup import Lineup
+
+
+def evaluate(
+    model: str,
+    recipe: str,
+    /,
+    *overrides: str,
+    out: Path,
+    name: Annotated[str | None, Parameter(name="--model")] = None,
+) -> None:
+    """Evaluate any model into a folder of its own. It trains nothing, and changes no run. Run it again to resume.
+
+    Parameters
+    ----------
+    model
+        A run, a model's folder, an adapter, a checkpoint, a name on a hub, or an OpenAI-compatible address.
+    recipe
+        A TOML file, such as a run's recipe.toml, or a recipe's name. It gives the tasks and the sampling.
+    overrides
+        Settings as key=value, such as eval.rollouts=4 eval.temperature=0.6 eval.split=dev.
+    out
+        A new folder for the metrics and the episodes. It may lie in the run.
+    name
+        For an address: the model's name there. The key is read from OPENAI_API_KEY.
+    """
+    settings = resolve([read_layer(recipe), override_layer(overrides)], f"Recipe {recipe}")
+    if model.startswith(("http://", "https://")) != bool(name):
+        raise UserError("An address and --model go together. Give both, or neither.")
+
+    from spa_rl.pipeline.requests import evaluate_at_address, evaluate_model
+
+    metrics = evaluate_at_address(model, name, settings, out) if name else evaluate_model(model, settings, out)
+    rates = {f"pass@{k}": rate for k, rate in metrics["pass_at"].items()}
+    print(format_metrics({key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | rates))
+    say(f"See {out / 'metrics.json'}")
+
+
+def compare(
+    a: Path,
+    b: Path,
+    /,
+    *more: Path,
+    json: Flag = False,
+    markdown: Flag = False,
+    csv: Flag = False,
+    latex: Flag = False,
+    name: Annotated[tuple[str, ...], Parameter(negative="", consume_multiple=False)] = (),
+    out: Annotated[tuple[Path, ...], Parameter(negative="", consume_multiple=False)] = (),
+) -> None:
+    """Compare evaluations with the first, task by task.
+
+    Parameters
+    ----------
+    a
+        The baseline's evaluation folder: ours, or one from the SPA-RL manual's code.
+    b
+        Another evaluation folder. Differences are B less A.
+    more
+        Any more of them.
+    json
+        Print JSON, as in a run's comparison.json.
+    markdown
+        Print the table as Markdown.
+    csv
+        Print every metric as CSV.
+    latex
+        Print the table as LaTeX.
+    name
+        What to call an evaluation, in place of its folder. Give it once for each, in order.
+    out
+        Also write a file: .md, .csv, .tex or .json, or a figure as .pdf, .svg or .png. It may be repeated.
+    """
+    from spa_rl.eval.lineup import Lineup
+    from spa_rl.manual.formats import read_any_evaluation
+
+    folders = [a, b, *more]
+    if name and len(name) != len(folders):
+        raise UserError(f"There are {len(folders)} evaluations and {len(name)} names. Give --name once for each.")
+    lineup = Lineup(name or [str(folder) for folder in folders], [read_any_evaluation(folder) for folder in folders])
+    for path in out:
+        lineup.write(path)
+    if json:
+        print(lineup.as_text("json"))
+    elif csv or latex:
+        print(lineup.as_text("csv" if csv else "latex"))
+        say(lineup.verdicts)
+    elif markdown:
+        print(lineup.as_text("markdown"), lineup.verdicts, sep="\n\n")
+    else:
+        show(lineup)
+
+
+def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
+    """Write one page about runs, finished or not.
+
+    Parameters
+    ----------
+    run
+        A run's folder.
+    more_runs
+        Others to show with it.
+    out
+        The file. By default report.html: in the run's folder, or for several runs, here.
+    """
+    from spa_rl.report.page import REPORT_FILE, write_report
+
+    out = out or (Path() if more_runs else run) / REPORT_FILE
+    write_report([run, *more_runs], out)
+    print(out)
+
+
+def show(lineup: "Lineup") -> None:
+    from spa_rl.eval.tables import split_references
+
+    rows = lineup.rows
+    if len(lineup.evaluations) == 2:
+        # One table of both would not fit 80 columns.
+        rows, references = split_references(rows)
+        if references:
+            _print_table("Scripted agents", references)
+    split = lineup.evaluations[0].metrics.get("split", "test")
+    _print_table(f"{lineup.comparisons[0]['n_tasks']} {split} tasks", rows)
+    print(lineup.verdicts)
+
+
+def _print_table(title: str, rows: list[list[str]]) -> None:
+    table = Table("", title=title)
+    for heading in rows[0][1:]:
+        table.add_column(heading, justify="right", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*row)
+    Console(markup=False).print(table)
