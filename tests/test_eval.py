@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import spa_rl
 from spa_rl.cli import main
 from spa_rl.data.episode import Episode, Turn, write_episodes
 from spa_rl.envs.grounding import ground, unparseable
@@ -45,7 +46,7 @@ def test_each_metric_equals_a_worked_example():
         episode([SEARCH], "context_full", 0.0, 6),
         episode([MISS], "harness_error", None, 100),
     ]
-    metrics = compute_metrics(episodes)
+    metrics = compute_metrics(episodes, in_shop=True)
     assert metrics.pop("pass_at") == {"1": 1 / 4}
     assert metrics == pytest.approx(
         {
@@ -56,6 +57,7 @@ def test_each_metric_equals_a_worked_example():
             "avg_reward": 1.5 / 4,
             "task_completion_rate": 1 / 4,
             "purchase_rate": 2 / 4,
+            "finish_rate": 2 / 4,
             "avg_steps": 3,
             "avg_task_duration_sec": 3,
             "action_anchoring_accuracy": 9 / 12,
@@ -149,6 +151,6 @@ def test_the_manuals_own_folders_are_read_and_pay_nothing_without_a_purchase(tmp
         write_json(tmp_path / "old" / f"{task}.json", {"conversations": said, "meta": meta})
     write_json(tmp_path / "old" / "metrics.json", {"avg_reward": 0.5, "task_completion_rate": 0.5})
     evaluation(tmp_path / "new", {3: 1.0, 17: 1.0})
-    result = compare(tmp_path / "old", tmp_path / "new")
+    result = spa_rl.compare(tmp_path / "old", tmp_path / "new")
     assert (result["delta"], result["a"]["task_completion_rate"], result["a"]["invalid_action_rate"]) == (0.75, 0, 0.5)
     assert "does not name its shop" in capsys.readouterr().err

@@ -43,7 +43,7 @@ def test_pass_at_k_evaluates_both_models_keeps_the_training_and_loses_no_score(c
 
     capsys.readouterr()
     main(["compare", str(earlier / "eval_baseline"), str(copied_run / "eval")])
-    assert "No gain can be claimed: one was played at temperature 0, and the other at 1" in capsys.readouterr().out
+    assert "No gain can be claimed: one has temperature 0, and the other 1" in capsys.readouterr().out
 
 
 def test_a_command_that_could_do_only_half_of_its_job_does_none_of_it(copied_run, refused):

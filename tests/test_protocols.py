@@ -42,7 +42,7 @@ def test_the_original_protocol_has_its_dev_set_and_warns_of_another_catalogue(sh
     for name, content in {"shuffle": products, "ins_v2": {}, "human_ins": goals}.items():
         (tmp_path / f"items_{name}.json").write_text(json.dumps(content))
     import_shop(tmp_path, tmp_path, "human", ["jacket"], seed=0)
-    splits = run_on(tmp_path, "shop.protocol=original").splits
+    splits = run_on(tmp_path, "shop.protocol=original").source.splits
     assert (splits.test, splits.dev, splits.train) == ([*range(500)], [*range(500, 1500)], [*range(1500, 1800)])
     assert "has 12087 tasks, and this shop has 1800" in capsys.readouterr().err
 
@@ -57,7 +57,7 @@ def test_the_original_protocol_has_its_dev_set_and_warns_of_another_catalogue(sh
 )
 def test_a_protocol_that_does_not_fit_is_refused(shop_folder, overrides, message):
     with pytest.raises(UserError, match=message):
-        _ = run_on(shop_folder, *overrides).splits
+        _ = run_on(shop_folder, *overrides).source.splits
 
 
 def test_the_overlap_of_the_real_id_lists_is_reported_and_not_trained_on(data, tmp_path, capsys):

@@ -61,7 +61,7 @@ def test_a_run_on_a_served_shop_has_the_same_splits_and_rollouts(url, shop_folde
         Run(load_recipe("smoke", [place, "shop.observation=text_rich"]), tmp_path)
         for place in (f"shop.path={shop_folder}", f"shop.url={url}")
     )
-    assert (remote.identity, remote.splits) == (local.identity, local.splits)
+    assert (remote.source.identity, remote.source.splits) == (local.source.identity, local.source.splits)
     here, there = (play(make_worker(model, renderer, run.source.tasks)) for run in (local, remote))
     assert [episode.token_ids for episode in here] == [episode.token_ids for episode in there]
     assert open_sessions(client) == before
