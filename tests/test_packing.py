@@ -1,6 +1,7 @@
 """The packed pass against a plain one for each episode."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,16 +10,56 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.config.model import ModelConfig
-from spa_rl.models import heads
+from spa_rl.models import heads, packing
 from spa_rl.models.batches import plan_passes
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.packing import Pack
 from spa_rl.models.weights import trainable
 
 
-@pytest.mark.parametrize("seed", range(3))
+def flash_attention(query, key, value, query_starts, key_starts, longest_query, longest_key, dropout, causal, scale):
+    """FlashAttention's contract, in plain arithmetic. Its causal mask is aligned at each sequence's end."""
+    assert query_starts.dtype == key_starts.dtype == torch.int32 and dropout == 0 and causal
+    assert (query_starts[-1], key_starts[-1]) == (len(query), len(key)) and query_starts.diff().min() > 0
+    assert (longest_query, longest_key) == (query_starts.diff().max(), key_starts.diff().max())
+    assert all(states.stride(-1) == 1 and states.dtype == query.dtype for states in (query, key, value))
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    outputs = []
+    for asking, seen in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        scores = torch.einsum("qhf,khf->hqk", query[slice(*asking)], key[slice(*seen)]) * scale
+        later = torch.ones(scores.shape[1:], dtype=torch.bool).triu(1 + scores.shape[2] - scores.shape[1])
+        outputs.append(torch.einsum("hqk,khf->qhf", scores.masked_fill(later, -1e9).softmax(-1), value[slice(*seen)]))
+    return torch.cat(outputs)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Gives torch's CUDA operator a CPU kernel, so that a pack takes its GPU path through the real signature."""
+    calls = []
+
+    def kernel(*inputs, scale):
+        calls.append(inputs[0].dtype)
+        return flash_attention(*inputs[:9], scale), *(torch.empty(0) for _ in range(4))
+
+    monkeypatch.setattr(packing, "has_kernel", lambda query, key: True)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", kernel, "AutogradCPU")
+        yield calls
+
+
+def test_on_a_gpu_each_layer_makes_one_call_in_the_precision_of_autocast(model, kernel_calls):
+    prepare_for_training(model, ModelConfig(precision="bf16"))
+    Pack.predicting_replies(related_episodes(random.Random(0), 12))[0].hidden_states(model)
+    assert kernel_calls == [torch.bfloat16] * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(("seed", "one_call"), [(0, False), (1, False), (2, False), (0, True), (1, True)])
 @pytest.mark.parametrize("kind", ["all weights", "lora", "checkpointed lora", "llama", "wrapped"])
-def test_a_pack_gives_the_log_probabilities_and_gradients_of_plain_passes(model, kind, seed, monkeypatch):
+def test_a_pack_gives_the_log_probabilities_and_gradients_of_plain_passes(
+    model, kind, seed, one_call, monkeypatch, request
+):
+    if one_call:
+        request.getfixturevalue("kernel_calls")
     monkeypatch.setattr(heads, "LOGITS_CHUNK", 7)
     if kind == "llama":
         sizes = {"hidden_size": 36, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}

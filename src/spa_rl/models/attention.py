@@ -87,18 +87,20 @@ def _attention(
     module.only_tokens = layout.read if last else None
     queries = query[0].index_select(1, layout.read) if last else query[0]
     output = layout.attend(module.layer_idx, queries, key[0], value[0], options["scaling"], last)
-    return (_spread(output, layout.read, n_tokens) if last else output)[None], None
+    return (spread(output, layout.read, n_tokens) if last else output)[None], None
 
 
 def _mlp_where_read(mlp: Any, attention: Any, hidden: Tensor) -> Tensor:
     if (read := getattr(attention, "only_tokens", None)) is None:
         return type(mlp).forward(mlp, hidden)
-    return _spread(type(mlp).forward(mlp, hidden.index_select(1, read))[0], read, hidden.shape[1])[None]
+    return spread(type(mlp).forward(mlp, hidden.index_select(1, read))[0], read, hidden.shape[1])[None]
 
 
-def _spread(rows: Tensor, places: Tensor, length: int) -> Tensor:
+def spread(rows: Tensor, places: Tensor, length: int) -> Tensor:
     return rows.new_zeros(length, *rows.shape[1:]).index_copy(0, places, rows)
 
 
+# On Hopper torch prefers cuDNN, which builds a plan for each shape, and no shape of ours comes twice.
+torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])

@@ -13,9 +13,10 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from spa_rl.data.episode import Episode
-from spa_rl.models.attention import attend_to, forward_replaced, model_inputs
+from spa_rl.models.attention import attend_to, forward_replaced, model_inputs, spread
 from spa_rl.models.heads import token_logprobs
 from spa_rl.models.lean_layers import make_lean
+from spa_rl.models.ragged import Ragged, has_kernel
 from spa_rl.runtime.ranks import DEVICE
 
 
@@ -67,6 +68,7 @@ class Pack:
         self._n_seen = [len(branch) for branch in branches]
         self._n_own = np.diff(ends).tolist()
         self._n_read = np.diff(np.searchsorted(read, ends)).tolist()
+        self._ragged = Ragged(self._n_own, self._n_seen)
 
     @classmethod
     def predicting_replies(cls, episodes: Sequence[Episode]) -> tuple[Pack, Tensor]:
@@ -89,6 +91,15 @@ class Pack:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, last: bool) -> Tensor:
         if len(self._seen) > len(self.token_ids):
             key, value = (states.transpose(0, 1).index_select(0, self._seen).transpose(0, 1) for states in (key, value))
+        if not has_kernel(query, key):
+            return self._attend_by_branch(query, key, value, scale, last)
+        if not last:
+            return self._ragged.attend(query, key, value, scale)
+        # The kernel takes no queries from the middle of a branch, so blank ones fill the gaps.
+        every = spread(query.transpose(0, 1), self.read, len(self.token_ids)).transpose(0, 1)
+        return self._ragged.attend(every, key, value, scale).index_select(0, self.read)
+
+    def _attend_by_branch(self, query: Tensor, key: Tensor, value: Tensor, scale: float, last: bool) -> Tensor:
         counts, positions = (self._n_read, self.positions[self.read]) if last else (self._n_own, self.positions)
         keys = key.split(self._n_seen, 1)
         values = value.split(self._n_seen, 1)
