@@ -34,6 +34,12 @@ def test_a_return_to_the_default_is_a_change():
     assert changed_keys({"ppo.passes": 1, "the sft stage": "a"}, {"the sft stage": "b"}) == "the sft stage"
 
 
+def test_an_adapter_outlives_a_change_of_sfts_sharding_and_a_checkpoint_does_not(tmp_path):
+    assert not changed_keys({"sft.zero_stage": 3}, {"sft.zero_stage": 0})
+    interrupt(tmp_path / "sft", {"sft.zero_stage": 3})
+    assert not interrupt(tmp_path / "sft", {"sft.zero_stage": 0})
+
+
 def test_a_studys_folders_have_the_names_that_they_were_released_with():
     study = Study.load("credit", [], Path())
     run = study.run_of("spa", study.design.variants["spa"].candidates[0], 1)

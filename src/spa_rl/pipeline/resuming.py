@@ -36,7 +36,7 @@ def _resumes(fingerprint: dict[str, Any], scratch: Path) -> bool:
     if not record.is_file() or not _has_saved_work(scratch):
         return False
     require_whole(record.parent, {}, f"Restore it from a copy, or delete {scratch} to start the stage again.")
-    if changed := changed_keys(read_json(record), json.loads(json.dumps(fingerprint))):
+    if changed := changed_keys(read_json(record), json.loads(json.dumps(fingerprint)), finished=False):
         say(f"  {scratch} was begun before a change to {changed}, so it starts again.")
     return not changed
 
