@@ -34,10 +34,11 @@ from spa_rl.models.estimator import squared_error
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training
 from spa_rl.models.policy import Policy
+from spa_rl.models.shape import Shape
 from spa_rl.models.weights import trainable
 from spa_rl.optim import sharding
 from spa_rl.optim.optimizer import Optimizer
-from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape, Training, sampling
+from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Training, sampling
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.runtime import ranks, world

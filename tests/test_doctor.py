@@ -7,8 +7,9 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
+from spa_rl.models.shape import Shape
 from spa_rl.pipeline.doctor import checks
-from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape
+from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B
 from spa_rl.pipeline.doctor.needs import STAGES, Planner
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.errors import UserError

@@ -1,5 +1,6 @@
 """Single steps of the optimizers that DeepSpeed drives."""
 
+import re
 import sys
 
 import pytest
@@ -23,6 +24,30 @@ for sharding in ({"zero_stage": 2, "offload": "partial"}, {"zero_stage": 2}, {"z
         losses.append(optimizer.step([scale, 1], figures)["plain"])
     assert losses[0] > losses[1] == losses[2] > losses[3] and optimizer.skipped_steps == 1, (sharding, losses)
 """
+# A checkpoint of 12 bytes a weight, of which the moments' 8 must come into this CPU's RAM.
+RESUMED = """
+import re, tempfile
+from pathlib import Path
+
+def in_ram():
+    return 1024 * int(re.search(r"RssAnon:\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+def started():
+    model = torch.nn.Linear(4000, 4000)
+    model.dtype = torch.float32
+    return model, Optimizer(model, PrmConfig(zero_stage=2, offload="partial"), 100)
+
+with tempfile.TemporaryDirectory() as folder:
+    model, optimizer = started()
+    optimizer.step([torch.ones(4000)], lambda row: {"loss": model(row).sum()})
+    optimizer.save(Path(folder))
+    resumed, sizes = started()[1], []
+    resumed._main.adam.register_load_state_dict_post_hook(lambda _: sizes.append(in_ram()))
+    before = in_ram()
+    resumed.load(Path(folder))
+    print("bytes a weight:", (max(*sizes, in_ram()) - before) / 4000**2)
+    assert folder not in Path("/proc/self/maps").read_text()
+"""
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 0.01)])
@@ -38,6 +63,14 @@ def test_streamed_adam_follows_torchs(dtype, tolerance):
         assert (ours - theirs)[part].norm() < tolerance * theirs[part].norm()
 
 
-def test_in_bf16_a_step_learns_and_one_that_is_not_finite_leaves_the_weights_alone(model_folder):
-    printed = run([sys.executable, "-c", NOT_FINITE, model_folder], cwd=ROOT)
+@pytest.fixture(scope="module")
+def printed(model_folder):
+    return run([sys.executable, "-c", NOT_FINITE + RESUMED, model_folder], cwd=ROOT)
+
+
+def test_in_bf16_a_step_learns_and_one_that_is_not_finite_leaves_the_weights_alone(printed):
     assert printed.count("was not finite") == 3
+
+
+def test_resuming_holds_no_copy_of_the_checkpoint_in_ram(printed):
+    assert float(re.search(r"bytes a weight: (.+)", printed)[1]) < 9

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, get_scheduler
 from spa_rl.config.training import TrainingConfig
 from spa_rl.models.weights import trainable
 from spa_rl.optim import sharding
+from spa_rl.optim.offload import PartialOffload
 from spa_rl.optim.streamed_adam import StreamedAdamW
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import warn
@@ -188,6 +189,9 @@ class _Sharded:
         self.engine, *_ = sharding.start_deepspeed().initialize(
             model=_Using(model), optimizer=self.adam, config=sharding.deepspeed_config(settings, dtype)
         )
+        sharding.bound_checkpoint_ram(self.engine.checkpoint_engine, self.adam)
+        if settings.zero_stage == 2 and isinstance(self.adam, StreamedAdamW):
+            PartialOffload(self.engine.optimizer, self.adam)
 
     def expect(self, last: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(last)

@@ -1,10 +1,13 @@
-"""DeepSpeed's ZeRO: its configuration, its engine, and reading weights that it has split."""
+"""DeepSpeed's ZeRO: its configuration, its engine, and its checkpoints."""
 
 import logging
 import warnings
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from spa_rl.config.training import ShardedConfig
 from spa_rl.runtime import world
@@ -40,6 +43,9 @@ def deepspeed_config(settings: ShardedConfig, dtype: torch.dtype) -> dict[str, A
     if settings.offload != "none":
         # torch rounds each pinned buffer up to a power of two, which an 8B model cannot afford.
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+    if settings.offload == "partial" and settings.zero_stage == 2:
+        # Each gradient goes to its owner alone, while the backward pass continues.
+        zero |= {"overlap_comm": True, "use_multi_rank_bucket_allreduce": False}
     return {
         # The trainers mark each update's last pass themselves.
         "train_micro_batch_size_per_gpu": 1,
@@ -60,3 +66,25 @@ def describe(engine: Any) -> dict[str, Any]:
         return {"engine": "torch", "ranks": torch.distributed.get_world_size() if world.LAUNCHED else 1}
     offload = " with offload" if engine.zero_offload_optimizer() else ""
     return {"engine": f"DeepSpeed ZeRO-{engine.zero_optimization_stage():d}{offload}", "ranks": engine.world_size}
+
+
+def bound_checkpoint_ram(files: Any, adam: torch.optim.Optimizer) -> None:
+    """For DeepSpeed's checkpoint engine, `files`. Left alone, every rank holds its whole shard in RAM at once."""
+    save = files.save
+
+    def save_in_turn(state_dict: Any, path: str) -> None:
+        # What is on a GPU passes through RAM. The disk is no quicker for several writers.
+        with ExitStack() as turn:
+            with suppress(OSError):  # Some network disks have no locks, and the run has said so.
+                turn.enter_context(FileLock(Path(path).with_name(".turn")))
+            save(state_dict, path)
+
+    files.save = save_in_turn
+    files.mmap = True
+    adam.register_load_state_dict_post_hook(_leave_the_file)
+
+
+def _leave_the_file(adam: torch.optim.Optimizer) -> None:
+    """A tensor that stayed mapped would keep a deleted checkpoint on the disk."""
+    for state in adam.state.values():
+        state.update({name: value.clone() for name, value in state.items() if torch.is_tensor(value) and value.is_cpu})

@@ -38,9 +38,9 @@ def join(even_alone: bool = False) -> None:
     else:
         meeting = {"store": dist.HashStore()}
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    dist.init_process_group(
-        "nccl" if DEVICE.type == "cuda" else "gloo", rank=world.RANK, world_size=world.SIZE, **meeting
-    )
+    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
+    # NCCL's own 10 minutes are too few for the others to wait while a slow disk takes an 8B checkpoint.
+    dist.init_process_group(backend, rank=world.RANK, world_size=world.SIZE, timeout=timedelta(minutes=30), **meeting)
     _patient_group()
 
 

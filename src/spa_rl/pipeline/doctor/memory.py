@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from spa_rl.config.training import LoraConfig
-from spa_rl.models.families.auto import auto
 from spa_rl.models.heads import LOGITS_CHUNK
+from spa_rl.models.shape import Shape
 from spa_rl.optim.sharding import BUCKET
-from spa_rl.optim.streamed_adam import CHUNK
+from spa_rl.optim.streamed_adam import CHUNK, STREAMS
 from spa_rl.rollout.engines.local.kv_cache import GROWTH_TOKENS
 
 GIB = 2**30
 FP32 = 4
+FP64 = 8
 
 # For planning and benchmarks on a machine that cannot reach the model's own config.json.
 QWEN3_8B: dict[str, Any] = {
@@ -27,71 +28,6 @@ QWEN3_8B: dict[str, Any] = {
     "tie_word_embeddings": False,
     "max_position_embeddings": 40_960,
 }
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A dense decoder with a gated MLP, such as Qwen3 or Llama."""
-
-    layers: int
-    hidden: int
-    mlp: int
-    queries: int  # heads times head size
-    keys: int
-    vocabulary: int
-    tied: bool
-    normalises_heads: bool
-    # Bytes in a number: 2 for bf16.
-    width: int
-
-    @staticmethod
-    def describes(config: Any) -> bool:
-        return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and auto(config)
-
-    @classmethod
-    def of(cls, config: Any, width: int) -> Shape:
-        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return cls(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            mlp=config.intermediate_size,
-            queries=head * config.num_attention_heads,
-            keys=head * config.num_key_value_heads,
-            vocabulary=config.vocab_size,
-            tied=config.tie_word_embeddings,
-            normalises_heads=config.model_type == "qwen3",
-            width=width,
-        )
-
-    @property
-    def projections(self) -> dict[str, tuple[int, int]]:
-        """Each linear layer's inputs and outputs."""
-        hidden = self.hidden
-        mlp = self.mlp
-        attention = {"q": (hidden, self.queries), "k": (hidden, self.keys), "v": (hidden, self.keys)}
-        others = {"o": (self.queries, hidden), "gate": (hidden, mlp), "up": (hidden, mlp), "down": (mlp, hidden)}
-        return {f"{name}_proj": sizes for name, sizes in (attention | others).items()}
-
-    @property
-    def embedding(self) -> int:
-        return self.vocabulary * self.hidden
-
-    def parameters(self, lm_head: bool = True) -> int:
-        """Less the norms, which are a few in a hundred thousand."""
-        in_layers = self.layers * sum(inputs * outputs for inputs, outputs in self.projections.values())
-        return in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
-
-    def weights(self, lm_head: bool = True) -> int:
-        return self.parameters(lm_head) * self.width
-
-    def adapted(self, lora: LoraConfig) -> list[tuple[int, int]]:
-        return [sizes for name, sizes in self.projections.items() if name in lora.modules]
-
-    def lora_parameters(self, lora: LoraConfig) -> int:
-        return self.layers * lora.rank * sum(map(sum, self.adapted(lora)))
-
-    def cache(self, tokens: int) -> int:
-        return tokens * self.layers * 2 * self.keys * self.width
 
 
 @dataclass(frozen=True)
@@ -119,14 +55,28 @@ class Training:
 
     @property
     def trained(self) -> int:
-        return self.shape.lora_parameters(self.lora) if self.lora else self.shape.parameters(lm_head=False)
+        return self.shape.lora_parameters(self.lora) if self.lora else self.shape.parameters(lm_head=self.with_logits)
 
     @property
     def device(self) -> int:
         held = self.weights // self.ranks + self._gathered if self.zero_stage == 3 else self.weights
         # Every rank loads the whole model, and ZeRO-2 then copies what it trains into one buffer.
         loading = self.weights + (self.trained * self.shape.width if self.zero_stage == 2 else 0)
-        return max(loading, held + self._optimizer[0] + self.passes)
+        return max(loading, held + self._optimizer[0] + max(self.passes, self._norm))
+
+    @property
+    def _steps_ourselves(self) -> bool:
+        return self.zero_stage == 2 and self.offload == "partial"
+
+    @property
+    def _norm(self) -> int:
+        """DeepSpeed takes each gradient's norm in fp64. The embedding's comes last, when no activation is left."""
+        if self.lora or not self.zero_stage or self._steps_ourselves:
+            return 0
+        part = self.shape.embedding // self.ranks if self.zero_stage == 3 else self.shape.embedding
+        # With offload it does so during the backward pass, which a head's gradient begins.
+        beside = self._kept if self.with_logits and self.offload != "none" else 0
+        return beside + self.shape.embedding * self.shape.width + min(part, self.trained // self.ranks) * FP64
 
     @property
     def host(self) -> int:
@@ -138,7 +88,6 @@ class Training:
         shape = self.shape
         width = self.shape.width
         layer = self.tokens * self._saved_for_a_token
-        kept = shape.layers * (self.tokens * shape.hidden * width if self.checkpointing else layer)
         # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
         logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 3 * FP32
         in_head = logits + self.tokens * shape.hidden * (FP32 + width)
@@ -146,7 +95,13 @@ class Training:
         passing = (3 + self.lora_dropout) * shape.mlp + 2 * shape.hidden
         in_layer = (layer if self.checkpointing else 0) + self.tokens * passing * width
         in_embedding = 0 if self.lora else shape.embedding * width
-        return max(kept + max(in_head, in_layer), in_embedding)
+        return max(self._kept + max(in_head, in_layer), in_embedding)
+
+    @property
+    def _kept(self) -> int:
+        """What all layers keep for the backward pass."""
+        for_a_token = self.shape.hidden * self.shape.width if self.checkpointing else self._saved_for_a_token
+        return self.shape.layers * self.tokens * for_a_token
 
     @property
     def _saved_for_a_token(self) -> int:
@@ -183,7 +138,11 @@ class Training:
         host = share * (2 * FP32 + 2 * width) + largest
         if self.offload == "all":
             return device, host + share * 2 * FP32
-        return device + share * (FP32 + width) + 3 * min(CHUNK, share) * FP32, host
+        if self._steps_ourselves:
+            # The gradients stay on the GPU, and their narrow copy in RAM is never made.
+            device = 3 * exchange + share * width
+            host -= share * width
+        return device + share * (FP32 + width) + 4 * STREAMS * min(CHUNK, share) * FP32, host
 
 
 def sampling(shape: Shape, episodes: int, context: int, new_tokens: int) -> int:

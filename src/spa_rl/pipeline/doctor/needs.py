@@ -9,7 +9,8 @@ from transformers import PretrainedConfig
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.models.loading import compute_dtype
-from spa_rl.pipeline.doctor.memory import FP32, GIB, Shape, Training, sampling
+from spa_rl.models.shape import Shape
+from spa_rl.pipeline.doctor.memory import FP32, GIB, Training, sampling
 from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks
 from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process
 from spa_rl.runtime.errors import UserError
@@ -99,7 +100,7 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
     device = training.device
     host = training.host * n_ranks
     if stage == "prm":
-        host += estimator  # It is saved through RAM.
+        host += estimator  # It is saved through RAM, as is a checkpoint, by one rank at a time.
     if _plays_locally(recipe, stage):
         device += max(_playing(recipe, shape) - (0 if recipe.ppo.staleness else training.passes), 0)
     if stage == "ppo" and recipe.ppo.live_rounds and recipe.rewards.part("credit").says("holds_a_model"):

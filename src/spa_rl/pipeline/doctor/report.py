@@ -9,9 +9,10 @@ from rich.table import Table
 from transformers import PretrainedConfig, Qwen3Config
 
 from spa_rl.models.checks import read_config
+from spa_rl.models.shape import Shape
 from spa_rl.pipeline.doctor import checks
 from spa_rl.pipeline.doctor.machine import find_gpus, free_disk, total_ram
-from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B, Shape
+from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B
 from spa_rl.pipeline.doctor.needs import STAGES, Planner
 from spa_rl.pipeline.plan import plan
 from spa_rl.pipeline.run import Run

@@ -1,0 +1,87 @@
+"""A model's sizes, and the bytes and arithmetic that follow from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from spa_rl.config.training import LoraConfig
+from spa_rl.models.families.auto import auto
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A dense decoder with a gated MLP, such as Qwen3 or Llama."""
+
+    layers: int
+    hidden: int
+    mlp: int
+    queries: int  # heads times head size
+    keys: int
+    vocabulary: int
+    tied: bool
+    normalises_heads: bool
+    # Bytes in a number: 2 for bf16.
+    width: int
+
+    @staticmethod
+    def describes(config: Any) -> bool:
+        return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and auto(config)
+
+    @classmethod
+    def of(cls, config: Any, width: int) -> Shape:
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return cls(
+            layers=config.num_hidden_layers,
+            hidden=config.hidden_size,
+            mlp=config.intermediate_size,
+            queries=head * config.num_attention_heads,
+            keys=head * config.num_key_value_heads,
+            vocabulary=config.vocab_size,
+            tied=config.tie_word_embeddings,
+            normalises_heads=config.model_type == "qwen3",
+            width=width,
+        )
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """Each linear layer's inputs and outputs."""
+        hidden = self.hidden
+        mlp = self.mlp
+        attention = {"q": (hidden, self.queries), "k": (hidden, self.keys), "v": (hidden, self.keys)}
+        others = {"o": (self.queries, hidden), "gate": (hidden, mlp), "up": (hidden, mlp), "down": (mlp, hidden)}
+        return {f"{name}_proj": sizes for name, sizes in (attention | others).items()}
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def in_layers(self) -> int:
+        return self.layers * sum(inputs * outputs for inputs, outputs in self.projections.values())
+
+    def parameters(self, lm_head: bool = True) -> int:
+        """Less the norms, which are a few in a hundred thousand."""
+        return self.in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
+
+    def weights(self, lm_head: bool = True) -> int:
+        return self.parameters(lm_head) * self.width
+
+    def adapted(self, lora: LoraConfig) -> list[tuple[int, int]]:
+        return [sizes for name, sizes in self.projections.items() if name in lora.modules]
+
+    def lora_parameters(self, lora: LoraConfig) -> int:
+        return self.layers * lora.rank * sum(map(sum, self.adapted(lora)))
+
+    def cache(self, tokens: int) -> int:
+        return tokens * self.layers * 2 * self.keys * self.width
+
+    def operations(self, tokens: float, logits: float, seen: float, backward: str = "none") -> float:
+        """Floating-point operations of a pass in which each token attends to `seen` others, on average.
+
+        `logits` of the tokens go through the head. A `backward` pass is through "frozen" or "trained" weights.
+        """
+        products = 2 * (tokens * self.in_layers + logits * self.embedding)
+        attention = 4 * tokens * seen * self.layers * self.queries
+        of_products, of_attention = {"none": (1, 1), "frozen": (2, 3), "trained": (3, 3)}[backward]
+        return of_products * products + of_attention * attention
