@@ -46,6 +46,14 @@ def test_a_bad_recipe_file_is_named(refused, tmp_path):
     assert "line 2" in refused("run", path)
 
 
+def test_a_recipe_that_is_based_on_another_is_that_one_with_overrides(refused, tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text('based_on = "gsm8k-grpo"\nalgorithm = "gspo"\nppo.lora.rank = 4\n')
+    assert load_recipe(path) == load_recipe("gsm8k-grpo", ["algorithm=gspo", "ppo.lora.rank=4"])
+    path.write_text('based_on = "mine.toml"\n')
+    assert "based_on must name a built-in recipe" in refused("run", path)
+
+
 def test_the_docs_name_every_key():
     page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
     documented = set(re.findall(r"`([\w.]+)`", page))

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import untrained_model
 from stand_in_server import StandIn
 
@@ -17,6 +18,14 @@ def server_command():
     """SPA_RL_TEST_VLLM, such as "vllm serve", puts a real vLLM in the stand-in's place."""
     real = os.environ.get("SPA_RL_TEST_VLLM")
     return shlex.split(real) if real else [sys.executable, str(Path(__file__).with_name("stand_in_server.py"))]
+
+
+@pytest.fixture(scope="session")
+def sharing(server_command):
+    """vLLM's CPU build refuses the flag. Its routes for sleep still pause it and drop its cache."""
+    arguments = [] if torch.cuda.is_available() else ["--no-enable-sleep-mode"]
+    server = {"rollout.engine": "vllm", "vllm.command": server_command, "vllm.arguments": arguments}
+    return server | {"vllm.share_devices": True}
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """The part of vLLM's HTTP server that we use, on a real model through transformers and peft.
 
-It keeps the traps of the real one: log-probabilities come before the temperature, sampling defaults to top-k,
-and an adapter's name keeps the first weights that it was given. `make test-backends` can use a real vLLM instead.
+It keeps the traps of the real one: log-probabilities come before the temperature unless it is told otherwise, sampling
+defaults to top-k, an adapter's name keeps the first weights that it was given, a refused adapter is a 500, and new
+weights are hidden by the old ones' cache. `make test-backends` can use a real vLLM instead.
 """
 
 import argparse
@@ -10,21 +11,29 @@ import os
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 
 class Refusal(Exception):
     pass
 
 
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 class StandIn(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, folder, port=0, max_model_len=2048, enable_lora=True):
-        self.folder, self.max_model_len, self.enable_lora = str(folder), max_model_len, enable_lora
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def __init__(self, folder, port=0, max_model_len=2048, max_lora_rank=16, processed=False, dev_mode=False):
+        """With a `max_lora_rank` of 0 it takes no adapters."""
+        self.folder, self.max_model_len, self.max_lora_rank = str(folder), max_model_len, max_lora_rank
+        self.processed, self.dev_mode, self.asleep = processed, dev_mode, False
+        self.model = self.newest = load(folder)
         self.adapters, self.loaded, self.prompts = {}, set(), []
         self.lock = threading.Lock()
         super().__init__(("127.0.0.1", port), Handler)
@@ -35,23 +44,48 @@ class StandIn(ThreadingHTTPServer):
             return {}
         if route == "/v1/models":
             return {"data": [{"id": self.folder, "root": self.folder, "max_model_len": self.max_model_len}]}
-        if route == "/v1/completions":
-            with self.lock, torch.no_grad():
+        with self.lock, torch.no_grad():
+            if route == "/v1/completions":
                 return {"choices": [self.complete(body)]}
-        if route == "/v1/load_lora_adapter" and self.enable_lora:
-            from peft import PeftModel
-
-            with self.lock:
-                base = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
-                self.adapters.setdefault(body["lora_name"], PeftModel.from_pretrained(base, body["lora_path"]))
-                self.loaded.add(body["lora_name"])
-            return {}
-        if route == "/v1/unload_lora_adapter" and self.enable_lora:
-            self.loaded.discard(body["lora_name"])
-            return {}
+            if route == "/v1/load_lora_adapter" and self.max_lora_rank:
+                return self.load_adapter(body["lora_name"], Path(body["lora_path"]))
+            if route == "/v1/unload_lora_adapter" and self.max_lora_rank:
+                return self.loaded.discard(body["lora_name"])
+            if self.dev_mode:
+                return self.answer_a_developer(route, body)
         raise Refusal(404, "Not Found")
 
+    def answer_a_developer(self, route, body):
+        if route == "/collective_rpc" and body["method"] == "reload_weights":
+            self.require_awake()
+            folder = Path(body["kwargs"]["weights_path"])
+            if self.max_lora_rank or [path.name for path in folder.glob("*.safetensors")] != ["model.safetensors"]:
+                raise Refusal(500, "There is no module or parameter of that name.")
+            self.newest = load(folder)
+        elif route in ("/reset_prefix_cache", "/sleep"):
+            self.model = self.newest
+            self.asleep |= route == "/sleep"
+        elif route == "/wake_up":
+            self.asleep = False
+        elif route != "/is_sleeping":
+            raise Refusal(404, "Not Found")
+        return {"is_sleeping": self.asleep}
+
+    def require_awake(self):
+        if self.asleep:
+            raise Refusal(400, "A real server would hang or crash here, since it is asleep.")
+
+    def load_adapter(self, name, folder):
+        from peft import PeftModel
+
+        self.require_awake()
+        if (rank := json.loads((folder / "adapter_config.json").read_text())["r"]) > self.max_lora_rank:
+            raise Refusal(500, f"LoRA rank {rank} is greater than max_lora_rank {self.max_lora_rank}.")
+        self.adapters.setdefault(name, PeftModel.from_pretrained(load(self.folder), folder))
+        self.loaded.add(name)
+
     def complete(self, body):
+        self.require_awake()
         if body["model"] not in (self.folder, *self.loaded):
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         if len(body["prompt"]) + body["max_tokens"] > self.max_model_len:
@@ -61,13 +95,11 @@ class StandIn(ThreadingHTTPServer):
         generator = torch.Generator().manual_seed(body["seed"])
         tokens, logprobs = [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in body["stop_token_ids"]):
-            logits = model(torch.tensor([body["prompt"] + tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
-            if body["temperature"] and body.get("top_k") in (0, -1):
-                token = (logits / body["temperature"]).softmax(-1).multinomial(1, generator=generator).item()
-            else:
-                token = logits.argmax().item()
-            tokens.append(token)
-            logprobs.append(logits.log_softmax(-1)[token].item())
+            raw = model(torch.tensor([body["prompt"] + tokens]), use_cache=False, logits_to_keep=1).logits[:, -1]
+            logits = process(raw, body) if body["temperature"] else raw
+            drawn = logits.softmax(-1).multinomial(1, generator=generator) if body["temperature"] else logits.argmax()
+            tokens.append(drawn.item())
+            logprobs.append((logits if self.processed else raw).log_softmax(-1)[0, tokens[-1]].item())
         return {
             "token_ids": tokens if body.get("return_token_ids") else None,
             "logprobs": None if body.get("logprobs") is None else {"token_logprobs": logprobs},
@@ -75,11 +107,18 @@ class StandIn(ThreadingHTTPServer):
         }
 
 
+def process(logits, body):
+    logits = logits / body["temperature"]
+    if (top_k := body.get("top_k", 1)) > 0:
+        logits = TopKLogitsWarper(top_k)(None, logits)
+    return TopPLogitsWarper(body["top_p"])(None, logits) if body["top_p"] < 1 else logits
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         try:
-            status, answer = 200, self.server.answer(self.path, body)
+            status, answer = 200, self.server.answer(urlsplit(self.path).path, body)
         except Refusal as refusal:
             status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
         with suppress(ConnectionError):
@@ -99,9 +138,12 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int)
     parser.add_argument("--max-model-len", type=int)
     parser.add_argument("--enable-lora", action="store_true")
+    parser.add_argument("--max-lora-rank", type=int, default=16)
+    parser.add_argument("--logprobs-mode")
     flags, _ = parser.parse_known_args()
     assert "RANK" not in os.environ, "a server must not inherit its trainer's rank"
     print(f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}", flush=True)
     torch.set_num_threads(1)
     lora = flags.enable_lora and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "True"
-    StandIn(flags.model, flags.port, flags.max_model_len, lora).serve_forever()
+    options = flags.logprobs_mode == "processed_logprobs", os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    StandIn(flags.model, flags.port, flags.max_model_len, lora * flags.max_lora_rank, *options).serve_forever()

@@ -1,22 +1,23 @@
 """One suite for every engine."""
 
 import copy
+import time
 from contextlib import closing
 
 import pytest
 import torch
 from helpers import generate, plain_logprobs, play, replies
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.config.training import LoraConfig
 from spa_rl.models.policy import Policy
-from spa_rl.rollout.engine import Request
+from spa_rl.rollout.engine import EngineSetup, Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.engines.vllm.client import VllmEngine
-from spa_rl.rollout.engines.vllm.servers import open_servers
+from spa_rl.rollout.engines.vllm import Vllm
 from spa_rl.rollout.worker import RolloutWorker
+from spa_rl.runtime.errors import UserError
 
 IN_FLIGHT = 300
 
@@ -28,9 +29,16 @@ def recipe(server_command):
 
 
 @pytest.fixture(scope="module")
-def servers(recipe, model_folder, tmp_path_factory):
-    with open_servers(recipe, model_folder, ["0"], tmp_path_factory.mktemp("logs"), lora_rank=4) as started:
-        yield started
+def served(recipe, model_folder, tmp_path_factory):
+    setup = EngineSetup(recipe, model_folder, tmp_path_factory.mktemp("logs"), gpus=["0"], lora_rank=4)
+    with closing(Vllm(setup)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def vllm(served):
+    yield served
+    served._adapter = None
 
 
 @pytest.fixture
@@ -39,12 +47,8 @@ def model(model_folder):
 
 
 @pytest.fixture(params=["local", "vllm"])
-def engine(request, model, recipe):
-    if request.param == "local":
-        yield LocalEngine(model, IN_FLIGHT)
-    else:
-        with closing(VllmEngine(request.getfixturevalue("servers"), recipe.vllm)) as client:
-            yield client
+def engine(request, model):
+    return LocalEngine(model, IN_FLIGHT) if request.param == "local" else request.getfixturevalue("vllm")
 
 
 @pytest.fixture
@@ -67,10 +71,9 @@ def test_greedy_replies_are_the_models_most_likely_tokens(worker, model):
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
-def test_log_probabilities_hold_at_the_sampling_temperature_or_are_left_to_the_trainer(worker, model, temperature):
-    left_to_trainer = isinstance(worker.engine, VllmEngine) and temperature != 1
+def test_log_probabilities_hold_at_the_sampling_temperature(worker, model, temperature):
     for episode in play(worker, temperature=temperature):
-        assert episode.logprobs == ([] if left_to_trainer else expected_logprobs(model, episode))
+        assert episode.logprobs == expected_logprobs(model, episode)
 
 
 def test_a_reply_ends_with_its_first_stop_token_or_at_the_limit(worker):
@@ -89,6 +92,17 @@ def test_hundreds_of_samples_follow_the_whole_distribution_whatever_the_models_o
         assert abs(torch.isin(drawn, tokens).float().mean() - probabilities[tokens].sum()) < 0.08
 
 
+@pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 3), (0.1, None), (0.5, 8)])
+def test_top_p_and_top_k_leave_the_tokens_that_transformers_leaves(engine, model, top_p, top_k):
+    logits = model(torch.tensor([[5, 6]])).logits[:, -1].detach() / 0.7
+    left = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or logits.shape[1])(None, logits))[0].isfinite()
+    assert 1 < left.sum() < 8
+    samples = generate(engine, [Request(seed, [5, 6], 1, frozenset(), 0.7, seed, top_p, top_k) for seed in range(60)])
+    assert {sample.token_ids[0] for sample in samples} == set(left.nonzero()[:, 0].tolist())
+    for (token,), logprobs in samples:
+        assert logprobs in ([], pytest.approx([logits.log_softmax(-1)[0, token].item()], abs=1e-3))
+
+
 def test_an_episode_depends_on_its_seed_and_not_on_its_company(worker):
     together = replies(play(worker, [0, 0, 1, 2]))
     assert replies(play(worker, [2])) == together[3:] != replies(play(worker, [2], seed=1))
@@ -101,7 +115,7 @@ def test_each_new_adapter_is_sampled_as_from_a_cold_start(worker, model, tmp_pat
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.data.normal_(std=0.02)
-        if isinstance(worker.engine, VllmEngine):
+        if isinstance(worker.engine, Vllm):
             policy.save(tmp_path / str(version) / "adapter")
             worker.engine.use_adapter(tmp_path / str(version) / "adapter")
         episodes = play(worker)
@@ -109,3 +123,12 @@ def test_each_new_adapter_is_sampled_as_from_a_cold_start(worker, model, tmp_pat
             assert episode.logprobs == expected_logprobs(model, episode)
         first_replies.append(episodes[0].logprobs)
     assert first_replies[0] != first_replies[1]
+
+
+def test_an_adapter_that_the_server_refuses_stops_the_stage_at_once(vllm, model, tmp_path):
+    Policy(model, LoraConfig(rank=32)).save(tmp_path)
+    vllm.use_adapter(tmp_path)
+    started = time.monotonic()
+    with pytest.raises(UserError, match=r"answered [45]00.*--max-lora-rank"):
+        generate(vllm, [Request(0, [5, 6], 1, frozenset(), 1.0, 0)])
+    assert time.monotonic() - started < 30

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,13 @@ from contextlib import closing, contextmanager
 import psutil
 import pytest
 from helpers import play, replies
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.rollout import RolloutConfig
-from spa_rl.rollout.engines.vllm.client import VllmEngine
-from spa_rl.rollout.engines.vllm.servers import free_port, open_servers
+from spa_rl.rollout.engine import EngineSetup
+from spa_rl.rollout.engines.vllm import Vllm
+from spa_rl.rollout.engines.vllm.servers import free_port
 from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime.errors import UserError
 
@@ -24,14 +27,12 @@ from spa_rl.runtime.errors import UserError
 @pytest.fixture
 def connect(model_folder, renderer, tasks, tmp_path):
     @contextmanager
-    def open_worker(urls=(), gpus=(), model=model_folder, max_context=2048, **settings):
+    def open_worker(urls=(), gpus=(), model=model_folder, max_context=2048, more=(), **settings):
         values = {f"vllm.{key}": value for key, value in ({"urls": urls, "episodes_per_server": 3} | settings).items()}
-        recipe = Recipe().changed(values | {"model.precision": "fp32", "model.max_context": max_context})
-        with (
-            open_servers(recipe, model, gpus, tmp_path) as servers,
-            closing(VllmEngine(servers, recipe.vllm)) as engine,
-        ):
-            yield RolloutWorker(engine, renderer, tasks, RolloutConfig(max_turns=3, max_reply_tokens=4), 2048), servers
+        recipe = Recipe().changed(values | {"model.precision": "fp32", "model.max_context": max_context}, dict(more))
+        with closing(Vllm(EngineSetup(recipe, model, tmp_path, gpus=gpus, follows_training=True))) as engine:
+            worker = RolloutWorker(engine, renderer, tasks, RolloutConfig(max_turns=3, max_reply_tokens=4), 2048)
+            yield worker, engine._servers
 
     return open_worker
 
@@ -99,17 +100,58 @@ def test_a_server_that_cannot_start_shows_the_end_of_its_log(connect):
         pass
 
 
-def test_a_server_of_another_model_or_a_shorter_context_is_refused(connect, serve, tmp_path):
+def test_a_server_of_another_model_or_a_shorter_context_is_refused(connect, serve, model_folder, tmp_path):
     url = serve(max_model_len=1024).url
-    with pytest.raises(UserError, match="but this stage needs"), connect([url], model=tmp_path):
+    with (
+        pytest.raises(UserError, match="but this stage needs"),
+        connect([url], model=shutil.copytree(model_folder, tmp_path / "other")),
+    ):
         pass
     with pytest.raises(UserError, match="--max-model-len 2048"), connect([url]):
         pass
 
 
 def test_a_server_that_takes_no_adapters_says_how_to_start_it(connect, serve, tmp_path):
-    with connect([serve(enable_lora=False).url]) as (worker, _), pytest.raises(UserError, match="--enable-lora"):
+    with connect([serve(max_lora_rank=0).url]) as (worker, _), pytest.raises(UserError, match="--enable-lora"):
         worker.engine.use_adapter(tmp_path)
+        play(worker)
+
+
+def test_one_server_that_misreads_the_model_stops_the_stage_before_any_episode(connect, serve, model_folder):
+    sound, misreading = serve(), serve()
+    config = AutoConfig.from_pretrained(model_folder)
+    config.rope_parameters["rope_theta"] /= 100
+    misreading.model = AutoModelForCausalLM.from_pretrained(model_folder, config=config)
+    with pytest.raises(UserError, match=f"{misreading.url} does not compute"), connect([sound.url, misreading.url]):
+        pass
+    with connect([misreading.url], tolerance=10):
+        pass
+
+
+def test_log_probabilities_from_before_the_temperature_are_found_out_and_left_to_the_trainer(connect, serve):
+    raw, processed = serve().url, serve(processed=True).url
+    for url, is_scored in ((raw, False), (processed, True)):
+        with connect([url]) as (worker, _):
+            assert bool(play(worker, [0], temperature=0.6)[0].logprobs) == is_scored
+            assert play(worker, [0], temperature=1.0)[0].logprobs
+    stale = {"ppo.staleness": 1, "ppo.temperature": 0.6}
+    with pytest.raises(UserError, match=f"{raw} gives only"), connect([processed, raw], more=stale):
+        pass
+
+
+def test_somebody_elses_server_gets_its_own_weights_back(connect, serve, model_folder, tmp_path):
+    trained = AutoModelForCausalLM.from_pretrained(model_folder)
+    trained.lm_head.weight.data *= 2
+    trained.save_pretrained(tmp_path / "trained")
+    url = serve(max_lora_rank=0, dev_mode=True).url
+    with connect([url]) as (worker, _):
+        before = replies(play(worker))
+        worker.engine.use_weights(tmp_path / "trained")
+        assert replies(play(worker)) != before
+    with connect([url]) as (worker, _):
+        assert replies(play(worker)) == before
+    with connect([serve().url]) as (worker, _), pytest.raises(UserError, match="VLLM_SERVER_DEV_MODE=1"):
+        worker.engine.use_weights(tmp_path / "trained")
         play(worker)
 
 
@@ -127,11 +169,12 @@ def test_no_server_and_no_child_of_one_outlives_the_command(tmp_path, stop):
     server = ["sh", "-c", f"sleep 600 & echo $$ $! > {pids}; wait"]
     program = (
         "from pathlib import Path; from spa_rl.config.recipe import Recipe\n"
+        "from spa_rl.rollout.engine import EngineSetup\n"
         "from spa_rl.runtime.errors import run_command\n"
         "from spa_rl.rollout.engines.vllm.servers import open_servers\n"
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"recipe = Recipe().changed({json.dumps({'vllm.command': server})})\n"
-        "run_command(open_servers(recipe, Path(), ['0'], Path()).__enter__)"
+        "run_command(open_servers(EngineSetup(recipe, Path(), Path(), gpus=['0'])).__enter__)"
     )
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as command:
         assert "waiting for vLLM" in command.stderr.readline()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl.config.layers import Layer, apply_layer, flatten
-from spa_rl.config.presets import ALGORITHM_KEY, PRESETS
+from spa_rl.config.presets import ALGORITHM_KEY, PRESETS, preset
 from spa_rl.config.recipe import Recipe, validated
 from spa_rl.config.training import LoraConfig, PrmConfig
 from spa_rl.runtime.console import say
@@ -15,6 +15,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_text
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
+BASE_KEY = "based_on"
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
@@ -50,7 +51,17 @@ def read_layer(name_or_path: str | Path) -> list[tuple[str, Any]]:
     path = _RECIPES / f"{name_or_path}.toml" if name_or_path in recipe_names() else Path(name_or_path)
     if not path.is_file():
         raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
-    return known_layer(read_toml(path), str(path))
+    settings = read_toml(path)
+    base = settings.pop(BASE_KEY, None)
+    own = known_layer(settings, str(path))
+    if base is None:
+        return own
+    if base not in recipe_names():
+        raise UserError(f"{path}: {BASE_KEY} must name a built-in recipe: {', '.join(recipe_names())}.")
+    # As in a later layer, an algorithm replaces what the base said of its keys.
+    replaced = preset(settings[ALGORITHM_KEY]) if ALGORITHM_KEY in settings else {}
+    kept = [(key, value) for key, value in read_layer(base) if key.partition("_options.")[0] not in replaced]
+    return kept + own
 
 
 def known_layer(settings: Mapping[str, Any], source: str) -> list[tuple[str, Any]]:

@@ -53,10 +53,10 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
 
     @model_validator(mode="after")
-    def _stale_episodes_can_be_corrected(self) -> Self:
-        if self.ppo.staleness and self.rollout.engine == "vllm" and self.ppo.temperature != 1:
+    def _shared_devices_take_turns(self) -> Self:
+        if self.ppo.staleness and self.vllm.share_devices:
             raise ValueError(
-                "ppo.staleness needs the sampler's probabilities, which vLLM gives only at ppo.temperature=1"
+                "ppo.staleness samples while it trains, and vllm.share_devices takes turns. Set only one of them"
             )
         return self
 

@@ -50,14 +50,20 @@ class PpoConfig(ShardedConfig):
     kl_target: Positive | None = None
     entropy_weight: Amount = 0.0
     dynamic_sampling: bool = False
+    most_samplings: Size = 10
     task_pool: Literal["all", "pass_rate"] = "all"
     estimator_learning_rate: Amount = 0.0
     staleness: Count = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    full_weights: bool = False
     lora: LoraConfig = LoraConfig()
     dev_every: Size = 10
     dev_tasks: Size | None = None
     keep_every: Size | None = None
+
+    @property
+    def policy_lora(self) -> LoraConfig | None:
+        return None if self.full_weights else self.lora
 
     @property
     def rollouts_per_task(self) -> int:

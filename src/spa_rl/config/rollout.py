@@ -26,6 +26,8 @@ class VllmConfig(Section):
     gpu_share: Annotated[float, Field(gt=0, le=1)] = 0.9
     episodes_per_server: Size = 48
     ppo_servers: Size = 2
+    share_devices: bool = False
+    tolerance: Positive | None = None
     patience_seconds: Positive = 900
 
 

@@ -60,8 +60,7 @@ class Learning:
     version: Callable[[], int]
 
     def logprobs(self, episodes: Sequence[Episode], reference: bool) -> list[list[list[float]]]:
-        with self.policy.adapted.disable_adapter() if reference else nullcontext():
-            model = self.policy.language_model
+        with self.policy.reference() if reference else nullcontext(self.policy.language_model) as model:
             return reply_logprobs(model, episodes, self.settings.micro_batch_tokens, self.optimizer.read)
 
     def continue_from(self, starts: Starts, seed: int) -> list[Episode]:

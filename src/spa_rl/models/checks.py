@@ -60,12 +60,14 @@ def _adaptable_layers(model: PreTrainedModel) -> list[str]:
 
 
 def _check_lora(name: str, model: PreTrainedModel, recipe: Recipe) -> None:
-    in_use = {"sft": recipe.uses_sft, "prm": recipe.fits_credit, "ppo": True}
+    in_use = {"sft": recipe.uses_sft, "prm": recipe.fits_credit, "ppo": not recipe.ppo.full_weights}
     asked = {
         f"{section}.lora.modules": lora.modules
         for section, used in in_use.items()
         if used and (lora := getattr(recipe, section).lora)
     }
+    if not asked:
+        return
     layers = _adaptable_layers(model)
     wrong = {key: modules for key, modules in asked.items() if not (modules and set(modules) <= set(layers))}
     if wrong:

@@ -10,37 +10,29 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from spa_rl.data.renderer import Renderer
 from spa_rl.models.loading import load_model
+from spa_rl.models.whole_models import add_older_rope_keys, is_whole_model
 from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.files import read_json, write_json
 
 
-def merge(base: str | Path, adapter: Path, out: Path, dtype: torch.dtype, renderer: Renderer) -> None:
+def merge(base: str | Path, trained: Path, out: Path, dtype: torch.dtype, renderer: Renderer) -> None:
     """Write a plain Hugging Face model. It is done in RAM, and leaves the GPUs free."""
-    if not (adapter / "adapter_model.safetensors").is_file():
-        raise UserError(f"{adapter} has no adapter_model.safetensors. Name a LoRA checkpoint's folder.")
-    require_whole(adapter, {}, "Restore it from a copy, or train it again.")
-    model = load_model(base, dtype, device=torch.device("cpu"))
-    try:
-        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"{adapter} does not fit {base}. Name the model that it was trained on.") from error
-    merged = folded(adapted)
-    _add_stop_tokens(merged.generation_config, renderer)
-    merged.save_pretrained(out)
-    _add_older_rope_keys(out / "config.json")
+    is_adapter = (trained / "adapter_model.safetensors").is_file()
+    if not is_adapter and not is_whole_model(trained):
+        raise UserError(f"{trained} has no adapter_model.safetensors. Name a LoRA checkpoint's folder.")
+    require_whole(trained, {}, "Restore it from a copy, or train it again.")
+    # Where all weights were trained, there is nothing to fold.
+    model = load_model(base if is_adapter else trained, dtype, device=torch.device("cpu"))
+    if is_adapter:
+        try:
+            adapted = PeftModel.from_pretrained(model, trained, torch_device="cpu")
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"{trained} does not fit {base}. Name the model that it was trained on.") from error
+        model = folded(adapted)
+    _add_stop_tokens(model.generation_config, renderer)
+    model.save_pretrained(out)
+    add_older_rope_keys(out / "config.json")
     renderer.save(out)
-
-
-def _add_older_rope_keys(path: Path) -> None:
-    """transformers 4 ignores `rope_parameters`, and would take a `rope_theta` of 10,000 without a word."""
-    config = read_json(path)
-    scaling = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in scaling:
-        config["rope_theta"] = scaling.pop("rope_theta")
-        if scaling["rope_type"] != "default":
-            config["rope_scaling"] = scaling
-        write_json(path, config)
 
 
 def _add_stop_tokens(settings: GenerationConfig, renderer: Renderer) -> None:

@@ -15,7 +15,7 @@ tags: [spa-rl, agent]
 
 # An agent for {tasks}
 
-spa-rl {version} merged a LoRA adapter from {stage} into its base, which goes back to {base}.
+spa-rl {version} made it by {stage} from its base, which goes back to {base}.
 
 It was trained on these tasks alone. Its scores are in its run's `report.html`.
 

@@ -1,8 +1,10 @@
-"""The SFT model with a new LoRA and a value head. With the adapter off, it is the reference."""
+"""The model that RL trains, through a new LoRA or in all its weights, with a value head and its reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from peft import get_peft_model
@@ -10,26 +12,42 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from spa_rl.config.model import ModelConfig
+from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode
 from spa_rl.models.forward import reply_outputs
 from spa_rl.models.heads import apply_head
-from spa_rl.models.loading import lora_config, save_adapter
+from spa_rl.models.loading import compute_dtype, load_language_model, lora_config, prepare_for_training, save_adapter
+from spa_rl.models.weights import is_split
+from spa_rl.models.whole_models import save_whole
 from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE
 
 
+class Origin(NamedTuple):
+    folder: Path
+    settings: ModelConfig
+
+
 class Policy(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, lora: LoraConfig) -> None:
+    def __init__(self, model: PreTrainedModel, lora: LoraConfig | None, origin: Origin | None = None) -> None:
+        """With no `lora` all weights train, and the reference must come from the `origin`."""
         super().__init__()
-        self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM"))
+        self.language_model = model
+        # peft puts the adapter into `model` itself, and freezes the rest.
+        self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM")) if lora else None
+        if not lora:
+            # A vision tower would never get a gradient.
+            model.requires_grad_(False)
+            model.get_decoder().requires_grad_(True)
+            model.get_output_embeddings().requires_grad_(True)
+        self._origin = origin
+        # Empty until it is asked for, since a run with no KL term may never need its memory.
+        self._reference: list[PreTrainedModel] = []
         self.value_head = torch.nn.Linear(model.get_output_embeddings().in_features, 1, device=DEVICE)
         for parameter in self.value_head.parameters():
             torch.nn.init.zeros_(parameter)
-
-    @property
-    def language_model(self) -> PreTrainedModel:
-        return self.adapted.get_base_model()
 
     def forward(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
         """A log-probability for each token of a trained reply, at its sampling temperature, and every turn's value."""
@@ -39,21 +57,67 @@ class Policy(torch.nn.Module):
     def with_entropies(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor, Callable[[int], Tensor]]:
         """As `forward`, with a function that gives the entropy at every so many of those tokens."""
         logprobs, hidden, entropies = reply_outputs(self.language_model, episodes)
-        turns = [turn for episode in episodes for turn in episode.turns]
-        starts = list(accumulate((len(turn.reply_ids) for turn in turns), initial=0))
-        trained = [
-            at for turn, span in zip(turns, pairwise(starts), strict=True) if turn.trained for at in range(*span)
-        ]
+        starts, trained = _places(episodes)
         # Detached, so that fitting values cannot disturb the policy.
         values = apply_head(self.value_head, hidden.detach()[starts[:-1]])[:, 0]
         return logprobs[trained], values, lambda stride: entropies(trained[::stride])
 
+    @contextmanager
+    def reference(self) -> Iterator[PreTrainedModel]:
+        """The model as it was before training."""
+        if self.adapted:
+            with self.adapted.disable_adapter():
+                yield self.language_model
+            return
+        if not self._reference:
+            assert self._origin
+            self._reference.append(load_language_model(*self._origin).requires_grad_(False))
+        yield self._reference[0]
+
     @torch.no_grad()
     def reference_logprobs(self, episodes: Sequence[Episode]) -> Tensor:
-        with self.adapted.disable_adapter():
-            return self(episodes)[0]
+        with self.reference() as model:
+            return reply_outputs(model, episodes).logprobs[_places(episodes)[1]]
+
+    def frozen_weights(self) -> list[tuple[str, torch.nn.Parameter]]:
+        """Those that are still as in the model's folder, and whole, under their names there."""
+        return [
+            (name.replace(".base_layer.", "."), weight)
+            for model in (self.language_model, *self._reference)
+            for name, weight in model.named_parameters()
+            if not weight.requires_grad and not is_split(weight)
+        ]
+
+    def save_weights(self, folder: Path) -> None:
+        """An adapter, or a whole model in the precision that it is run in. Every rank calls it."""
+        if self.adapted:
+            save_adapter(self.adapted, folder)
+        else:
+            dtype = compute_dtype(self._origin.settings) if self._origin else self.language_model.dtype
+            save_whole(self.language_model, folder, dtype)
 
     def save(self, folder: Path) -> None:
-        save_adapter(self.adapted, folder)
+        self.save_weights(folder)
         if world.IS_MAIN:
-            save_file(self.value_head.state_dict(), folder / "value_head.safetensors")
+            # Beside a whole model, vLLM would read it as more of that model's weights.
+            home = folder if self.adapted else folder / "critic"
+            home.mkdir(exist_ok=True)
+            save_file(self.value_head.state_dict(), home / "value_head.safetensors")
+
+
+def load_policy(folder: Path, recipe: Recipe) -> Policy:
+    # bf16 rounds a small update away. DeepSpeed keeps an fp32 copy for that; without it, the model must be one.
+    exact = recipe.ppo.full_weights and not recipe.ppo.zero_stage
+    model = load_language_model(
+        folder, recipe.model.model_copy(update={"precision": "fp32"}) if exact else recipe.model
+    )
+    prepare_for_training(model, recipe.model)
+    return Policy(model, recipe.ppo.policy_lora, Origin(folder, recipe.model))
+
+
+def _places(episodes: Sequence[Episode]) -> tuple[list[int], list[int]]:
+    """Among all reply tokens: where each turn starts and the last one ends, and those that are trained on."""
+    turns = [turn for episode in episodes for turn in episode.turns]
+    starts = list(accumulate((len(turn.reply_ids) for turn in turns), initial=0))
+    spans = zip(turns, pairwise(starts), strict=True)
+    return starts, [at for turn, span in spans if turn.trained for at in range(*span)]

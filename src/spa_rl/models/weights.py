@@ -11,10 +11,14 @@ def trainable(module: Module) -> list[torch.nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
+def is_split(parameter: torch.nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 @contextmanager
 def whole_weights(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
     """Under ZeRO-3 a parameter is empty outside this block. Every rank must enter it."""
-    split = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    split = [parameter for parameter in parameters if is_split(parameter)]
     if not split:
         yield
         return

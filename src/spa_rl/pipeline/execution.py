@@ -87,6 +87,8 @@ class StageExecutor:
 
 def announce_algorithm(recipe: Recipe) -> None:
     say(describe_algorithm(recipe.flat()))
+    if recipe.ppo.full_weights:
+        say(f"RL trains all weights, at ppo.learning_rate={recipe.ppo.learning_rate:g}.")
     if recipe.ppo.live_rounds and idling_pays(recipe.rewards):
         warn("These rewards pay for any valid step, so live rounds learn to idle. Set rewards.grounding_baseline=1.")
     if reason := why_credit_is_idle(recipe):

@@ -33,7 +33,7 @@ class Completion(NamedTuple):
 @dataclass(frozen=True)
 class EngineSetup:
     recipe: Recipe
-    # The folder of the model to sample from. In RL, that is the base of the adapter.
+    # The folder of the model to sample from. In RL, that is the one that training starts from.
     model: Path
     logs: Path
     # For an `in_process` engine: the model itself. In RL its weights change between episodes.
@@ -42,13 +42,17 @@ class EngineSetup:
     gpus: Sequence[str] = ()
     # Of the adapters that will be sent to it, if any.
     lora_rank: int | None = None
+    # Whether it will be sent versions of a policy: adapters, or whole models if there is no `lora_rank`.
+    follows_training: bool = False
+    # Whether ranks train on its `gpus` too, between its `sleep()` and its `wake()`.
+    shares_devices: bool = False
 
 
 class Engine(Protocol):
     """`rollout.engine` names a class that is made from an `EngineSetup`, and may have a `close()`.
 
     With `in_process = True`, each rank has its own. Otherwise rank 0 has the only one, and RL gives it each version of
-    the policy through `use_adapter(folder)`.
+    the policy through `use_adapter(folder)`, or `use_weights(folder)` where all weights train.
     """
 
     # How many episodes may be in flight.

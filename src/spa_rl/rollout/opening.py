@@ -2,22 +2,22 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from peft import PeftModel
 
 from spa_rl.config.parts import Part
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.renderer import Renderer
 from spa_rl.envs.source import TaskSource
-from spa_rl.models.loading import load_language_model
+from spa_rl.models.loading import compute_dtype, load_language_model
+from spa_rl.models.policy import Policy
 from spa_rl.rollout.engine import EngineSetup
-from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process
-from spa_rl.rollout.sampler import Sampler
-from spa_rl.rollout.weight_sync import AdapterFolders, nothing_to_capture, twin_of
+from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process, shares_devices
+from spa_rl.rollout.sampler import Sampler, TakeTurn
+from spa_rl.rollout.sharing import SharedDevices
+from spa_rl.rollout.weight_sync import VersionFolders, nothing_to_capture, twin_of
 from spa_rl.rollout.worker import RolloutWorker
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.errors import UserError
@@ -43,24 +43,41 @@ class Samplers:
                 yield Sampler(self._on_rank_zero(setup, 0, count_servers(self.recipe, "explore"), stack), shared=False)
 
     @contextmanager
-    def of_policy(self, policy: PeftModel, out: Path) -> Iterator[Sampler]:
-        """For the model under an adapter that is being trained. Servers take the GPUs after the ranks'."""
+    def of_policy(self, policy: Policy, out: Path) -> Iterator[Sampler]:
+        """For a policy that is being trained, and that starts as this model."""
         recipe = self.recipe
         overlap = recipe.ppo.staleness > 0
-        setup = EngineSetup(recipe, self.model, out / "logs", lora_rank=recipe.ppo.lora.rank)
+        lora = recipe.ppo.policy_lora
+        rank = lora.rank if lora else None
+        setup = EngineSetup(recipe, self.model, out / "logs", lora_rank=rank, follows_training=True)
         with ExitStack() as stack:
             if ppo_uses_servers(recipe):
+                versions = out / ("adapters" if lora else "versions")
                 if world.IS_MAIN:
-                    stack.callback(shutil.rmtree, out / "adapters", ignore_errors=True)
-                worker = self._on_rank_zero(setup, world.LOCAL_SIZE, count_servers(recipe, "ppo"), stack)
-                capture = AdapterFolders(policy, out / "adapters", worker and worker.engine)
-                sampler = Sampler(worker, False, capture, overlap)
+                    stack.callback(shutil.rmtree, versions, ignore_errors=True)
+                worker, turn = self._beside_ranks(policy, setup, stack)
+                sampler = Sampler(
+                    worker, False, VersionFolders(policy, versions, worker and worker.engine), overlap, turn
+                )
             else:
-                sampling, snapshot = twin_of(policy) if overlap else (policy, nothing_to_capture)
+                model = policy.language_model
+                sampling, snapshot = twin_of(model) if overlap else (model, nothing_to_capture)
                 settings = recipe.rollout if samples_in_process(recipe) else RolloutConfig()
-                setup = replace(setup, language_model=sampling.get_base_model())
+                setup = replace(setup, language_model=sampling)
                 sampler = Sampler(self._worker(settings.part("engine"), setup, stack), True, snapshot, overlap)
             yield stack.enter_context(closing(sampler))
+
+    def _beside_ranks(
+        self, policy: Policy, setup: EngineSetup, stack: ExitStack
+    ) -> tuple[RolloutWorker | None, TakeTurn]:
+        """Servers take the GPUs after the ranks', or else share those of rank 0's machine."""
+        if not shares_devices(self.recipe):
+            return self._on_rank_zero(setup, world.LOCAL_SIZE, count_servers(self.recipe, "ppo"), stack), nullcontext
+        devices = SharedDevices(policy, self.model, compute_dtype(self.recipe.model))
+        with devices.servers_turn():
+            worker = self._on_rank_zero(replace(setup, shares_devices=True), 0, world.LOCAL_SIZE, stack)
+            devices.engine = worker and worker.engine
+        return worker, devices.servers_turn
 
     def _worker(self, part: Part, setup: EngineSetup, stack: ExitStack) -> RolloutWorker:
         tasks = self.source.tasks  # Tasks that will not open stop the stage before the servers' slow start.

@@ -1,4 +1,4 @@
-"""Where sampling runs: on the ranks, or on servers with GPUs of their own."""
+"""Where sampling runs: on the ranks, or on servers, which have GPUs of their own or share the ranks'."""
 
 from spa_rl.config.recipe import Recipe
 
@@ -9,14 +9,27 @@ def samples_in_process(recipe: Recipe) -> bool:
 
 def ppo_uses_servers(recipe: Recipe) -> bool:
     """With only dev checks to sample, each rank samples its share, so that no GPU waits as a server."""
-    needed = recipe.ppo.live_rounds or recipe.vllm.urls or recipe.ppo.zero_stage == 3
+    needed = recipe.ppo.live_rounds or recipe.vllm.urls or recipe.ppo.zero_stage == 3 or shares_devices(recipe)
     return not samples_in_process(recipe) and bool(needed)
+
+
+def shares_devices(recipe: Recipe) -> bool:
+    """Whether each of PPO's devices has a rank and a server, which take turns."""
+    return recipe.vllm.share_devices and _starts_servers(recipe)
+
+
+def count_devices_that_only_serve(recipe: Recipe, stage: str) -> int:
+    return 0 if stage == "ppo" and shares_devices(recipe) else count_servers(recipe, stage)
 
 
 def count_servers(recipe: Recipe, stage: str) -> int:
     """The servers that the stage starts itself."""
-    if not recipe.rollout.part("engine").says("starts_servers") or recipe.vllm.urls:
+    if not _starts_servers(recipe):
         return 0
-    if stage == "ppo":
+    if stage == "ppo" and not shares_devices(recipe):
         return recipe.vllm.ppo_servers if ppo_uses_servers(recipe) else 0
-    return recipe.hardware.devices if stage in ("eval_baseline", "explore", "eval") else 0
+    return recipe.hardware.devices if stage in ("eval_baseline", "explore", "ppo", "eval") else 0
+
+
+def _starts_servers(recipe: Recipe) -> bool:
+    return bool(recipe.rollout.part("engine").says("starts_servers")) and not recipe.vllm.urls

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,14 +16,22 @@ from spa_rl.runtime.console import say, track
 
 # Every rank calls it once, and gets all the episodes.
 Pending = Callable[[], list[Episode]]
+TakeTurn = Callable[[], AbstractContextManager[None]]
 
 
 class Sampler:
     """Every rank makes the same calls. With servers, only rank 0 has a worker."""
 
     def __init__(
-        self, worker: RolloutWorker | None, shared: bool, capture: Capture = nothing_to_capture, overlap: bool = False
+        self,
+        worker: RolloutWorker | None,
+        shared: bool,
+        capture: Capture = nothing_to_capture,
+        overlap: bool = False,
+        turn: TakeTurn = nullcontext,
     ) -> None:
+        # On shared devices the trainer's model is away inside it. Samplings that follow each other may share one.
+        self.turn = turn
         self._worker = worker
         self._shared = shared
         self._capture = capture
@@ -84,7 +93,12 @@ class Sampler:
             return list(takewhile(lambda _: not self._closed.is_set(), episodes))
 
         result = self._background.submit(sample).result if self._background else sample
-        return lambda: in_task_order(self._from_all_ranks(result))
+
+        def pending() -> list[Episode]:
+            with self.turn():
+                return in_task_order(self._from_all_ranks(result))
+
+        return pending
 
     def _own(self, starts: Sequence[Episode]) -> Sequence[Episode]:
         """A task's rollouts stay together, so that their common start is computed once."""

@@ -19,8 +19,7 @@ from spa_rl.credit.policies import Learning
 from spa_rl.data.episode import Episode, append_episodes, by_task
 from spa_rl.eval.metrics import environment_metrics, means_of
 from spa_rl.models.batches import count_batches
-from spa_rl.models.loading import load_language_model, prepare_for_training
-from spa_rl.models.policy import Policy
+from spa_rl.models.policy import Policy, load_policy
 from spa_rl.optim.checkpoints import Checkpoints
 from spa_rl.rollout.opening import Samplers
 from spa_rl.rollout.sampler import Sampler
@@ -54,12 +53,10 @@ class RlInputs:
 def train_rl(inputs: RlInputs, out: Path) -> Metrics:
     recipe = inputs.recipe
     set_seed(recipe.seed_for("ppo"))
-    model = load_language_model(inputs.samplers.model, recipe.model)
-    prepare_for_training(model, recipe.model)
-    policy = Policy(model, recipe.ppo.lora)
+    policy = load_policy(inputs.samplers.model, recipe)
     checkpoints = Checkpoints(out, recipe.ppo.checkpoint_minutes)
 
-    with inputs.samplers.of_policy(policy.adapted, out) if inputs.dev_tasks else nullcontext() as sampler:
+    with inputs.samplers.of_policy(policy, out) if inputs.dev_tasks else nullcontext() as sampler:
         training = _Training(inputs, out, policy, sampler)
         if checkpoints.latest:
             training.load(checkpoints.latest, checkpoints.state)

@@ -17,7 +17,6 @@ from spa_rl.rollout.worker import count_mishaps, new_episodes
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
-_MOST_SAMPLINGS = 10
 _PASS_RATES = (0.1, 0.9)
 
 
@@ -80,13 +79,14 @@ class OnlineRounds:
         """A sampling that starts now is drawn at most `staleness` rounds later, so none grows too old to use."""
         settings = self._settings
         size = self._settings.episodes_per_round
-        while self._unspent and len(self._ahead) <= settings.staleness:
-            self._ahead.append(self._start(size, version))
-        sampled = self._ahead.popleft()()
-        for _ in range(_MOST_SAMPLINGS - 1 if settings.dynamic_sampling else 0):
-            if (missing := min(size - len(self._kept(sampled)), self._unspent)) < settings.rollouts_per_task:
-                break
-            sampled += self._start(missing, version)()
+        with self._sampler.turn():
+            while self._unspent and len(self._ahead) <= settings.staleness:
+                self._ahead.append(self._start(size, version))
+            sampled = self._ahead.popleft()()
+            for _ in range(settings.most_samplings - 1 if settings.dynamic_sampling else 0):
+                if (missing := min(size - len(self._kept(sampled)), self._unspent)) < settings.rollouts_per_task:
+                    break
+                sampled += self._start(missing, version)()
         require_trainable(sampled)
         return Round(sampled, self._kept(sampled), online=True)
 

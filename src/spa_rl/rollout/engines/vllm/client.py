@@ -4,9 +4,10 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -14,18 +15,16 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, sleep_us
 
 from spa_rl.config.rollout import VllmConfig
 from spa_rl.rollout.engine import Completion, Request
-from spa_rl.rollout.engines.vllm.servers import Server
-from spa_rl.runtime.console import warn
+from spa_rl.rollout.engines.vllm import orders
+from spa_rl.rollout.engines.vllm.agreement import Probe
+from spa_rl.rollout.engines.vllm.failures import TryAgain, require_success
+from spa_rl.rollout.engines.vllm.servers import OwnServer, Server
+from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.http_client import is_passing_failure
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 8.0
 _SECONDS_BETWEEN_CHECKS = 1.0
-
-
-class _TryAgain(Exception):
-    pass
 
 
 class VllmEngine:
@@ -39,12 +38,38 @@ class VllmEngine:
         self._homes: dict[Hashable, Server] = {}
         self._homes_lock = threading.Lock()
         self._adapter: tuple[str, Path] | None = None
+        self._weights: Path | None = None
         self._closed = threading.Event()
         self._last_check = 0.0
+
+    def verify(self, probe: Probe) -> None:
+        """Stop unless every server agrees with our own pass, and learn what its log-probabilities mean."""
+        gaps = []
+
+        def check(server: Server) -> None:
+            def ask(requests: list[Request]) -> list[Completion]:
+                return [self._complete(server, request, scored=True) for request in requests]
+
+            gaps.append(probe.require_agreement(ask, server.url))
+            server.applies_temperature = probe.finds_temperature_applied(ask)
+
+        self._on_every_server(check)
+        say(f"  its log-probabilities are within {max(gaps):.1g} of ours, on average")
 
     def use_adapter(self, folder: Path) -> None:
         """Call it between episodes, with a new folder each time. vLLM would reuse an old name's cache."""
         self._adapter = f"{folder.name}-{uuid.uuid4().hex}", folder.resolve()
+
+    def use_weights(self, folder: Path) -> None:
+        """As `use_adapter`, for the folder of a whole model."""
+        self._weights = folder.resolve()
+
+    def sleep(self) -> None:
+        """Between episodes. The servers have left their GPUs when it returns."""
+        self._on_every_server(orders.sleep)
+
+    def wake(self) -> None:
+        self._on_every_server(orders.wake)
 
     def submit(self, request: Request) -> None:
         self._pending[self._threads.submit(self._sample, request)] = request.key
@@ -64,8 +89,38 @@ class VllmEngine:
         self._closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         for server in self._servers:
-            with suppress(httpx.TransportError):
-                _unload(server)
+            if not isinstance(server, OwnServer):
+                self._hand_back(server)
+
+    def _hand_back(self, server: Server) -> None:
+        """Somebody else's server goes on, and must be the model that it claims to be."""
+        with suppress(httpx.TransportError):
+            orders.unload_adapter(server)
+        if self._weights:
+            try:
+                orders.load_weights(server, server.folder)
+            except (httpx.TransportError, TryAgain, UserError):
+                warn(f"{server.url} may still hold trained weights. Restart it before it is used again.")
+
+    def _on_every_server(self, work: Callable[[Server], None]) -> None:
+        """It waits for one that is restarting, which would otherwise take its GPU in the trainer's turn."""
+        list(self._threads.map(partial(self._insist, work), self._servers))
+        self._require_a_server()
+
+    def _insist(self, work: Callable[[Server], None], server: Server) -> None:
+        deadline = time.monotonic() + self._patience
+        cause = ""
+        while not server.lost:
+            try:
+                if server.up:
+                    return work(server)
+            except (httpx.TransportError, TryAgain) as error:
+                cause = f"{server.url} failed with {error!r}. "
+                server.note_failure()
+            if self._closed.wait(_FIRST_PAUSE) or time.monotonic() > deadline:
+                raise UserError(cause + server.describe_failure())
+            server.revive()
+        server.revive()  # It is not restarted, but what is left of it is stopped.
 
     def _look_after_servers(self) -> None:
         if time.monotonic() - self._last_check < _SECONDS_BETWEEN_CHECKS:
@@ -74,13 +129,16 @@ class VllmEngine:
             if not server.up:
                 server.revive()
         self._last_check = time.monotonic()
+        self._require_a_server()
+
+    def _require_a_server(self) -> None:
         if all(server.lost for server in self._servers):
             raise UserError(f"Every server has failed. {self._servers[0].describe_failure()}")
 
     def _sample(self, request: Request) -> Completion:
         """A failure is never the agent's. The turn is asked for again, or else the stage stops."""
         attempts = Retrying(
-            retry=retry_if_exception_type(_TryAgain),
+            retry=retry_if_exception_type(TryAgain),
             wait=wait_exponential(_FIRST_PAUSE, max=_LONGEST_PAUSE),
             stop=self._gives_up,
             sleep=sleep_using_event(self._closed),
@@ -88,7 +146,7 @@ class VllmEngine:
         )
         try:
             return attempts(self._ask_at_home, request)
-        except _TryAgain as cause:
+        except TryAgain as cause:
             down = " ".join(server.describe_failure() for server in self._servers if not server.up)
             raise UserError(f"No reply came in vllm.patience_seconds ({self._patience:g}): {cause}. {down}") from cause
 
@@ -100,15 +158,15 @@ class VllmEngine:
 
     def _ask_at_home(self, request: Request) -> Completion:
         if not (server := self._home(request.key)):
-            raise _TryAgain("every server was down")
+            raise TryAgain("every server was down")
         try:
             return self._ask(server, request)
-        except (httpx.TransportError, _TryAgain) as error:
+        except (httpx.TransportError, TryAgain) as error:
             cause = f"{server.url} failed with {error!r}"
             if server.up and not self._closed.is_set():
-                server.up = False
+                server.note_failure()
                 warn(f"{cause}. Its episodes will go on, there or on another server.")
-            raise _TryAgain(cause) from error
+            raise TryAgain(cause) from error
 
     def _home(self, key: Hashable) -> Server | None:
         with self._homes_lock:
@@ -122,9 +180,14 @@ class VllmEngine:
 
     def _ask(self, server: Server, request: Request) -> Completion:
         if self._adapter:
-            _load(server, *self._adapter)
-        # vLLM reports log-probabilities from before the temperature, so they serve only at 1.
-        scored = request.temperature == 1
+            orders.load_adapter(server, *self._adapter)
+        if self._weights:
+            orders.load_weights(server, self._weights)
+        # Any other log-probabilities than those of the whole distribution, at the temperature, would mislead.
+        at_temperature = request.temperature == 1 or (request.temperature > 0 and server.applies_temperature)
+        return self._complete(server, request, scored=at_temperature and request.top_p == 1 and not request.top_k)
+
+    def _complete(self, server: Server, request: Request, scored: bool) -> Completion:
         response = server.post(
             "/v1/completions",
             {
@@ -146,40 +209,13 @@ class VllmEngine:
         )
         if response.status_code == httpx.codes.NOT_FOUND and self._adapter:
             server.adapter = None  # It was restarted, and has forgotten.
-            raise _TryAgain(response.text)
-        _require_success(response, "Check the server's options against the recipe.")
+            raise TryAgain(response.text)
+        require_success(response, "Check the server's options against the recipe.")
         choice = response.json()["choices"][0]
         token_ids = choice.get("token_ids")
         # A server that is shutting down hands back what it has so far.
         if choice["finish_reason"] not in ("stop", "length"):
-            raise _TryAgain(f"a reply ended as {choice['finish_reason']}")
+            raise TryAgain(f"a reply ended as {choice['finish_reason']}")
         if not token_ids:
-            raise UserError(f"{server.url} returned no token ids. Use vLLM 0.32 or newer.")
+            raise UserError(f"{server.url} returned no token ids. Use vLLM 0.19.1 or newer.")
         return Completion(token_ids, choice["logprobs"]["token_logprobs"] if scored else [])
-
-
-def _load(server: Server, name: str, folder: Path) -> None:
-    with server.adapter_lock:
-        if server.adapter != name:
-            _unload(server)
-            response = server.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
-            if "already been loaded" not in response.text:
-                _require_success(
-                    response,
-                    f"It must be able to read {folder}, and run with --enable-lora, a large enough --max-lora-rank "
-                    "and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True.",
-                )
-            server.adapter = name
-
-
-def _unload(server: Server) -> None:
-    if server.adapter:
-        server.post("/v1/unload_lora_adapter", {"lora_name": server.adapter}, timeout=10)
-        server.adapter = None
-
-
-def _require_success(response: httpx.Response, remedy: str) -> None:
-    if is_passing_failure(response):
-        raise _TryAgain(f"status {response.status_code}: {response.text}")
-    if not response.is_success:
-        raise UserError(f"{response.url} answered {response.status_code}: {response.text.strip()} {remedy}")

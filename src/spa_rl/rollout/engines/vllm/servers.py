@@ -6,15 +6,15 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from spa_rl.config.recipe import Recipe
 from spa_rl.config.rollout import VllmConfig
+from spa_rl.rollout.engine import EngineSetup
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
@@ -40,8 +40,13 @@ class Server:
         )
         self.up = False
         self.model_id = ""
+        self.folder = Path()
+        # Whether its log-probabilities come after the temperature, and so after top-p and top-k too.
+        self.applies_temperature = False
+        # What it is known to have been sent.
         self.adapter: str | None = None
-        self.adapter_lock = threading.Lock()
+        self.weights: Path | None = None
+        self.loading = threading.Lock()
 
     @property
     def lost(self) -> bool:
@@ -51,12 +56,19 @@ class Server:
     def post(self, route: str, body: dict[str, Any], **options: Any) -> httpx.Response:
         return self.client.post(self.url + route, json=body, **options)
 
-    def check_health(self) -> bool:
+    def is_healthy(self) -> bool:
         try:
-            self.up = self.client.get(f"{self.url}/health", timeout=2).is_success
+            return self.client.get(f"{self.url}/health", timeout=2).is_success
         except httpx.TransportError:
-            self.up = False
+            return False
+
+    def check_health(self) -> bool:
+        self.up = self.is_healthy()
         return self.up
+
+    def note_failure(self) -> None:
+        self.up = False
+        self.weights = None  # It may come back with its first ones, and under the same name.
 
     def revive(self) -> None:
         self.check_health()
@@ -72,6 +84,7 @@ class Server:
                 if (card.get("max_model_len") or max_context) < max_context:
                     raise UserError(f"{self.url} reads too few tokens. Start it with --max-model-len {max_context}.")
                 self.model_id = card["id"]
+                self.folder = Path(card.get("root") or card["id"])
                 return
         raise UserError(
             f"{self.url} serves {[card['id'] for card in cards]}, but this stage needs {model.resolve()}. "
@@ -103,11 +116,12 @@ class OwnServer(Server):
         self._restarts_left = _MAX_RESTARTS
 
     def revive(self) -> None:
-        if self.process.exit_status is not None and self._restarts_left:
-            warn(f"Restarting a server. {self.describe_failure()}")
-            self._restarts_left -= 1
-            self.process.stop()
-            self._start()
+        if self.process.exit_status is not None:
+            self.process.stop()  # Its workers may still hold the GPU.
+            if self._restarts_left:
+                warn(f"Restarting a server. {self.describe_failure()}")
+                self._restarts_left -= 1
+                self._start()
         self.check_health()
 
     def describe_failure(self) -> str:
@@ -123,26 +137,24 @@ class OwnServer(Server):
     def _start(self) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.adapter = None
+        self.adapter = self.weights = None
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as log:
             self.process = Child([*self._command, "--host", "127.0.0.1", "--port", str(port)], self._environment, log)
 
 
 @contextmanager
-def open_servers(
-    recipe: Recipe, model: Path, gpus: Sequence[str], logs: Path, lora_rank: int | None = None
-) -> Iterator[list[Server]]:
+def open_servers(setup: EngineSetup) -> Iterator[list[Server]]:
     """Healthy servers of the model: those of `vllm.urls`, or else a new one on each GPU."""
-    settings = recipe.vllm
+    settings = setup.recipe.vllm
     with ExitStack() as stack:
         servers = [Server(url, settings) for url in settings.urls]
         for server in servers:
             stack.callback(server.close)
-        for number, gpu in enumerate([] if settings.urls else gpus):
-            command = _command(recipe, model, lora_rank)
-            log = logs / (f"model_worker_{number}.log" if number else "model_worker.log")
-            servers.append(OwnServer(command, _environment(gpu, command[0], bool(lora_rank)), log, settings))
+        for number, gpu in enumerate([] if settings.urls else setup.gpus):
+            command = _command(setup)
+            log = setup.logs / (f"model_worker_{number}.log" if number else "model_worker.log")
+            servers.append(OwnServer(command, _environment(setup, gpu, command[0]), log, settings))
             stack.callback(servers[-1].close)
         say(f"  waiting for vLLM at {', '.join(server.url for server in servers)}")
         deadline = time.monotonic() + settings.patience_seconds
@@ -151,7 +163,7 @@ def open_servers(
                 raise UserError(failed[0].describe_failure())
             time.sleep(0.25)
         for server in servers:
-            server.identify(model, recipe.model.max_context)
+            server.identify(setup.model, setup.recipe.model.max_context)
         yield servers
 
 
@@ -172,7 +184,8 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _command(recipe: Recipe, model: Path, lora_rank: int | None) -> list[str]:
+def _command(setup: EngineSetup) -> list[str]:
+    recipe = setup.recipe
     settings = recipe.vllm
     options = {
         "--dtype": "float32" if recipe.model.precision == "fp32" else "bfloat16",
@@ -180,22 +193,30 @@ def _command(recipe: Recipe, model: Path, lora_rank: int | None) -> list[str]:
         "--gpu-memory-utilization": settings.gpu_share,
         # Otherwise the model's own top-p and top-k would apply.
         "--generation-config": "vllm",
+        "--logprobs-mode": "processed_logprobs",
     }
     switches = ["--enable-prefix-caching", "--disable-uvicorn-access-log"]
-    if lora_rank:
+    if lora_rank := setup.lora_rank:
         options["--max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= lora_rank), lora_rank)
         switches.append("--enable-lora")
+    if setup.shares_devices:
+        switches.append("--enable-sleep-mode")
     flags = [str(word) for option in options.items() for word in option]
-    return [find_program(settings), *settings.command[1:], str(model.resolve()), *flags, *switches, *settings.arguments]
+    model = str(setup.model.resolve())
+    return [find_program(settings), *settings.command[1:], model, *flags, *switches, *settings.arguments]
 
 
-def _environment(gpu: str, program: str, with_adapters: bool) -> dict[str, str]:
+def _environment(setup: EngineSetup, gpu: str, program: str) -> dict[str, str]:
     # flashinfer's sampler is compiled on first use, and training asks for neither top-p nor top-k.
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     environment = defaults | world.environment_without_rank()
-    environment.pop("PYTORCH_ALLOC_CONF", None)  # That is the trainer's choice.
+    # Those are the trainer's choice, and vLLM cannot sleep with expandable segments.
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        environment.pop(name, None)
+    if setup.shares_devices or (setup.follows_training and not setup.lora_rank):
+        environment["VLLM_SERVER_DEV_MODE"] = "1"  # It opens the routes for sleep and for new weights.
     return environment | {
         "CUDA_VISIBLE_DEVICES": gpu,
         "PATH": os.pathsep.join([str(Path(program).parent), *os.get_exec_path()]),
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(with_adapters),
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(bool(setup.lora_rank)),
     }
