@@ -1,5 +1,6 @@
 """Runs that are stopped at chosen points. Each is a fork of one process that has done the slow imports."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -57,5 +58,11 @@ def assert_same_run(folder, unbroken, tolerance=0.0):
             ours, theirs = (load(run / name) | {"avg_task_duration_sec": 0} for run in (folder, unbroken))
             assert ours == theirs, name
         elif name.endswith(".jsonl"):
-            ours, theirs = ((run / name).read_text().splitlines() for run in (folder, unbroken))
+            ours, theirs = (
+                [_untimed(line) for line in (run / name).read_text().splitlines()] for run in (folder, unbroken)
+            )
             assert ours == theirs if name.endswith("log.jsonl") and not tolerance else len(ours) == len(theirs), name
+
+
+def _untimed(line):
+    return {key: value for key, value in json.loads(line).items() if "second" not in key and key != "gpu_utilization"}

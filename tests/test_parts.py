@@ -221,7 +221,7 @@ def test_a_new_built_in_method_is_one_new_file(smoke_run, tmp_path, monkeypatch)
     with_checked_parts(load_recipe("smoke", "rewards.credit=first_turn"))
     episodes = spa_rl.read_episodes(smoke_run[0] / "eval")
     credited = spa_rl.assign_credit(episodes, smoke_run[0], "rewards.credit=first_turn")
-    assert {one.turns[0].credit for one in credited} == {7} and episodes[0].turns[0].credit is None
+    assert {one.turns[0].credit for one in credited} == {7} and episodes[0].turns[0].credit == 0
 
 
 def test_an_engine_of_ones_own_samples_an_evaluation_and_is_closed(mine, smoke_run, tmp_path):
