@@ -100,6 +100,15 @@ def test_the_gymnasium_environment_passes_the_checker_and_refuses_an_unknown_tas
         env.reset(options={"task": -1})
 
 
+def test_environments_in_other_processes_give_whole_pages(shop_folder):
+    seen = {}
+    for mode in ("sync", "async"):
+        envs = gymnasium.make_vec("spa_rl/WebShop-v0", 2, vectorization_mode=mode, shop=shop_folder)
+        seen[mode] = [envs.reset(seed=1)[0], envs.step(("search[jacket]", "search[café 帐篷]"))[0]]
+        envs.close()
+    assert seen["async"] == seen["sync"] and len(seen["sync"][1][0]) > 100
+
+
 def test_the_shop_and_the_command_line_import_no_torch():
     code = "import sys, spa_rl.cli, spa_rl.envs.webshop.gym_env, spa_rl.envs.webshop.generator; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -1,29 +1,18 @@
 """The shop as a Gymnasium environment: bare actions in, page text out, and no turn limit."""
 
-import string
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import gymnasium
-from gymnasium.spaces import Text
 
 from spa_rl.envs.webshop.actions import ActionTooLongError
 from spa_rl.envs.webshop.pages import Mode, Style
 from spa_rl.envs.webshop.shop import MANIFEST_FILE
 from spa_rl.envs.webshop.storefront import Storefront, Visit, is_url, open_storefront
+from spa_rl.envs.webshop.text_space import AnyText
 
 _open_shops: WeakValueDictionary[tuple[Path, int, Path | None], Storefront] = WeakValueDictionary()
-
-
-class _AnyText(Text):
-    """Samples printable ASCII, and holds any string: real pages have no fixed alphabet."""
-
-    def __init__(self) -> None:
-        super().__init__(max_length=100, charset=string.printable)
-
-    def contains(self, x: Any) -> bool:
-        return isinstance(x, str)
 
 
 class WebShopGymEnv(gymnasium.Env[str, str]):
@@ -37,8 +26,8 @@ class WebShopGymEnv(gymnasium.Env[str, str]):
         self._style = Style(observation, list_actions)
         self._shop = _shared_shop(shop, Path(lucene_index) if lucene_index else None)
         self._visit: Visit | None = None
-        self.observation_space = _AnyText()
-        self.action_space = _AnyText()
+        self.observation_space = AnyText()
+        self.action_space = AnyText()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
