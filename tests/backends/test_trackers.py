@@ -2,6 +2,7 @@
 
 import struct
 import sys
+import time
 
 import pytest
 from launching import isolated, run
@@ -28,10 +29,11 @@ def test_each_tracker_gets_the_figures(tmp_path):
     from tensorboard.util.tensor_util import make_ndarray
 
     command = isolated(sys.executable, "-c", PROGRAM, tmp_path, "tensorboard", "wandb", "swanlab")
+    (tmp_path / ".tracker-id").write_text("before0the0stop")
     assert "Warning" not in run(command, HOME=tmp_path, **OFFLINE)
     events = EventAccumulator(str(next(tmp_path.glob("trackers/tensorboard/*-ppo")))).Reload().Tensors("dev_score")
     assert [(event.step, make_ndarray(event.tensor_proto)) for event in events] == [(0, 0.125), (1, 0.375), (2, 0.625)]
-    for pattern in ("wandb/wandb/offline-run-*/*.wandb", "swanlab/run-*/*.swanlab"):
+    for pattern in ("wandb/wandb/offline-run-*-before0the0stop/*.wandb", "swanlab/run-*-before0the0stop/*.swanlab"):
         stored = next((tmp_path / "trackers").glob(pattern)).read_bytes()
         assert stored.count(b"dev_score") >= 3 and (b"0.625" in stored or struct.pack("<d", 0.625) in stored)
 
@@ -40,6 +42,22 @@ def test_a_tracker_that_fails_is_a_warning(tmp_path):
     command = isolated(sys.executable, "-c", PROGRAM, tmp_path, "wandb")
     assert "The tracker wandb failed" in run(command, HOME=tmp_path, **OFFLINE | {"WANDB_MODE": "no such mode"})
     assert len((tmp_path / "log.jsonl").read_text().splitlines()) == 3
+
+
+def test_a_failure_is_told_while_the_trainer_works_and_a_resumed_trainer_keeps_its_id(tmp_path, monkeypatch, capsys):
+    (tmp_path / "wandb.py").write_text("def init(id, **options): raise SystemExit(id)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    ids = []
+    for out in (tmp_path / "stopped", tmp_path / "stopped", tmp_path / "fresh"):
+        out.mkdir(exist_ok=True)
+        with trackers.tracking(Recipe(trackers=["wandb"]), tmp_path / "trackers", "sft", out):
+            deadline = time.monotonic() + 60
+            while "The tracker wandb failed" not in capsys.readouterr().err:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+        ids.append((tmp_path / "trackers/wandb/sft.txt").read_text())
+    trackers.finish()
+    assert ids[0] == ids[1] != ids[2] and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("problem", ["is not installed", "did not finish"])

@@ -10,7 +10,9 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -20,15 +22,18 @@ from typing import Any
 from spa_rl.config.recipe import Recipe
 from spa_rl.runtime import world
 from spa_rl.runtime.console import warn
+from spa_rl.runtime.files import read_text, write_text
 from spa_rl.runtime.log import LOG_FILE
 
 _PROJECT = "spa-rl"
 _SECONDS_TO_FINISH = 30
+# In the stage's folder, so it lasts exactly as long as the work that a resumed trainer takes up.
+_ID_FILE = ".tracker-id"
 
 # What sends a step's metrics, and what ends the tracker's run.
 Tracker = tuple[Callable[[dict[str, float], int], object], Callable[[], object]]
 
-_started: list[tuple[subprocess.Popen[bytes], str, Path]] = []
+_started: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
 
 
 @contextmanager
@@ -42,6 +47,8 @@ def tracking(recipe: Recipe, root: Path, stage: str, out: Path) -> Iterator[None
         home.mkdir(parents=True, exist_ok=True)
         messages = home / f"{stage}.txt"
         label = f"{root.resolve().parent.name}-{stage}"
+        if not (out / _ID_FILE).is_file():
+            write_text(out / _ID_FILE, uuid.uuid4().hex)
         # Opened here, because the folder may have its final name before the follower has started.
         with (out / LOG_FILE).open("a+b") as log, messages.open("wb") as printed:
             command = [
@@ -51,6 +58,7 @@ def tracking(recipe: Recipe, root: Path, stage: str, out: Path) -> Iterator[None
                 __name__,
                 name,
                 label,
+                read_text(out / _ID_FILE),
                 str(home),
                 str(log.fileno()),
                 recipe.model_dump_json(),
@@ -65,7 +73,9 @@ def tracking(recipe: Recipe, root: Path, stage: str, out: Path) -> Iterator[None
                 start_new_session=True,
             )
         followers.append(follower)
-        _started.append((follower, name, messages))
+        watcher = threading.Thread(target=_warn_if_it_fails, args=(follower, name, messages), daemon=True)
+        watcher.start()
+        _started.append((follower, watcher))
     try:
         yield
     finally:
@@ -79,17 +89,21 @@ def finish() -> None:
     """When the results are written and shown, the trackers get a little time to catch up."""
     deadline = time.monotonic() + _SECONDS_TO_FINISH
     while _started:
-        follower, name, messages = _started.pop()
-        with suppress(subprocess.TimeoutExpired):
-            follower.wait(max(deadline - time.monotonic(), 0))
-        if follower.poll() != 0:
+        follower, watcher = _started.pop()
+        watcher.join(max(deadline - time.monotonic(), 0))
+        if follower.returncode != 0:
             with suppress(ProcessLookupError):
                 os.killpg(follower.pid, signal.SIGKILL)
-            follower.wait()
-            warn(f"The tracker {name} failed or did not finish: see {messages}. Every figure is in log.jsonl.")
+            watcher.join()
 
 
-def _tensorboard(label: str, home: str, settings: dict[str, Any]) -> Tracker:
+def _warn_if_it_fails(follower: subprocess.Popen[bytes], name: str, messages: Path) -> None:
+    """At once, while the user can still mend it."""
+    if follower.wait():
+        warn(f"The tracker {name} failed or did not finish: see {messages}. Every figure is in log.jsonl.")
+
+
+def _tensorboard(label: str, run_id: str, home: str, settings: dict[str, Any]) -> Tracker:
     from tensorboard.summary import Writer
 
     writer = Writer(str(Path(home, label)))
@@ -102,24 +116,26 @@ def _tensorboard(label: str, home: str, settings: dict[str, Any]) -> Tracker:
     return send, writer.close
 
 
-def _wandb(label: str, home: str, settings: dict[str, Any]) -> Tracker:
+def _wandb(label: str, run_id: str, home: str, settings: dict[str, Any]) -> Tracker:
     import wandb
 
-    run = wandb.init(project=os.environ.get("WANDB_PROJECT", _PROJECT), name=label, dir=home, config=settings)
+    project = os.environ.get("WANDB_PROJECT", _PROJECT)
+    run = wandb.init(project=project, name=label, id=run_id, resume="allow", dir=home, config=settings)
     return lambda metrics, step: run.log(metrics, step=step), run.finish
 
 
-def _swanlab(label: str, home: str, settings: dict[str, Any]) -> Tracker:
+def _swanlab(label: str, run_id: str, home: str, settings: dict[str, Any]) -> Tracker:
     import swanlab
 
-    swanlab.init(project=os.environ.get("SWANLAB_PROJECT", _PROJECT), name=label, log_dir=home, config=settings)
+    project = os.environ.get("SWANLAB_PROJECT", _PROJECT)
+    swanlab.init(project=project, name=label, id=run_id, resume="allow", log_dir=home, config=settings)
     return lambda metrics, step: swanlab.log(metrics, step=step), swanlab.finish
 
 
-def _follow(name: str, label: str, home: str, log: str, settings: str) -> None:
+def _follow(name: str, label: str, run_id: str, home: str, log: str, settings: str) -> None:
     """Until its input closes, which also happens if the run is killed."""
     opener = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}[name]
-    (send, end) = opener(label, home, json.loads(settings))
+    (send, end) = opener(label, run_id, home, json.loads(settings))
     position = 0
     last_step = -1
     running = True
