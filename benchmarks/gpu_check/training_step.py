@@ -16,6 +16,7 @@ from spa_rl.data.episode import Episode
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import lora_config
+from spa_rl.models.shape import Shape
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.ranks import DEVICE
 
@@ -61,11 +62,8 @@ def matrix_limit() -> float:
 
 def needed_operations(episode: Episode) -> float:
     """Forward and backward through frozen weights. What checkpointing computes again does not count."""
-    heads = CONFIG.num_attention_heads * CONFIG.head_dim
-    keys = CONFIG.num_key_value_heads * CONFIG.head_dim
-    weights = CONFIG.hidden_size * (2 * heads + 2 * keys + 3 * CONFIG.intermediate_size)
-    layer = 4 * weights * episode.n_tokens + 6 * heads * episode.n_tokens**2
-    return CONFIG.num_hidden_layers * layer + 4 * CONFIG.hidden_size * CONFIG.vocab_size * episode.n_reply_tokens
+    tokens = episode.n_tokens
+    return Shape.of(CONFIG, DTYPE.itemsize).operations(tokens, episode.n_reply_tokens, tokens / 2, "frozen")
 
 
 def slowest_operations(step: Callable[[list[Episode]], object], episodes: list[Episode]) -> dict[str, float]:

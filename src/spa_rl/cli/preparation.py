@@ -8,8 +8,8 @@ from spa_rl.cli.arguments import Flag, default_folder
 from spa_rl.config.loading import load_recipe
 
 
-def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag = False) -> None:
-    """Check this machine against a recipe, and plan each stage's memory. The status is 2 if anything is amiss.
+def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag = False, measure: Flag = False) -> None:
+    """Check this machine against a recipe, and plan each stage's memory and hours. The status is 2 if any is amiss.
 
     Parameters
     ----------
@@ -21,13 +21,16 @@ def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag 
         The run's folder, whose disk is checked.
     json
         Print JSON.
+    measure
+        Time an all-reduce and a few updates of each trainer, on random weights. The run's folder keeps the rates.
     """
     settings = load_recipe(recipe, overrides)
 
-    from spa_rl.pipeline.doctor.report import examine, show
+    from spa_rl.pipeline.doctor.display import show
+    from spa_rl.pipeline.doctor.report import examine
     from spa_rl.pipeline.run import Run
 
-    report = examine(Run(settings, out or default_folder(recipe)))
+    report = examine(Run(settings, out or default_folder(recipe)), measure)
     if json:
         print(json_module.dumps(report, indent=2))
     else:

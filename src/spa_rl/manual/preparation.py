@@ -18,7 +18,8 @@ def import_shop() -> None:
 
 
 def doctor() -> None:
-    from spa_rl.pipeline.doctor.report import examine, show
+    from spa_rl.pipeline.doctor.display import show
+    from spa_rl.pipeline.doctor.report import examine
 
     report = examine(enter())
     show(report)

@@ -9,7 +9,7 @@ from typing import Any
 from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.data.stage_records import stage_folders, write_places
 from spa_rl.manual.workspace import RUN_FOLDER
-from spa_rl.pipeline.doctor.checks import check_packages
+from spa_rl.pipeline.doctor.checks import check_driver, check_packages
 from spa_rl.pipeline.execution import StageExecutor, announce_algorithm
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage
@@ -33,6 +33,7 @@ def run_stage(
             run.places[name] = Path(scratch, name)
             run.path(name).mkdir()
             write_episodes(run.path(name), episodes)
+        check_driver(run, [stage.name])
         check_packages(run, [stage.name])
         if stage.name == "ppo":
             announce_algorithm(run.recipe)

@@ -20,7 +20,7 @@ from spa_rl.models.forward import fast_path_error
 from spa_rl.models.weights import trainable, whole_weights
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.ranks import DEVICE
+from spa_rl.runtime.ranks import DEVICE, warn_if_cuda_failed
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -60,6 +60,7 @@ def load_model(
     device: torch.device = DEVICE,
     **options: Any,
 ) -> PreTrainedModel:
+    warn_if_cuda_failed()
     try:
         model, found = kind.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **options

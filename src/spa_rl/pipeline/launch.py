@@ -96,7 +96,7 @@ def _on_new_ranks(job: _Job, n_ranks: int) -> Metrics:
         children = []
         for rank in range(n_ranks):
             command = [sys.executable, "-m", __name__, scratch]
-            children.append(Child(command, _rank_environment(rank, n_ranks, folder)))
+            children.append(Child(command, rank_environment(rank, n_ranks, folder)))
             stack.callback(children[-1].stop)
         try:
             while None in (statuses := [child.exit_status for child in children]) and not any(statuses):
@@ -121,7 +121,7 @@ def _on_new_ranks(job: _Job, n_ranks: int) -> Metrics:
     return outcomes[0].summary
 
 
-def _rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
+def rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": max(own_cores() // n_ranks, 1), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     if sys.platform == "linux":
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -60,6 +60,7 @@ _CURVES = [
         {f"seconds_{part}": part for part in ("sampling", "environment", "training", "waiting")},
     ),
     _Curves("Tokens a second", "The round's throughput.", {"tokens_per_second": ""}),
+    _Curves("SFT's GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100, "sft"),
     _Curves("GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100),
 ]
 

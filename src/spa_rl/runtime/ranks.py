@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from spa_rl.runtime import world
-from spa_rl.runtime.console import track
+from spa_rl.runtime.cards import driver_fault, find_gpus
+from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
 
 MicroBatch = TypeVar("MicroBatch")
@@ -25,6 +26,32 @@ if DEVICE.type == "cpu":
 
 # Our own launcher's ranks meet in a file, and so open no port to the network.
 RENDEZVOUS_VARIABLE = "SPA_RL_RENDEZVOUS"
+# The oldest driver for each major version of CUDA.
+_DRIVERS = {12: 525, 13: 580}
+
+
+def why_cuda_fails() -> str | None:
+    """On a machine that has an NVIDIA driver, and has not been told to hide its GPUs."""
+    if torch.cuda.is_available():
+        return None
+    if fault := driver_fault():
+        return f"nvidia-smi fails ({fault}). Attach the GPUs, or restart the container."
+    if not (gpus := find_gpus()):
+        return None
+    found = f"driver {gpus[0].driver}, torch {torch.__version__}"
+    if not torch.version.cuda:
+        return f"This torch has no CUDA ({found}). Make the environment with scripts/02_create_environments.sh."
+    needed = _DRIVERS.get(int(torch.version.cuda.split(".")[0]), "a newer one")
+    return (
+        f"torch cannot use the GPUs ({found}). CUDA {torch.version.cuda} needs driver {needed}. "
+        "scripts/02_create_environments.sh installs a torch that suits the driver."
+    )
+
+
+@cache
+def warn_if_cuda_failed() -> None:
+    if reason := why_cuda_fails():
+        warn(f'The CPU does the work. {reason} CUDA_VISIBLE_DEVICES="" chooses the CPU.')
 
 
 def join(even_alone: bool = False) -> None:

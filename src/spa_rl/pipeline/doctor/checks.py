@@ -10,19 +10,19 @@ import torch
 
 from spa_rl.models.checks import examine_model
 from spa_rl.models.hubs import MODELSCOPE_PREFIX
-from spa_rl.pipeline.doctor.machine import find_gpus
 from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.layout import TRAINERS, check_trainer
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.engines.vllm.servers import Server, find_program, free_port
 from spa_rl.rollout.placement import count_servers
 from spa_rl.runtime import world
+from spa_rl.runtime.cards import find_gpus
+from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.ranks import why_cuda_fails
 
 Stages = Collection[str]
 
-# The oldest driver for each major version of CUDA.
-_DRIVERS = {12: 525, 13: 580}
 _TORCHRUN_PORT = 6603
 _DEEPSPEED_PORT = 29500
 
@@ -50,20 +50,22 @@ def check_gpus(run: Run, stages: Stages) -> str:
 
 
 def check_driver(run: Run, stages: Stages) -> str:
-    if not (gpus := find_gpus()):
-        return "none"
-    found = f"driver {gpus[0].driver}, torch {torch.__version__}"
-    if torch.cuda.is_available():
-        return found
-    if not run.recipe.hardware.gpu_gib:
-        return f"{found}, which cannot use the GPU, so the CPU does the work"
-    if not torch.version.cuda:
-        raise UserError(f"This torch has no CUDA ({found}). Make the environment from requirements/SPA.yml.")
-    needed = _DRIVERS.get(int(torch.version.cuda.split(".")[0]), "a newer one")
-    raise UserError(
-        f"torch cannot use the GPUs ({found}). CUDA {torch.version.cuda} needs driver {needed}. "
-        "Update the driver, or install NVIDIA's cuda-compat package."
-    )
+    if reason := why_cuda_fails():
+        if run.recipe.hardware.gpu_gib:
+            raise UserError(reason)
+        return f"the CPU does the work. {reason}"
+    return f"driver {gpus[0].driver}, torch {torch.__version__}" if (gpus := find_gpus()) else "none"
+
+
+def check_cores(run: Run, stages: Stages) -> str:
+    cores = own_cores()
+    found = f"{cores} of the host's {os.cpu_count()}"
+    if run.recipe.hardware.gpu_gib and cores < run.recipe.hardware.devices:
+        raise UserError(
+            f"We may use {found}, and each of {run.recipe.hardware.devices} GPUs needs one to feed it. "
+            "Raise the container's limit, or lower hardware.devices."
+        )
+    return found
 
 
 def check_packages(run: Run, stages: Stages) -> str:
@@ -131,4 +133,4 @@ BEFORE_A_RUN: dict[str, Callable[[Run, Stages], str]] = {
     "Data": check_data,
     "Layout": check_layout,
 }
-ALL = BEFORE_A_RUN | {"Model": check_named_model, "Ports": check_ports}
+ALL = BEFORE_A_RUN | {"Model": check_named_model, "Ports": check_ports, "Cores": check_cores}

@@ -28,6 +28,7 @@ QWEN3_8B: dict[str, Any] = {
     "tie_word_embeddings": False,
     "max_position_embeddings": 40_960,
 }
+QWEN3_4B = QWEN3_8B | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Training:
     offload: str = "none"
     ranks: int = 1
     lora_dropout: bool = False
+    # The most of the tokens that are in replies.
+    replies: int = 0
 
     @property
     def weights(self) -> int:
@@ -65,18 +68,24 @@ class Training:
         return max(loading, held + self._optimizer[0] + max(self.passes, self._norm))
 
     @property
-    def _steps_ourselves(self) -> bool:
+    def steps_ourselves(self) -> bool:
         return self.zero_stage == 2 and self.offload == "partial"
 
     @property
     def _norm(self) -> int:
         """DeepSpeed takes each gradient's norm in fp64. The embedding's comes last, when no activation is left."""
-        if self.lora or not self.zero_stage or self._steps_ourselves:
+        if self.lora or not self.zero_stage or self.steps_ourselves:
             return 0
         part = self.shape.embedding // self.ranks if self.zero_stage == 3 else self.shape.embedding
         # With offload it does so during the backward pass, which a head's gradient begins.
         beside = self._kept if self.with_logits and self.offload != "none" else 0
         return beside + self.shape.embedding * self.shape.width + min(part, self.trained // self.ranks) * FP64
+
+    @property
+    def resident(self) -> int:
+        """What stays on the device while a server has its turn there: all but whole, frozen weights."""
+        held = self.weights // self.ranks if self.zero_stage == 3 else 0 if self.lora else self.weights
+        return held + self._optimizer[0]
 
     @property
     def host(self) -> int:
@@ -91,6 +100,9 @@ class Training:
         # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
         logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 3 * FP32
         in_head = logits + self.tokens * shape.hidden * (FP32 + width)
+        if self.with_logits and not self.lora:
+            # A head that trains keeps its probabilities, and then has a gradient.
+            in_head += (self.replies * shape.vocabulary + shape.embedding) * self._weight_width
         # The MLP's activation is computed again, beside its gradients. Dropout adds one more.
         passing = (3 + self.lora_dropout) * shape.mlp + 2 * shape.hidden
         in_layer = (layer if self.checkpointing else 0) + self.tokens * passing * width
@@ -138,7 +150,7 @@ class Training:
         host = share * (2 * FP32 + 2 * width) + largest
         if self.offload == "all":
             return device, host + share * 2 * FP32
-        if self._steps_ourselves:
+        if self.steps_ourselves:
             # The gradients stay on the GPU, and their narrow copy in RAM is never made.
             device = 3 * exchange + share * width
             host -= share * width
@@ -149,3 +161,10 @@ def sampling(shape: Shape, episodes: int, context: int, new_tokens: int) -> int:
     """The local engine beside its weights: a full cache, and one pass over `new_tokens` for each episode."""
     in_layer = episodes * new_tokens * (3 * shape.mlp + 4 * shape.hidden) * shape.width
     return shape.cache(episodes * (context + GROWTH_TOKENS)) + in_layer
+
+
+def asleep(shape: Shape) -> int:
+    """A sleeping vLLM's weights, in RAM. torch rounds each of its pinned buffers up to a power of two."""
+    widths = (shape.queries + 2 * shape.keys, shape.queries, 2 * shape.mlp, shape.mlp) * shape.layers
+    widths += (shape.vocabulary,) * (1 if shape.tied else 2)
+    return sum(1 << (width * shape.hidden * shape.width - 1).bit_length() for width in widths)

@@ -5,22 +5,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, Qwen3Config
 
 from spa_rl.config.recipe import Recipe
+from spa_rl.config.training import LoraConfig
+from spa_rl.models.checks import read_config
 from spa_rl.models.loading import compute_dtype
 from spa_rl.models.shape import Shape
-from spa_rl.pipeline.doctor.memory import FP32, GIB, Training, sampling
+from spa_rl.pipeline.doctor.memory import FP32, GIB, QWEN3_4B, QWEN3_8B, Training, asleep, sampling
 from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks
-from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process
+from spa_rl.pipeline.plan import plan
+from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process, shares_devices
+from spa_rl.runtime.cards import find_gpus
+from spa_rl.runtime.cores import total_ram
 from spa_rl.runtime.errors import UserError
+from spa_rl.trainers.pretrain.loop import tiny_config
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
 _PLAYING = ("eval_baseline", "explore", "ppo", "eval")
 _MERGING = ("sft_merged", "merged")
 
 # Allowances, not measurements: CUDA's context, NCCL and fragmentation; Python with its libraries and episodes.
-_GPU_OVERHEAD = 2 * GIB
+GPU_OVERHEAD = 2 * GIB
+# What a process leaves on a GPU while another has its turn there.
+_IDLE_CONTEXT = GIB
 _RAM_PER_PROCESS = 3 * GIB // 2
 _RAM_PER_SERVER = 6 * GIB
 _LONGEST_PAGE = 1024
@@ -42,9 +50,12 @@ class Planner:
     card: int | None
     ram: int
 
+    def shape(self, recipe: Recipe) -> Shape:
+        return Shape.of(self.config, compute_dtype(recipe.model, on_gpu=bool(self.card)).itemsize)
+
     def need(self, recipe: Recipe, stage: str) -> Need:
         """With every episode as long as the recipe allows."""
-        shape = Shape.of(self.config, compute_dtype(recipe.model, on_gpu=bool(self.card)).itemsize)
+        shape = self.shape(recipe)
         n_ranks = max(count_ranks(recipe, stage), 1)
         n_servers = count_servers(recipe, stage)
         device, host = _rank_memory(recipe, stage, shape, n_ranks)
@@ -57,12 +68,16 @@ class Planner:
             return Need(0, ram + host + device * n_ranks + server * n_servers, disk)
         if not device:
             return Need(server, ram + host, disk)
+        if stage == "ppo" and shares_devices(recipe):
+            server += training_of(recipe, stage, shape).resident + _IDLE_CONTEXT
+            device += _IDLE_CONTEXT
+            host += n_servers * asleep(shape)
         # A model passes through RAM on its way to the card.
-        return Need(max(server, device + _GPU_OVERHEAD), ram + max(host, shape.weights() * n_ranks), disk)
+        return Need(max(server, device + GPU_OVERHEAD), ram + max(host, shape.weights() * n_ranks), disk)
 
     def _server_memory(self, recipe: Recipe, shape: Shape) -> int:
         """vLLM takes its share of the card whatever it needs, and starts only if one episode fits in that."""
-        least = shape.weights() + shape.cache(recipe.model.max_context) + _GPU_OVERHEAD
+        least = shape.weights() + shape.cache(recipe.model.max_context) + GPU_OVERHEAD
         share = recipe.vllm.gpu_share
         return int(share * self.card if self.card and least <= share * self.card else least / share)
 
@@ -83,6 +98,34 @@ class Planner:
         return None
 
 
+def planner_for(recipe: Recipe) -> Planner | None:
+    """For the cards that are here or, if there are none, for the machine that the recipe describes."""
+    hardware = recipe.hardware
+    gpus = find_gpus()[: hardware.devices]
+    card = min((gpu.memory for gpu in gpus), default=None)
+    ram = total_ram()
+    if not gpus and hardware.gpu_gib:
+        card = int(hardware.gpu_gib * GIB)
+        ram = int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
+    config = _config(recipe)
+    described = Shape.describes(config) and recipe.model.part("family").build()(config)
+    return Planner(config, card, ram) if described else None
+
+
+def _config(recipe: Recipe) -> PretrainedConfig:
+    name = recipe.model.name
+    if not name:
+        return tiny_config(
+            recipe.pretrain, recipe.pretrain.vocabulary + recipe.pretrain.passages, recipe.model.max_context
+        )
+    known = {"Qwen3-8B": QWEN3_8B, "Qwen3-4B": QWEN3_4B}.get(Path(name).name)
+    return Qwen3Config(**known) if known and not Path(name).is_dir() else read_config(name)
+
+
+def planned_stages(recipe: Recipe) -> list[str]:
+    return [stage.name for stage in plan(recipe) if stage.name in STAGES]
+
+
 def _plays_locally(recipe: Recipe, stage: str) -> bool:
     return not ppo_uses_servers(recipe) if stage == "ppo" else stage in _PLAYING and samples_in_process(recipe)
 
@@ -95,12 +138,17 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
         return shape.weights() + sampling(shape, 1, 0, max(recipe.prm.micro_batch_tokens, recipe.model.max_context)), 0
     if stage not in TRAINERS:
         return (shape.weights() + _playing(recipe, shape) if _plays_locally(recipe, stage) else 0), 0
-    training = _training(recipe, stage, shape, n_ranks)
+    training = training_of(recipe, stage, shape)
     estimator = shape.weights(lm_head=False)
     device = training.device
     host = training.host * n_ranks
     if stage == "prm":
         host += estimator  # It is saved through RAM, as is a checkpoint, by one rank at a time.
+    if stage == "ppo" and recipe.ppo.full_weights:
+        host += shape.weights()  # It is saved through RAM.
+        device += bool(recipe.ppo.kl_weight) * shape.weights()  # The reference.
+        if recipe.ppo.staleness and _plays_locally(recipe, stage):
+            device += 2 * training.weights  # The twin that samples, and the version that waits for it.
     if _plays_locally(recipe, stage):
         device += max(_playing(recipe, shape) - (0 if recipe.ppo.staleness else training.passes), 0)
     if stage == "ppo" and recipe.ppo.live_rounds and recipe.rewards.part("credit").says("holds_a_model"):
@@ -115,29 +163,45 @@ def _disk(recipe: Recipe, stage: str, shape: Shape) -> int:
     if stage in _MERGING:
         return shape.weights()
     if stage in TRAINERS:
-        settings = getattr(recipe, stage)
-        trained = shape.lora_parameters(settings.lora) if settings.lora else shape.parameters(lm_head=False)
-        # Weights and Adam's two moments, twice over while a new checkpoint replaces the last.
-        checkpoints = bool(settings.checkpoint_minutes) * 2 * trained * (3 * FP32 + shape.width)
-        downloads = stage == "sft" and not Path(recipe.model.name or "").is_dir()
-        result = shape.weights(lm_head=False) if stage == "prm" else trained * FP32
-        return result + checkpoints + downloads * shape.weights()
+        training = training_of(recipe, stage, shape)
+        # Twice over, while a new one replaces the last.
+        checkpoints = bool(getattr(recipe, stage).checkpoint_minutes) * 2 * checkpoint_size(training)
+        result = training.trained * (FP32 if training.lora else shape.width)
+        if stage == "prm":
+            return shape.weights(lm_head=False) + checkpoints
+        if stage == "ppo":
+            # It always ends with a checkpoint and a copy of that. Each holds the last and the best policy too.
+            return 2 * checkpoint_size(training) + 6 * result
+        return result + checkpoints
     episodes = (recipe.explore.tasks or _USUAL_TASKS) * recipe.explore.rollouts if stage == "explore" else 0
     return episodes * recipe.model.max_context * _STORED_BYTES_PER_TOKEN
 
 
-def _training(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> Training:
+def checkpoint_size(training: Training) -> int:
+    """Weights, exact and narrow, and Adam's two moments."""
+    return training.trained * (3 * FP32 + training.shape.width)
+
+
+def lora_of(recipe: Recipe, stage: str) -> LoraConfig | None:
+    return recipe.ppo.policy_lora if stage == "ppo" else getattr(recipe, stage).lora
+
+
+def training_of(recipe: Recipe, stage: str, shape: Shape) -> Training:
     settings = getattr(recipe, stage)
+    tokens = max(settings.micro_batch_tokens, recipe.model.max_context)
     return Training(
         shape,
-        tokens=max(settings.micro_batch_tokens, recipe.model.max_context),
+        tokens=tokens,
         with_logits=stage != "prm",
-        lora=settings.lora,
+        lora=lora_of(recipe, stage),
         checkpointing=recipe.model.gradient_checkpointing,
         zero_stage=settings.zero_stage,
         offload=settings.offload,
-        ranks=n_ranks,
+        ranks=max(count_ranks(recipe, stage), 1),
         lora_dropout=stage == "sft" and recipe.sft.lora_dropout > 0,
+        replies=int(
+            tokens * min(recipe.rollout.max_turns * recipe.rollout.max_reply_tokens / recipe.model.max_context, 1)
+        ),
     )
 
 
@@ -152,20 +216,24 @@ def _changes(recipe: Recipe, stage: str) -> Iterator[dict[str, Any]]:
     if stage in TRAINERS:
         tokens = min(getattr(recipe, stage).micro_batch_tokens, recipe.model.max_context)
         steps += [[{f"{stage}.micro_batch_tokens": tokens}], [{"model.gradient_checkpointing": True}]]
-    if stage not in ("sft", "prm"):
+    if _plays_locally(recipe, stage):
         steps.append([{"rollout.batch_size": size} for size in (8, 4, 2, 1) if size < recipe.rollout.batch_size])
     if stage in TRAINERS:
-        offloads = ("none", "partial", "all") if stage == "prm" else ("none",)
+        offloads = ("none", "partial", "all") if stage == "prm" or not lora_of(recipe, stage) else ("none",)
         shardings = [{f"{stage}.zero_stage": zero, f"{stage}.offload": where} for zero in (2, 3) for where in offloads]
-        steps.append(
-            shardings + ([{"prm.lora.rank": 16, "prm.zero_stage": 3, "prm.offload": "none"}] if stage == "prm" else [])
-        )
+        adapters = [{"prm.lora.rank": 16, "prm.zero_stage": zero, "prm.offload": "none"} for zero in (0, 3)]
+        steps.append(shardings + (adapters if stage == "prm" else []))
     lengths = ("model.max_context", *[f"{stage}.micro_batch_tokens"] * (stage in TRAINERS))
     now = recipe.flat()
     shorter = (size for size in (6144, 4096, 3072, 2048) if size < recipe.model.max_context)
     steps.append([{key: min(size, now[key]) for key in lengths} for size in shorter])
 
+    # Each is tried with each way of making room for a server on the same GPU.
+    rooms: list[dict[str, Any]] = [{}]
+    if stage == "ppo" and shares_devices(recipe):
+        rooms += [{"vllm.gpu_share": share / 10} for share in range(8, 1, -1) if share / 10 < recipe.vllm.gpu_share]
+        rooms.append({"vllm.share_devices": False, "vllm.ppo_servers": max(recipe.hardware.devices // 2, 1)})
     kept: dict[str, Any] = {}
     for alternatives in filter(None, steps):
-        yield from (kept | change for change in alternatives)
+        yield from (kept | change | room for change in alternatives for room in rooms)
         kept |= alternatives[-1]

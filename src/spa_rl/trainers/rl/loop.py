@@ -128,7 +128,7 @@ class _Training:
                 metrics |= self.dev.check(self.number, share)
             if world.IS_MAIN:
                 append_episodes(self._out, batch.sampled)
-        metrics |= clock.metrics(sum(episode.n_tokens for episode in batch.kept) * settings.passes)
+        metrics |= clock.metrics(self._policy.language_model, batch.kept, settings.passes)
         log_metrics(
             self._out, **{"round": self.number, "live_episodes": self._n_online, **metrics, "guards": list(tripped)}
         )

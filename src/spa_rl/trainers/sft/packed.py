@@ -1,6 +1,7 @@
 """trl's trainer on our own passes, with the loss on replies alone."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from trl import SFTTrainer
 from spa_rl.data.episode import Episode
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.forward import trained_logprobs
+from spa_rl.models.utilization import utilization
 from spa_rl.runtime import ranks, world
 
 
@@ -28,6 +30,7 @@ class PackedTrainer(SFTTrainer):
         self._episodes = episodes
         self._update_size = batch_size
         self._pass_tokens = pass_tokens
+        self._last_update: tuple[Sequence[Episode], float] = [], 0.0
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -51,7 +54,17 @@ class PackedTrainer(SFTTrainer):
         finally:
             self.args.output_dir, self.args.save_only_model = usual
 
+    def log(self, logs: dict[str, float], *others: Any, **options: Any) -> None:
+        """With the speed of the last update. Reading its loss has waited for the GPU."""
+        if "loss" in logs:
+            episodes, started = self._last_update
+            seconds = time.monotonic() - started
+            logs["tokens_per_second"] = round(sum(episode.n_tokens for episode in episodes) / seconds)
+            logs |= utilization(self.model, episodes, seconds)
+        super().log(logs, *others, **options)
+
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        self._last_update = inputs["episodes"], time.monotonic()
         n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
         own_batches = ranks.shard(micro_batches(self.model, inputs["episodes"], self._pass_tokens))
         losses = []

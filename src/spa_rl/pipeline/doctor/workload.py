@@ -1,0 +1,68 @@
+"""How much work a run is: what its files say so far, and for the rest what is usual."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import fmean
+
+from spa_rl.data.episode import read_episodes
+from spa_rl.data.stage_records import read_record
+from spa_rl.envs.splits import read_ids
+from spa_rl.pipeline.run import Run
+from spa_rl.runtime.errors import UserError
+
+_USUAL_TRAINING_TASKS = 1800
+_USUAL_LISTED_TEST_TASKS = 200
+# Of a turn in the shop. Replies are 14% of the text of real expert episodes.
+_USUAL_OBSERVATION = 215
+_USUAL_ACTION = 35
+
+
+@dataclass(frozen=True)
+class Workload:
+    # Tasks.
+    train: int
+    dev: int
+    test: int
+    # Episodes.
+    experts: int
+    # In an episode, on average, and those of them that the model writes.
+    tokens: int
+    replies: int
+
+
+def expect_workload(run: Run) -> Workload:
+    recipe = run.recipe
+    sizes = _split_sizes(run)
+    record = read_record(run.path("experts"))
+    experts = record.summary.get("kept", 0) + record.summary.get("teacher_episodes", 0) if record else sizes["train"]
+    return Workload(
+        sizes["train"],
+        recipe.ppo.dev_tasks or sizes["dev"],
+        recipe.eval.tasks or sizes[recipe.eval.split],
+        min(experts, recipe.sft.max_episodes or experts),
+        *_episode_size(run),
+    )
+
+
+def _split_sizes(run: Run) -> dict[str, int]:
+    shop = run.recipe.shop
+    settings = shop if run.recipe.uses_shop else run.recipe.tasks
+    test = _USUAL_LISTED_TEST_TASKS if shop.test_ids else settings.test_tasks
+    sizes = {"train": _USUAL_TRAINING_TASKS, "dev": settings.dev_tasks, "test": test}
+    with suppress(UserError):  # The check of the data says what is missing.
+        if run.source.is_built:
+            return {name: len(getattr(run.source.splits, name)) for name in sizes}
+        lists = {"train": shop.train_ids, "test": shop.test_ids}
+        sizes |= {name: len(read_ids(path)) for name, path in lists.items() if path}
+    return sizes
+
+
+def _episode_size(run: Run) -> tuple[int, int]:
+    recipe = run.recipe
+    played = read_episodes(run.path("eval_baseline")) if read_record(run.path("eval_baseline")) else []
+    if episodes := [episode for episode in played if episode.n_reply_tokens]:
+        return round(fmean(one.n_tokens for one in episodes)), round(fmean(one.n_reply_tokens for one in episodes))
+    limit = recipe.rollout.max_reply_tokens
+    reply = min(_USUAL_ACTION, limit) if recipe.uses_shop and not recipe.prompt.thinking else limit / 2
+    turns = min(recipe.rollout.max_turns, recipe.model.max_context / (_USUAL_OBSERVATION + reply))
+    return round(turns * (_USUAL_OBSERVATION + reply)), max(round(turns * reply), 1)
