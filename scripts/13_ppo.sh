@@ -10,4 +10,5 @@ use_environment RL_train SPA
 require 06 "$SFT_MERGED/config.json"
 require 12 "$TRAINING_FILE"
 bash "$ROOT/ppo/train_ppo_qwen3_8b.sh" "$@"
-verify "$(python -m spa_rl.manual print_checkpoint)/adapter_model.safetensors"
+checkpoint="$(python -m spa_rl.manual print_checkpoint)"
+verify "$checkpoint"/*model*.safetensors

@@ -32,7 +32,7 @@ def print_checkpoint() -> None:
     for _, folder in sorted(runs.items(), reverse=True):
         epochs = sorted(folder.glob("epoch-*"), key=lambda path: (len(path.name), path.name), reverse=True)
         for checkpoint in (folder, *epochs):
-            if (checkpoint / "adapter_config.json").is_file():
+            if any((checkpoint / name).is_file() for name in ("adapter_config.json", "config.json")):
                 print(checkpoint)
                 return
     raise UserError(f"There is no finished run in {_RUNS.absolute()}. Run step 13 first.")

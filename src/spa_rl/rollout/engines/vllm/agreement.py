@@ -1,5 +1,6 @@
 """Whether a server computes the model as we do. Its name for the model does not tell."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,9 @@ _PLACES_FOR_TEMPERATURE = 4
 _HOT = 2.0
 # In nats, for the mean. bf16 rounds a logit above 16 by up to 0.06.
 _FP32_TOLERANCE = 0.01
-_BF16_TOLERANCE = 0.15
-_TEXT = "Order {0} was for {1} red cups and {2} blue plates, and it went to the shop at {3} Hill Road. "
+_BF16_TOLERANCE = 0.2
+# They come in a random order. In a text that is easy to continue, even a misread model is nearly right.
+_WORDS = "the a of and to in she he it was had not with for on river house morning letter small old went said found"
 
 # Requests in, and the server's own tokens and log-probabilities out.
 Ask = Callable[[list[Request]], list[Completion]]
@@ -42,7 +44,7 @@ class Probe:
     @classmethod
     @torch.no_grad()
     def of(cls, folder: Path, recipe: Recipe) -> Self:
-        text = "".join(_TEXT.format(n, n * 7 % 23, n * 11 % 17, n * 37 % 101) for n in range(1, _TOKENS // 8))
+        text = " ".join(random.Random(0).choices(_WORDS.split(), k=_TOKENS))
         tokens = AutoTokenizer.from_pretrained(folder).encode(text)[: min(_TOKENS, recipe.model.max_context - 1)]
         ends = torch.linspace(len(tokens) / 2, len(tokens), _PLACES).ceil().long()
         model = load_model(folder, compute_dtype(recipe.model), device=torch.device("cpu"))
