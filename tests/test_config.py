@@ -54,6 +54,10 @@ def test_a_recipe_that_is_based_on_another_is_that_one_with_overrides(refused, t
     assert "based_on must name a built-in recipe" in refused("run", path)
 
 
+def test_devices_that_take_turns_cannot_also_overlap(refused):
+    assert "Set only one of them" in refused("run", "qwen3-8b-fast", "ppo.staleness=1", "--dry-run")
+
+
 def test_the_docs_name_every_key():
     page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
     documented = set(re.findall(r"`([\w.]+)`", page))

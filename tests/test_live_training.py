@@ -50,6 +50,12 @@ def test_dynamic_sampling_trains_on_mixed_groups_alone_and_keeps_to_the_budget(s
         assert (group[0].turns[0].advantage is None) == (len({episode.outcome for episode in group}) == 1)
 
 
+def test_with_one_sampling_a_round_dropped_groups_are_not_replaced(shopper):
+    settings = "algorithm=dapo ppo.group_size=2 ppo.temperature=0.7 ppo.most_samplings=1 ppo.live_rounds=2".split()
+    first, second = rounds(shopper.train(*settings))
+    assert first["trained_on"] < first["sampled"] == second["sampled"] == 16
+
+
 def test_the_task_pool_holds_the_tasks_that_are_sometimes_passed(shopper):
     pool = task_pool(Run(load_recipe(shopper.recipe, ["ppo.task_pool=pass_rate"]), shopper.folder))
     groups = by_task(read_episodes(shopper.folder / "explore"))

@@ -254,6 +254,8 @@ def test_an_engine_of_ones_own_samples_an_evaluation_and_is_closed(mine, smoke_r
     assert Path("closed").exists()
     with pytest.raises(UserError, match="needs use_adapter"):
         spa_rl.train(recipe, tmp_path / "run")
+    with pytest.raises(UserError, match="needs use_weights"):
+        spa_rl.train(recipe.changed({"ppo.full_weights": True}), tmp_path / "run")
 
 
 def test_a_familys_claim_to_the_fast_path_is_checked(mine, model, tmp_path):
