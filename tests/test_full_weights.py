@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
+from spa_rl.pipeline.execution import announce_algorithm
 
 FULL = ["ppo.full_weights=true", "ppo.learning_rate=3e-4", "ppo.warmup_steps=1", "ppo.dev_every=3"]
 
@@ -25,12 +26,10 @@ def trained(shopper):
     return shopper.train(*FULL)
 
 
-def test_one_key_also_brings_a_rate_that_suits_it_unless_one_is_given():
-    recipe = load_recipe("gsm8k-grpo", ["ppo.full_weights=true"])
-    given = load_recipe("gsm8k-grpo", ["ppo.learning_rate=5e-6", "ppo.full_weights=true"])
-    assert (recipe.ppo.learning_rate, given.ppo.learning_rate) == (1e-6, 5e-6)
-    assert given.changed({"ppo.full_weights": True}) == given
-    assert load_recipe("gsm8k-grpo", ["ppo.full_weights=false"]) == load_recipe("gsm8k-grpo")
+def test_a_loras_rate_on_a_named_model_gets_a_warning(capsys):
+    for rate, is_warned in (("2e-5", True), ("1e-6", False)):
+        announce_algorithm(load_recipe("gsm8k-grpo", ["ppo.full_weights=true", f"ppo.learning_rate={rate}"]))
+        assert ("suits a LoRA" in capsys.readouterr().err) == is_warned
 
 
 def test_every_weight_moves_and_the_reference_does_not(trained):

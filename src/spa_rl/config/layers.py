@@ -10,31 +10,17 @@ from spa_rl.runtime.errors import UserError
 # Dotted keys with their values, in order. None restores a key's default.
 Layer = Iterable[tuple[str, Any]]
 
-# An earlier layer's rate was meant for a LoRA, and would wreck a whole model.
-_RATE_FOR_FULL_WEIGHTS = 1e-6
-# As pydantic will read them.
-_TRUE = ("true", "t", "yes", "y", "on", "1")
-
 
 def apply_layer(settings: dict[str, Any], layer: Layer) -> None:
-    """What a layer's `algorithm` or `ppo.full_weights` implies comes first, so that its other keys override it."""
+    """A layer's `algorithm` comes first, so that its other keys change only themselves."""
     entries = list(layer)
     presets = [entry for key, name in entries if key == ALGORITHM_KEY for entry in preset(name).items()]
-    if _turns_on_full_weights(settings, entries):
-        presets.append(("ppo.learning_rate", _RATE_FOR_FULL_WEIGHTS))
     for key, value in presets + [entry for entry in entries if entry[0] != ALGORITHM_KEY]:
         table, name = _table_of(settings, key)
         if value is None:
             table.pop(name, None)
         else:
             table[name] = copy.deepcopy(value)
-
-
-def _turns_on_full_weights(settings: dict[str, Any], entries: Layer) -> bool:
-    def is_on(values: dict[str, Any]) -> bool:
-        return str(values.get("ppo.full_weights")).lower() in _TRUE
-
-    return is_on(dict(entries)) and not is_on(flatten(settings))
 
 
 def _table_of(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:

@@ -32,6 +32,7 @@ from spa_rl.runtime.log import Metrics
 
 RECIPE_FILE = "recipe.toml"
 _COMPARISON_FILE = "comparison.json"
+_RATE_OF_A_LORA = 1e-5
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
 
 
@@ -91,6 +92,9 @@ def announce_algorithm(recipe: Recipe) -> None:
         say(f"RL trains all weights, at ppo.learning_rate={recipe.ppo.learning_rate:g}.")
     if recipe.ppo.live_rounds and idling_pays(recipe.rewards):
         warn("These rewards pay for any valid step, so live rounds learn to idle. Set rewards.grounding_baseline=1.")
+    if recipe.ppo.full_weights and recipe.model.name and recipe.ppo.learning_rate >= _RATE_OF_A_LORA:
+        rate = recipe.ppo.learning_rate
+        warn(f"A rate of {rate:g} suits a LoRA, and may wreck all the weights. The usual is ppo.learning_rate=1e-6.")
     if reason := why_credit_is_idle(recipe):
         method = "The estimator" if recipe.rewards.credit == "progress" else str(recipe.rewards.part("credit"))
         warn(f"{method} can change no advantage: {reason}. To save its cost, set rewards.credit=outcome.")
