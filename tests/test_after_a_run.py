@@ -182,6 +182,10 @@ def test_a_dry_run_refuses_what_the_run_would(copied_run, refused, arguments, me
     assert contents(copied_run) == before
 
 
+def test_a_branch_from_a_stage_is_refused_and_not_trained_from_nothing(smoke_run, tmp_path, refused):
+    assert "Name the run" in refused("run", "smoke", "--from", smoke_run[0] / "merged", "--out", tmp_path)
+
+
 def test_a_dry_run_warns_of_rewards_that_pay_for_idling(tmp_path, capsys):
     main(["run", "smoke", "--out", str(tmp_path / "new"), "--dry-run", "rewards.grounding_baseline=0"])
     assert "learn to idle" in capsys.readouterr().err and not (tmp_path / "new").exists()

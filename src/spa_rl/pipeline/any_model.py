@@ -26,6 +26,8 @@ def open_run(folder: Path) -> Run:
     """A run as it stands on disk. Its parts are not loaded, since only training needs them."""
     if not (folder / RECIPE_FILE).is_file():
         raise UserError(f"{folder} is not a run's folder: it has no {RECIPE_FILE}.")
+    if read_record(folder):  # A merged model has a copy of the recipe.
+        raise UserError(f"{folder} is not a run's folder, but one of its stages. Name the run.")
     return Run(resolve([read_layer(folder / RECIPE_FILE)], str(folder / RECIPE_FILE)), folder, stage_folders(folder))
 
 
