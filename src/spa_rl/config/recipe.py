@@ -14,7 +14,7 @@ from spa_rl.config.parts import Part
 from spa_rl.config.rl import GuardConfig, PpoConfig, RewardConfig
 from spa_rl.config.rollout import EvalConfig, ExploreConfig, RolloutConfig, VllmConfig
 from spa_rl.config.section import OneOrMore, Section
-from spa_rl.config.tasks import ShopConfig, TaskConfig, TeacherConfig
+from spa_rl.config.tasks import AlfWorldConfig, ShopConfig, TaskConfig, TeacherConfig
 from spa_rl.config.training import PretrainConfig, PrmConfig, SftConfig
 from spa_rl.runtime.errors import UserError, describe_invalid
 from spa_rl.runtime.seeds import derive_seed
@@ -39,6 +39,7 @@ class Recipe(Section):
     hardware: HardwareConfig = HardwareConfig()
     prompt: PromptConfig = PromptConfig()
     shop: ShopConfig = ShopConfig()
+    alfworld: AlfWorldConfig = AlfWorldConfig()
     tasks: TaskConfig = TaskConfig()
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
@@ -66,9 +67,15 @@ class Recipe(Section):
             raise ValueError("the oracle reads goals, which shop.url does not give out. Change teacher.agent")
         return self
 
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.alfworld.games and (self.tasks.environment or self.tasks.train):
+            raise ValueError("give either alfworld.games, or an environment or files under [tasks]")
+        return self
+
     @property
     def uses_shop(self) -> bool:
-        return not (self.tasks.environment or self.tasks.train)
+        return not (self.tasks.environment or self.tasks.train or self.alfworld.games)
 
     @property
     def uses_sft(self) -> bool:

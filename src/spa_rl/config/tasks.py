@@ -1,4 +1,4 @@
-"""`[shop]`, `[tasks]` and `[teacher]`."""
+"""`[shop]`, `[alfworld]`, `[tasks]` and `[teacher]`."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -73,6 +73,10 @@ class TaskConfig(Section):
         if bool(self.train) != bool(self.test):
             raise ValueError("task files need both train and test")
         return self
+
+
+class AlfWorldConfig(Section):
+    games: Path | None = None
 
 
 class TeacherConfig(Section):

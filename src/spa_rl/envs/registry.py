@@ -16,6 +16,10 @@ def open_source(recipe: Recipe, stage_folder: Callable[[str], Path]) -> TaskSour
         from spa_rl.envs.verifiable.tasks import TaskFiles
 
         return TaskFiles(recipe, stage_folder)
+    if recipe.alfworld.games:
+        from spa_rl.envs.alfworld.tasks import AlfWorld
+
+        return AlfWorld(recipe, stage_folder)
     from spa_rl.envs.webshop.source import WebShop
 
     return WebShop(recipe, stage_folder)

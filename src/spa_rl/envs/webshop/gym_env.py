@@ -6,11 +6,11 @@ from weakref import WeakValueDictionary
 
 import gymnasium
 
+from spa_rl.envs.text_space import AnyText
 from spa_rl.envs.webshop.actions import ActionTooLongError
 from spa_rl.envs.webshop.pages import Mode, Style
 from spa_rl.envs.webshop.shop import MANIFEST_FILE
 from spa_rl.envs.webshop.storefront import Storefront, Visit, is_url, open_storefront
-from spa_rl.envs.webshop.text_space import AnyText
 
 _open_shops: WeakValueDictionary[tuple[Path, int, Path | None], Storefront] = WeakValueDictionary()
 

@@ -1,0 +1,28 @@
+"""The games of each split, in the folder that holds the splits."""
+
+from pathlib import Path
+
+from spa_rl.envs.alfworld.game import GAME_FILE, is_solvable
+from spa_rl.runtime.errors import UserError
+
+SPLITS = ("valid_unseen", "valid_seen", "train")
+_RELEASE = "json_2.1.1"
+
+
+def games_in(folder: Path, split: str) -> list[Path]:
+    """As the original chooses them: it leaves out unsolvable games, and those with sliced or movable things."""
+    if split not in SPLITS:
+        raise UserError(f"ALFWorld has no split {split!r}. Choose one of: {', '.join(SPLITS)}.")
+    home = folder / _RELEASE if (folder / _RELEASE).is_dir() else folder
+    paths = sorted((home / split).glob(f"*/*/{GAME_FILE}"))
+    games = [path for path in paths if _is_in_benchmark(path.parts[-3]) and is_solvable(path)]
+    if not games:
+        raise UserError(
+            f"{home / split} has no solvable {GAME_FILE}. Name the folder that holds {', '.join(SPLITS)}, "
+            "as `alfworld-download` leaves it."
+        )
+    return games
+
+
+def _is_in_benchmark(task: str) -> bool:
+    return "movable" not in task and "Sliced" not in task
