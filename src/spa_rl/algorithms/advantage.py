@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from spa_rl.algorithms.returns import group_normalize
 from spa_rl.config.parts import Part
 from spa_rl.data.episode import Episode, by_task
 from spa_rl.runtime import user_code
@@ -29,6 +30,15 @@ def add_advantages(part: Part, advantage: Advantage, episodes: Sequence[Episode]
         for episode, values in zip(group, for_each_turn(part, result, group), strict=True):
             for turn, value in zip(episode.turns, values, strict=True):
                 turn.advantage = value
+
+
+def add_credit_advantages(episodes: Sequence[Episode], weight: float) -> None:
+    """Add each turn's credit, standardised over all the turns of its task, to the advantage that it has."""
+    for group in by_task(episodes).values():
+        turns = [turn for episode in group for turn in episode.turns]
+        credits = group_normalize([None] * len(turns), [turn.credit or 0.0 for turn in turns], divide_by_std=True)
+        for turn, credit in zip(turns, credits, strict=True):
+            turn.advantage = (turn.advantage or 0.0) + weight * credit
 
 
 def for_each_turn(part: Part, result: Any, episodes: Sequence[Episode], may_repeat: bool = True) -> list[list[float]]:

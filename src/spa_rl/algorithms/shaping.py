@@ -62,7 +62,7 @@ def why_credit_is_idle(recipe: Recipe) -> str | None:
     """The settings under which a credit method is run, and yet can change no advantage."""
     rewards = recipe.rewards
     ppo = recipe.ppo
-    if rewards.credit == "outcome":
+    if rewards.credit == "outcome" or ppo.credit_weight:
         return None
     if not rewards.progress_weight:
         return "rewards.progress_weight is 0"

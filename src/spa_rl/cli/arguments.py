@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 Flag = Annotated[bool, Parameter(negative="")]
+Repeated = Annotated[tuple[str, ...], Parameter(negative="", consume_multiple=False)]
 
 
 def default_folder(recipe: str) -> Path:

@@ -1,13 +1,14 @@
 """Commands that evaluate models, and show or compare results."""
 
+from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.table import Table
 
-from spa_rl.cli.arguments import Flag
+from spa_rl.cli.arguments import Flag, Repeated
 from spa_rl.config.loading import override_layer, read_layer, resolve
 from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.errors import UserError
@@ -60,7 +61,7 @@ def compare(
     markdown: Flag = False,
     csv: Flag = False,
     latex: Flag = False,
-    name: Annotated[tuple[str, ...], Parameter(negative="", consume_multiple=False)] = (),
+    name: Repeated = (),
     out: Annotated[tuple[Path, ...], Parameter(negative="", consume_multiple=False)] = (),
 ) -> None:
     """Compare evaluations with the first, task by task.
@@ -123,6 +124,44 @@ def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
     out = out or (Path() if more_runs else run) / REPORT_FILE
     write_report([run, *more_runs], out)
     print(out)
+
+
+def audit(
+    run: Path,
+    /,
+    *,
+    json: Flag = False,
+    episodes: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 60,
+    branches: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 16,
+    credit: Repeated = (),
+    advantage: Repeated = (),
+) -> None:
+    """Check credit methods against each turn's true credit, which it measures with branching rollouts.
+
+    Parameters
+    ----------
+    run
+        A run's folder. Its baseline is the policy. The results go to its credit_audit/, and into its report.
+    json
+        Print JSON.
+    episodes
+        How many to audit, each on a dev task of its own.
+    branches
+        Rollouts from the state before each of their turns.
+    credit
+        Also audit this value of rewards.credit, such as value or mine.py:credit. It may be repeated.
+    advantage
+        Also audit this value of ppo.advantage. It may be repeated.
+    """
+    from spa_rl.eval.tables import audit_note, audit_rows
+    from spa_rl.pipeline.credit_audit import audit_run
+
+    findings = audit_run(run, episodes, branches, credit, advantage)
+    if json:
+        print(dumps(findings, indent=2))
+    else:
+        _print_table("Correlation with the true credit", audit_rows(findings))
+        print(audit_note(findings))
 
 
 def show(lineup: "Lineup") -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from spa_rl.cli.arguments import Flag, default_folder
+from spa_rl.cli.arguments import Flag, Repeated, default_folder
 from spa_rl.cli.results import show
 from spa_rl.config.loading import load_recipe, read_layer, recipe_names, resolve
 from spa_rl.data.stage_records import stage_folders
@@ -32,7 +32,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         *overrides: str,
         out: Path | None = None,
         overwrite: Flag = False,
-        redo: Annotated[tuple[str, ...], Parameter(negative="", consume_multiple=False)] = (),
+        redo: Repeated = (),
         dry_run: Flag = False,
         parent: Annotated[Path | None, Parameter(name="--from")] = None,
     ) -> None:
@@ -40,8 +40,8 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         Parameters
         ----------
         recipe
-            A TOML file, or a name: smoke, demo, careless-shoppers, webshop-1k-tiny, webshop-1k, qwen3-8b, gsm8k-ppo,
-            gsm8k-grpo or gsm8k-gspo.
+            A TOML file, or a name, such as smoke, demo, webshop-1k-tiny, alfworld-tiny, gsm8k-grpo, qwen3-8b or
+            qwen3-8b-fast. docs/recipes.md has them all.
         overrides
             Settings as key=value, such as seed=1, algorithm=grpo or ppo.advantage=mine.py:rloo.
         out

@@ -42,6 +42,7 @@ class PpoConfig(ShardedConfig):
     divide_by_std: bool = False
     gigpo_gamma: Share = 0.95
     gigpo_weight: Amount = 1.0
+    credit_weight: Amount = 0.0
     loss: str = "token"
     loss_options: Options = {}
     clip: Positive | None = None

@@ -13,6 +13,8 @@ from spa_rl.runtime.files import read_json, validate, write_json
 
 RECORD_FILE = "stage.json"
 PLACES_FILE = "places.json"
+# The folder of `spa-rl audit`, which is no stage.
+CREDIT_AUDIT = "credit_audit"
 
 
 class StageRecord(BaseModel):

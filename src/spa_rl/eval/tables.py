@@ -89,3 +89,21 @@ def _find(metrics: Any, path: tuple[str, ...]) -> float | None:
     for key in path:
         metrics = (metrics or {}).get(key)
     return metrics
+
+
+def audit_rows(audit: dict[str, Any]) -> list[list[str]]:
+    """The best method comes first. One whose credit never varies has no correlation."""
+    rows = [["", "All turns", "95% interval", "After the first"]]
+    for name, own in sorted(audit["methods"].items(), key=lambda entry: -(entry[1]["correlation"] or -1)):
+        interval = "" if own["correlation"] is None else f"{own['ci_low']:.2f} to {own['ci_high']:.2f}"
+        cells = ["-" if own[key] is None else f"{own[key]:.2f}" for key in ("correlation", "correlation_after_first")]
+        rows.append([name, cells[0], interval, cells[1]])
+    return rows
+
+
+def audit_note(audit: dict[str, Any]) -> str:
+    sizes = f"{audit['episodes']} episodes, {audit['turns']:,} turns, {audit['branches']} branches from each."
+    if audit["ceiling"] is None:
+        return f"{sizes} The outcome hardly varied, so there is no credit to find."
+    interval = f"{audit['ceiling_ci_low']:.2f} to {audit['ceiling_ci_high']:.2f}"
+    return f"{sizes} Their noise sets a ceiling of {audit['ceiling']:.2f} ({interval})."

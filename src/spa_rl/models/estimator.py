@@ -1,4 +1,4 @@
-"""The policy's backbone with a scalar head, read at each reply's last token."""
+"""The policy's backbone with a scalar head."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,13 +51,17 @@ def _estimator_class(config: PretrainedConfig) -> type[PreTrainedModel]:
 
 def turn_progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
     """For each episode, what each of its turns added to the final reward."""
-    reply_ends = [[span.stop - 1 for span in episode.reply_spans] for episode in episodes]
-    hidden = hidden_states(model, [episode.token_ids for episode in episodes], reply_ends)
-    return apply_head(model.score, hidden)[:, 0].split([len(ends) for ends in reply_ends])
+    return _read_at(model, episodes, [[span.stop - 1 for span in episode.reply_spans] for episode in episodes])
 
 
-def predictions(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
-    return torch.stack([turns.sum() for turns in turn_progress(model, episodes)])
+def prefix_values(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
+    """For each episode, the outcome to be expected just before each of its replies."""
+    return _read_at(model, episodes, [[span.start - 1 for span in episode.reply_spans] for episode in episodes])
+
+
+def _read_at(model: PreTrainedModel, episodes: Sequence[Episode], places: list[list[int]]) -> Sequence[Tensor]:
+    hidden = hidden_states(model, [episode.token_ids for episode in episodes], places)
+    return apply_head(model.score, hidden)[:, 0].split([len(own) for own in places])
 
 
 def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_weight: float = 0.0) -> Tensor:

@@ -50,6 +50,7 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     baseline = ("sft_merged",) if recipe.uses_sft else ()
     explored = ("explore",) if recipe.needs_exploration else ()
     fitted = ("prm",) if recipe.fits_credit else ()
+    calibrated = fitted and recipe.rewards.part("credit").says("predicts_outcome", True)
     offline = ("rewards",) if recipe.ppo.stored_epochs else ()
 
     tasks = (*source.settings, "inputs")
@@ -74,7 +75,7 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     yield Stage("eval_baseline", "eval", evaluate_baseline, start, evaluation + first, _check_start), True
     yield Stage("explore", "explore", explore, start, exploration), explored
     yield Stage("prm", "prm", fit_credit, ("explore",), fitting), fitted
-    yield Stage("audit", "prm", audit_credit, ("prm",)), fitted
+    yield Stage("audit", "prm", audit_credit, ("prm",)), calibrated
     yield Stage("rewards", "rewards", reward_exploration, ("explore", *fitted), rewarding), offline
     yield Stage("ppo", "ppo", reinforce, (*start, *explored, *fitted, *offline), training), True
     yield Stage("merged", "merge", merge_ppo, ("ppo",), exact=True), True

@@ -11,18 +11,18 @@ import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from spa_rl.config.loading import read_toml
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, read_episodes
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.data.stage_records import RECORD_FILE, StageRecord, read_record, stage_folders
+from spa_rl.data.stage_records import CREDIT_AUDIT, RECORD_FILE, StageRecord, read_record, stage_folders
 from spa_rl.eval.compare import Evaluation, compare_evaluations
-from spa_rl.eval.tables import small_print, verdict
+from spa_rl.eval.tables import audit_note, audit_rows, small_print, verdict
 from spa_rl.eval.yardsticks import table_rows
 from spa_rl.report import charts
 from spa_rl.report.causes import count_causes
 from spa_rl.report.findings import find_common
 from spa_rl.report.guards import describe_guards
 from spa_rl.report.terms import table_terms, turn_terms
-from spa_rl.report.viewer import viewer_data
+from spa_rl.report.viewer import Audited, viewer_data
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, read_text, write_text
 
@@ -43,6 +43,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is not a run's folder: it has no recipe.toml. Name the --out of `spa-rl run`.")
     settings = read_toml(folder / "recipe.toml")
     on_shop = not any(settings.get("tasks", {}).get(key) for key in ("environment", "train"))
+    on_shop &= not settings.get("alfworld")
     stages = stage_folders(folder)
     records = _records(stages)
     sides = {name: Evaluation.read(stages[stage]) for name, stage in _SIDES.items() if stage in records}
@@ -53,7 +54,10 @@ def _describe(folder: Path) -> dict[str, Any]:
     findings = find_common(episodes[latest]) if latest else []
     logs = {stage: _log(stages.get(stage)) for stage in ("sft", "prm", "ppo")}
     training = list(map(Episode.model_validate_json, _lines(stages.get("ppo"), EPISODES_FILE)))
+    audit = _optional(folder / CREDIT_AUDIT, "audit.json")
+    audited = _audited(folder / CREDIT_AUDIT) if audit else []
     return {
+        "audit": audit and {"rows": audit_rows(audit), "note": audit_note(audit)},
         "name": folder.resolve().name if folder.is_absolute() or not folder.name else str(folder),
         "in_progress": [name for name, place in stages.items() if _partial(place).is_dir()],
         "verdict": _verdict(sides, stages.get("reference"), on_shop),
@@ -64,7 +68,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         "guards": describe_guards(logs["ppo"], settings.get("guards", {})),
         "last_stored": charts.last_stored_round(logs["ppo"]),
         "charts": charts.draw(logs, _optional(stages.get("audit"), "audit.json")),
-        "viewer": viewer_data(episodes, training, logs["ppo"], findings, on_shop),
+        "viewer": viewer_data(episodes, training, logs["ppo"], findings, audited, on_shop),
         "turn_terms": turn_terms(on_shop),
         "facts": {"seed": settings.get("seed")}
         | {key: metrics[key] for key in _IDENTITY if key in metrics}
@@ -85,6 +89,15 @@ def _add_credit(sides: Mapping[str, Sequence[Episode]], by_stage: Mapping[str, A
         for episode, credits in zip(episodes, by_stage.get(_SIDES[name], ()), strict=False):
             for turn, credit in zip(episode.turns, credits, strict=False):
                 turn.progress = credit
+
+
+def _audited(folder: Path) -> list[Audited]:
+    credits = read_json(folder / "credits.json")
+    figures = {"true credit": credits["truth"], **credits["methods"]}
+    return [
+        (episode, {name: rows[number] for name, rows in figures.items()})
+        for number, episode in enumerate(read_episodes(folder))
+    ]
 
 
 def _verdict(sides: Mapping[str, Evaluation], reference: Path | None, on_shop: bool) -> dict[str, Any]:

@@ -55,6 +55,7 @@ function card(side, number, isOpen, texts) {
   }
   const [observation, reply, fault, ...figures] = side.turns[number];
   const known = figures.flatMap((value, at) => (value === null ? [] : [`${FIGURES[at]} ${value}`]));
+  known.push(...Object.entries(side.audit ?? {}).map(([name, turns]) => `${name} ${turns[number]}`));
   box.append(element("small", [`Turn ${number + 1}`, ...known].join(" · ")), " ", element("small", texts[fault], "fault"));
   if (isOpen) box.append(element("pre", texts[observation], "observation"));
   box.append(element("pre", texts[reply], "reply"));
@@ -69,6 +70,7 @@ class Viewer {
     this.filters = {
       test: filtersFor(data.test, data.findings, true),
       training: filtersFor(data.training, [], false),
+      audited: filtersFor(data.audited, [], false),
     };
     this.control("set").onchange = ({ target }) => this.choose({ set: target.value, round: "all", show: "all" });
     this.control("round").onchange = ({ target }) => this.choose({ round: target.value });
@@ -145,11 +147,11 @@ class Viewer {
 
   showList() {
     const state = this.state;
-    if (state.set !== "training") state.set = "test";
+    if (!Object.hasOwn(this.filters, state.set)) state.set = "test";
     const entries = this.data[state.set];
     this.control("set").value = state.set;
     this.control("search").value = state.search;
-    this.control("round").parentElement.hidden = state.set === "test";
+    this.control("round").parentElement.hidden = state.set !== "training";
     this.offer("round", ["all", ...new Set(entries.flatMap((entry) => (entry.round ? [String(entry.round)] : [])))]);
     this.offer("show", [...this.filters[state.set].keys()]);
 

@@ -14,6 +14,8 @@ from spa_rl.report.causes import causes_of
 from spa_rl.report.findings import Finding
 
 Entry = dict[str, Any]
+# An episode, and for each name a figure for each of its turns.
+Audited = tuple[Episode, Mapping[str, Sequence[float]]]
 
 
 def viewer_data(
@@ -21,13 +23,15 @@ def viewer_data(
     training: Sequence[Episode],
     log: Sequence[Mapping[str, Any]],
     findings: Sequence[Finding],
+    audited: Sequence[Audited],
     on_shop: bool,
 ) -> str:
     """Gzipped JSON in base 64, so no text in it can be taken for markup. Each distinct text is stored once."""
-    packer = _Packer([*chain(*sides.values()), *training], on_shop)
+    packer = _Packer([*chain(*sides.values()), *training, *(episode for episode, _ in audited)], on_shop)
     data = {
         "test": list(_test_entries(sides, packer)),
         "training": list(_training_entries(training, log, packer)),
+        "audited": list(_audited_entries(audited, packer)),
         "findings": [{"word": finding.words[0], "tasks": finding.failing_tasks} for finding in findings],
         "texts": list(packer.texts),
     }
@@ -104,6 +108,13 @@ def _training_entries(
         label = f"{name}, task {episode.task}" if episode.task is not None else name
         address = f"{number}.{episode.task}.{seen[number, episode.task]}"
         yield packer.entry(address, label, {name: episode}) | {"round": number}
+
+
+def _audited_entries(audited: Sequence[Audited], packer: _Packer) -> Iterator[Entry]:
+    for episode, figures in audited:
+        entry = packer.entry(str(episode.task), f"Dev task {episode.task}", {"Baseline": episode})
+        entry["sides"][0]["audit"] = {name: list(map(_points, turns)) for name, turns in figures.items()}
+        yield entry
 
 
 def _parting(first: Episode, second: Episode) -> int | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from spa_rl.algorithms import objectives
-from spa_rl.algorithms.advantage import add_advantages, for_each_turn
+from spa_rl.algorithms.advantage import add_advantages, add_credit_advantages, for_each_turn
 from spa_rl.algorithms.loss import UNITS, LossInputs
 from spa_rl.config.rl import PpoConfig
 from spa_rl.data.episode import Episode
@@ -145,6 +145,8 @@ class Learner:
             for turn, value in zip(episode.turns, own, strict=True):
                 turn.value = value if self._has_critic else None
         add_advantages(self._advantage_part, self._advantage, episodes)
+        if self._settings.credit_weight:
+            add_credit_advantages(episodes, self._settings.credit_weight)
         if not self._has_critic:
             return values
         return for_each_turn(self._advantage_part, self._advantage.value_targets(episodes), episodes)

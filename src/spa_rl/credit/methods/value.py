@@ -1,0 +1,40 @@
+"""A turn's credit is the change in the expected outcome, by an estimator that is trained on every prefix.
+
+It reads each prefix just before a reply, so it has seen what the last turn led to. The progress estimator has not.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from spa_rl.config.training import PrmConfig
+from spa_rl.credit.estimated import EstimatedCredit
+from spa_rl.data.episode import Episode
+from spa_rl.models.estimator import prefix_values
+
+_USUAL_TURNS = 10
+
+
+class Value(EstimatedCredit):
+    # Its credit sums to the outcome less the task's value at the start, which no turn earned.
+    predicts_outcome = False
+
+    def credit(self, model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
+        return [
+            values.diff(append=values.new_tensor([episode.outcome or 0.0]))
+            for episode, values in zip(episodes, prefix_values(model, episodes), strict=True)
+        ]
+
+    def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
+        """Over a fixed number of turns. A mean over its own would count a short episode, often a win, for more."""
+        errors = [
+            (values - (episode.outcome or 0.0)).square().sum()
+            for episode, values in zip(episodes, prefix_values(model, episodes), strict=True)
+        ]
+        return torch.stack(errors).sum() / _USUAL_TURNS
+
+    def forecasts(self, credits: Sequence[float], outcome: float) -> list[float]:
+        return [outcome - later for later in accumulate(reversed(credits))]
