@@ -64,7 +64,7 @@ def test_in_bf16_updates_too_small_for_it_are_kept_and_the_saved_model_is_bf16(s
     run, start = tmp_path, shopper.folder / "sft_merged"
     given = [f"model.name={start}", f"shop.path={shopper.folder / 'shop'}", "sft.epochs=0", "model.precision=bf16"]
     small = ["algorithm=ppo", "ppo.full_weights=true", "ppo.live_rounds=1", "ppo.staleness=1", "ppo.dev_tasks=1"]
-    main(["ppo", shopper.recipe, "--out", str(run), *given, *small])
+    main(["ppo", shopper.recipe, "--out", str(run), *given, *small, "ppo.learning_rate=1e-6"])
     assert {weight.dtype for weight in weights(run / "ppo").values()} == {torch.bfloat16}
     exact, _ = torch.load(run / "ppo" / "last" / "weights-0")
     before = AutoModelForCausalLM.from_pretrained(start).parameters()
