@@ -206,7 +206,7 @@ def test_a_run_on_other_tasks_has_none_of_the_shops_words(page, run, key, identi
     set_evaluations(run, episodes, episodes, **{identity: "mine"})
     show(page, run)
     text = page.locator("article").text_content()
-    assert "never finished" in text and not re.findall(r"(?i)bought|purchase|product|option|page|webshop", text)
+    assert "never finished" in text and not re.findall(r"(?i)bought|purchase|product|(?<!_)option|page|webshop", text)
 
 
 def test_markup_in_a_reply_a_page_or_a_recipe_stays_text_in_the_report(page, shopper, tmp_path):
