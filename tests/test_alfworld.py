@@ -128,7 +128,7 @@ def test_a_run_has_the_standard_splits_and_success_by_type(games, dialogues, tmp
     leaked = {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]}
     own = [record for record in dialogues if (games / record["game"]).is_dir()][:20]
     small = "pretrain.steps=2 rollout.max_turns=2 rollout.max_reply_tokens=2 ppo.dev_tasks=2 ppo.live_rounds=1".split()
-    small += ["ppo.episodes_per_round=32"]
+    small += ["ppo.episodes_per_round=32", "ppo.batch_size=32"]
     inputs = [f"alfworld.games={games}", write_dialogues(tmp_path / "experts.jsonl", [*own, leaked])]
     main(["run", "alfworld-tiny", "--out", str(tmp_path / "run"), *inputs, *small])
     experts = summary(tmp_path / "run", "experts")
@@ -151,3 +151,9 @@ def test_a_wrong_folder_or_file_is_named(tmp_path, refused):
     (tmp_path / GAME_FILE).write_text(json.dumps({"pddl_domain": "", "grammar": "", "pddl_problem": ""}))
     with pytest.raises(spa_rl.UserError, match="is not one of ALFWorld's games: it has no task"):
         read_game(tmp_path / GAME_FILE)
+
+
+def test_compact_observations_lose_only_articles_commas_and_the_last_stop():
+    page = "The fridge 1 is open. In it, you see a apple 2, a egg 10, and a mug 1."
+    assert shown(page, compact=True) == "The fridge 1 is open. In it, you see a apple 2 egg 10 mug 1"
+    assert shown(page) == page

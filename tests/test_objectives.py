@@ -136,6 +136,7 @@ def trl_inputs(experiences):
     ("loss", "clips", "theirs"),
     [
         ("token", (0.2, 0.28), {"loss_type": "bnpo"}),
+        ("episode", (0.2, 0.28), {"loss_type": "grpo"}),
         ("gspo", (0.03, 0.04), {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
     ],
 )

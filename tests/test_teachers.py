@@ -5,11 +5,13 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import load, summary
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3ForCausalLM
 
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
+from spa_rl.config.training import PretrainConfig
 from spa_rl.data.episode import Episode, Turn, read_episodes
 from spa_rl.envs.webshop.agents import play_agent
 from spa_rl.envs.webshop.copying import copy, named_options
@@ -19,7 +21,9 @@ from spa_rl.envs.webshop.shop import Shop
 from spa_rl.models.tokenizer import train_tokenizer
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import select_experts
+from spa_rl.trainers.pretrain.loop import tiny_config
 from spa_rl.trainers.pretrain.swapping import Swapper
+from spa_rl.trainers.pretrain.word_sharing import sharing_words
 
 
 def actions_of(transcript):
@@ -145,6 +149,21 @@ def test_a_passage_is_one_token_and_any_other_text_still_survives(experts, tasks
         assert value in tokenizer.encode(text)
     for text in (*texts[:50], " [SEP] B0UNSEEN99 [SEP] Th\u00e9 \u4f60\u597d [SEP] $1.5 to $2.0"):
         assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_tokens_with_a_word_in_common_learn_together_and_the_model_ends_plain():
+    tokenizer = train_tokenizer(["take mug 1", "take mug 2", "a pan 3"], [], 300, [r" [a-z]+ \d"], 10, "short")
+    model = Qwen3ForCausalLM(tiny_config(PretrainConfig(), len(tokenizer), 16))
+    names = list(model.state_dict())
+    [trained], [kin], [stranger] = (tokenizer.encode(text) for text in (" mug 1", " mug 2", " pan 3"))
+    with sharing_words(model, tokenizer):
+        before = model.lm_head.weight.detach().clone()
+        model.get_input_embeddings()(torch.tensor(trained)).sum().backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+        after = model.lm_head.weight.detach().clone()
+    assert not after[kin].equal(before[kin]) and after[stranger].equal(before[stranger])
+    assert model.lm_head.weight is model.get_input_embeddings().weight and model.lm_head.weight.equal(after)
+    assert list(model.state_dict()) == names
 
 
 def test_swapping_is_consistent_and_leaves_what_cannot_be_copied():

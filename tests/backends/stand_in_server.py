@@ -6,8 +6,11 @@ weights are hidden by the old ones' cache. `make test-backends` can use a real v
 """
 
 import argparse
+import base64
+import io
 import json
 import os
+import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,7 +18,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import torch
-from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TopKLogitsWarper, TopPLogitsWarper
 
 
 class Refusal(Exception):
@@ -23,7 +26,8 @@ class Refusal(Exception):
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    kind = AutoModelForImageTextToText if Path(folder, "preprocessor_config.json").exists() else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 class StandIn(ThreadingHTTPServer):
@@ -47,6 +51,8 @@ class StandIn(ThreadingHTTPServer):
         with self.lock, torch.no_grad():
             if route == "/v1/completions":
                 return {"choices": [self.complete(body)]}
+            if route == "/v1/chat/completions":
+                return self.chat(body)
             if route == "/v1/load_lora_adapter" and self.max_lora_rank:
                 return self.load_adapter(body["lora_name"], Path(body["lora_path"]))
             if route == "/v1/unload_lora_adapter" and self.max_lora_rank:
@@ -84,7 +90,26 @@ class StandIn(ThreadingHTTPServer):
         self.adapters.setdefault(name, PeftModel.from_pretrained(load(self.folder), folder))
         self.loaded.add(name)
 
-    def complete(self, body):
+    def chat(self, body):
+        import jinja2
+        import PIL.Image
+
+        from spa_rl.models.vision import processor_class
+
+        if "--trust-request-chat-template" not in sys.argv:
+            raise Refusal(400, "Chat template is passed with request, but --trust-request-chat-template is not set.")
+        urls = [part["image_url"]["url"] for message in body["messages"] for part in message["content"]]
+        images = [PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
+        text = jinja2.Template(body["chat_template"]).render(body["chat_template_kwargs"])
+        processor = processor_class(self.model.config.model_type).from_pretrained(self.folder)
+        inputs = processor(text=[text], images=[images], return_tensors="pt", **body["mm_processor_kwargs"] or {})
+        prompt = inputs["input_ids"][0].tolist()
+        pixels = {name: value for name, value in inputs.items() if name.startswith(("pixel", "image"))}
+        choice = self.complete(body | {"prompt": prompt}, pixels)
+        scores = [{"logprob": logprob} for logprob in choice["logprobs"]["token_logprobs"]]
+        return {"prompt_token_ids": prompt, "choices": [choice | {"logprobs": {"content": scores}}]}
+
+    def complete(self, body, pixels=None):
         self.require_awake()
         if body["model"] not in (self.folder, *self.loaded):
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
@@ -95,7 +120,11 @@ class StandIn(ThreadingHTTPServer):
         generator = torch.Generator().manual_seed(body["seed"])
         tokens, logprobs = [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in body["stop_token_ids"]):
-            raw = model(torch.tensor([body["prompt"] + tokens]), use_cache=False, logits_to_keep=1).logits[:, -1]
+            row = torch.tensor([body["prompt"] + tokens])
+            seen = dict(pixels or {})
+            if "image_grid_thw" in seen:
+                seen["mm_token_type_ids"] = (row == model.config.image_token_id).int()
+            raw = model(row, **seen, use_cache=False, logits_to_keep=1).logits[:, -1]
             logits = process(raw, body) if body["temperature"] else raw
             drawn = logits.softmax(-1).multinomial(1, generator=generator) if body["temperature"] else logits.argmax()
             tokens.append(drawn.item())

@@ -8,9 +8,11 @@ import pytest
 import tomli_w
 from browsing import MARKUP, NARROW, browser, has_focus, look, page  # noqa: F401
 from edited_runs import copy_of, played, report_of, set_evaluations, set_log
+from vision_models import noise
 
 from spa_rl.config.loading import read_toml
 from spa_rl.data.episode import read_episodes, write_episodes
+from spa_rl.data.images import content_of
 
 # ruff: noqa: F811
 
@@ -226,3 +228,15 @@ def test_markup_in_a_reply_a_page_or_a_recipe_stays_text_in_the_report(page, sho
     assert page.locator(".current .turn").last.locator("pre").all_text_contents() == [MARKUP] * 2
     assert page.inner_text(".entries span") == MARKUP
     assert page.locator("script").count() == 1 and page.locator("img[src=x], i").count() == 0
+
+
+def test_an_observations_images_stand_where_their_marks_do(page, run):
+    shown = content_of(["Is ", noise(600, 300), " like ", noise(20, 20), "?"])
+    episodes = [played(task, task % 2, shown, images=shown.images) for task in range(4)]
+    set_evaluations(run, episodes, episodes)
+    show(page, run)
+    page.locator(".entries a").first.click()
+    observation = page.locator(".observation").first
+    assert "image:" not in page.inner_text("body") and " like " in observation.inner_text()
+    widths = "all => Promise.all(all.map(image => image.decode().then(() => image.naturalWidth)))"
+    assert observation.locator("img").evaluate_all(widths) == [384, 20]

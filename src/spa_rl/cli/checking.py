@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.dialogues import Recorded
 from spa_rl.data.episode import Turn
-from spa_rl.data.experts import plain_dialogue, recorded_turns
-from spa_rl.data.records import read_records
+from spa_rl.data.experts import plain_dialogue, read_recorded, recorded_turns
+from spa_rl.data.image_columns import ImageColumn, read_with_images
+from spa_rl.data.images import MARK
 from spa_rl.envs.verifiable.choosing import no_reward_for, reward_of
 from spa_rl.envs.verifiable.task_files import Task, has_task_columns, read_gradable_task
 from spa_rl.envs.webshop import dialogue
@@ -39,9 +40,14 @@ def check_file(path: Path, skip_bad: bool, shop: Storefront | None, settings: Ta
     skipped: list[str] = []
     mismatches: list[str] = []
     unrewarded: set[str] = set()
-    for entries in read_records(path, partial(_entries, settings=settings), skipped if skip_bad else None):
+    read = partial(_entries, settings=settings)
+    bad = skipped if skip_bad else None
+    for entries in read_with_images(path, read, bad, settings.image_folder, settings.largest_image):
         for task, turns, reward in entries:
             counts["records"] += 1
+            texts = [said.content for said in task.prompt] if task else [turn.observation for turn in turns or ()]
+            if n_images := len(MARK.findall("".join(texts))):
+                counts.update(images=n_images, with_images=1)
             if task:
                 counts["tasks"] += 1
                 sources[task.data_source] += 1
@@ -70,11 +76,11 @@ def check_file(path: Path, skip_bad: bool, shop: Storefront | None, settings: Ta
     return metrics | {"sources": dict(sources), "bad_records": skipped[:_MOST_NAMED]}
 
 
-def _entries(value: dict[str, Any], settings: TaskConfig) -> list[_Entry]:
+def _entries(value: dict[str, Any], column: ImageColumn, settings: TaskConfig) -> list[_Entry]:
     """It is bad only if no reader takes it. The manual's step 12 holds all its episodes in one record."""
     task = None
     try:
-        task = read_gradable_task(value, settings)
+        task = read_gradable_task(value, column, settings)
     except ValueError:
         is_dialogue = is_training_file(value) or any(value.get(key) for key in _DIALOGUES)
         if has_task_columns(value, settings) and not is_dialogue:
@@ -82,7 +88,7 @@ def _entries(value: dict[str, Any], settings: TaskConfig) -> list[_Entry]:
     try:
         if is_training_file(value) and not task:
             return [_Entry(turns=episode.turns) for episode in training_episodes(value)]
-        record = Recorded.model_validate(value)
+        record, _ = read_recorded(value, column)
         return [_Entry(task, _turns_of(record), record.agent_final_reward)]
     except ValueError:
         if not task:

@@ -1,11 +1,14 @@
 """`[model]`, `[hardware]` and `[prompt]`."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Size
+from pydantic import model_validator
 
 from spa_rl.config.section import Options, Section
+
+IMAGE_KEYS = ("model.min_pixels", "model.max_pixels", "model.processor_options")
 
 
 class ModelConfig(Section):
@@ -15,6 +18,15 @@ class ModelConfig(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     family: str = "auto"
     family_options: Options = {}
+    min_pixels: Size | None = None
+    max_pixels: Size | None = None
+    processor_options: Options = {}
+
+    @model_validator(mode="after")
+    def _pixels_fit(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError("min_pixels is more than max_pixels")
+        return self
 
 
 class HardwareConfig(Section):

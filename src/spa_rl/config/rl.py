@@ -57,6 +57,7 @@ class PpoConfig(ShardedConfig):
     staleness: Count = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     full_weights: bool = False
+    train_vision: bool = False
     lora: LoraConfig = LoraConfig()
     dev_every: Size = 10
     dev_tasks: Size | None = None
@@ -91,6 +92,8 @@ class PpoConfig(ShardedConfig):
     @model_validator(mode="after")
     def _rounds_fit(self) -> Self:
         require_multiple(self, "episodes_per_round", "batch_size")
+        if self.train_vision and not self.full_weights:
+            raise ValueError("train_vision needs full_weights, since vLLM takes no adapter of a vision tower")
         if self.kl_target and not self.kl_weight:
             raise ValueError("kl_target scales kl_weight, which therefore cannot start at 0")
         if not self.stored_epochs and not self.live_rounds:

@@ -54,6 +54,8 @@ class TaskConfig(Section):
     test: Annotated[list[Path], OneOrMore] = []
     prompt_column: str | None = None
     answer_column: str | None = None
+    image_folder: Path | None = None
+    largest_image: Size = 50_000_000
     environment: str | None = None
     environment_options: Options = {}
     test_tasks: Size = 500
@@ -77,6 +79,7 @@ class TaskConfig(Section):
 
 class AlfWorldConfig(Section):
     games: Path | None = None
+    observation: Literal["text", "compact"] = "text"
 
 
 class TeacherConfig(Section):

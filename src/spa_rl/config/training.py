@@ -52,6 +52,8 @@ class PretrainConfig(TrainingConfig):
     heads: Size = 4
     vocabulary: Annotated[int, Field(ge=300)] = 2000
     passages: Count = 0
+    template: Literal["chatml", "short"] = "chatml"
+    share_words: bool = False
     swap_share: Share = 0.0
     optimizer: Literal["adamw", "muon"] = "adamw"
     page_weight: Amount = 0.5

@@ -24,7 +24,7 @@ def _text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("it has a part that is not text, and images are not supported")
+        raise ValueError("it has a part that is not text. Put <image> in the text, and the image in a column, images")
     return "".join(part["text"] for part in content)
 
 

@@ -1,13 +1,14 @@
 """Turn and Episode: the one record that every stage reads and writes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, InstanceOf
 
+from spa_rl.data.images import MARK, Image, Images, images_in, store_images, stored_images
 from spa_rl.data.records import EPISODES_FILE, read_records
 from spa_rl.runtime.files import checked, write_records
 
@@ -99,6 +100,17 @@ class Episode(BaseModel):
     # PPO rounds that the sampling policy had trained for. 0 is the SFT model.
     policy_version: int = 0
     seconds: float = 0.0
+    # Those that its texts' marks name, by hash. A file of episodes has them in a folder beside it.
+    images: dict[str, InstanceOf[Image]] = Field(default={}, exclude=True)
+
+    @property
+    def texts_shown(self) -> list[str]:
+        return [*(message.content for message in self.preamble), *(turn.observation for turn in self.turns)]
+
+    @property
+    def images_shown(self) -> list[Image]:
+        """In the order of their tokens."""
+        return images_in(self.texts_shown, self.images)
 
     @property
     def token_ids(self) -> list[int]:
@@ -168,12 +180,26 @@ def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
 def read_episodes(path: str | Path) -> list[Episode]:
     """Those of a stage's folder, such as a run's `eval`, or of a file in the same format."""
     file = Path(path) if Path(path).is_file() else Path(path) / EPISODES_FILE
-    return list(read_records(file, partial(checked, Episode)))
+    return with_images(list(read_records(file, partial(checked, Episode))), stored_images(file.parent))
+
+
+def with_images(episodes: list[Episode], stored: Images) -> list[Episode]:
+    """Each is given those that it shows."""
+    for episode in episodes if stored else ():
+        hashes = MARK.findall("".join([*episode.texts_shown, episode.last_observation or ""]))
+        episode.images = {found: stored[found] for found in hashes if found in stored}
+    return episodes
+
+
+def _storing_images(folder: Path, episodes: Iterable[Episode]) -> Iterator[Episode]:
+    for episode in episodes:
+        store_images(folder, episode.images)
+        yield episode
 
 
 def write_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
-    write_records(folder / EPISODES_FILE, episodes)
+    write_records(folder / EPISODES_FILE, _storing_images(folder, episodes))
 
 
 def append_episodes(folder: Path, episodes: Iterable[Episode]) -> None:
-    write_records(folder / EPISODES_FILE, episodes, "a")
+    write_records(folder / EPISODES_FILE, _storing_images(folder, episodes), "a")

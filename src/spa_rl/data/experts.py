@@ -6,7 +6,8 @@ from typing import Any
 
 from spa_rl.data.dialogues import Recorded, is_acknowledgement, spoken_texts
 from spa_rl.data.episode import Episode, Message, Turn
-from spa_rl.data.records import read_records
+from spa_rl.data.image_columns import ImageColumn, read_with_images
+from spa_rl.data.images import USUAL_MOST_PIXELS, Image
 
 DEMONSTRATIONS_FILE = "webshop_sft.json"
 
@@ -14,20 +15,35 @@ ReadDialogue = Callable[[list[Message]], list[Turn]]
 
 
 def read_experts(
-    path: Path, read_dialogue: ReadDialogue, skipped: list[str] | None = None, for_task_files: bool = False
+    path: Path,
+    read_dialogue: ReadDialogue,
+    skipped: list[str] | None = None,
+    for_task_files: bool = False,
+    image_folder: Path | None = None,
+    most_pixels: int = USUAL_MOST_PIXELS,
 ) -> Iterator[Episode]:
     """Tasks from files have system messages of their own, and numbers that only we know."""
 
-    def episode(value: Any) -> Episode:
-        record = Recorded.model_validate(value)
+    def episode(value: Any, column: ImageColumn) -> Episode:
+        record, images = read_recorded(value, column)
         turns = recorded_turns(record, read_dialogue)
         if not all(turn.reply for turn in turns if turn.trained):
             raise ValueError("one of its replies is empty")
         if for_task_files:
-            return Episode(task=None, turns=turns, preamble=[said for said in record.messages if said.role == "system"])
-        return Episode(task=record.task, turns=turns)
+            preamble = [said for said in record.messages if said.role == "system"]
+            return Episode(task=None, turns=turns, preamble=preamble, images=images)
+        return Episode(task=record.task, turns=turns, images=images)
 
-    return read_records(path, episode, skipped)
+    return read_with_images(path, episode, skipped, image_folder, most_pixels)
+
+
+def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, Image]]:
+    record = Recorded.model_validate(value)
+    shown = [said for said in record.said if said.role != "assistant"]
+    texts, images = column.fill_marks(value, [said.text for said in shown])
+    for said, text in zip(shown, texts, strict=True):
+        said.text = text
+    return record, images
 
 
 def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:

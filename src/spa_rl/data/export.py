@@ -6,8 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from spa_rl.data.dialogues import Recorded, turn_list
-from spa_rl.data.records import read_records
+from spa_rl.data.dialogues import turn_list
+from spa_rl.data.experts import read_recorded
+from spa_rl.data.image_columns import ImageColumn, read_with_images
+from spa_rl.data.images import images_in, with_bare_marks
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import atomic_file
 
@@ -17,17 +19,25 @@ _ROWS_AT_ONCE = 1000
 def export_episodes(source: Path, out: Path, skipped: list[str] | None) -> int:
     import pyarrow as pa
 
-    def row(value: dict[str, Any]) -> dict[str, Any]:
-        record = Recorded.model_validate(value)
+    def row(value: dict[str, Any], column: ImageColumn) -> dict[str, Any]:
+        record, images = read_recorded(value, column)
+        if images and out.suffix == ".parquet":
+            raise UserError(f"{source} has images, which are exported only as JSON. Give a file that ends in .jsonl.")
+        shown = [said for said in record.said if said.role != "assistant"]
+        urls = [image.data_url for image in images_in([said.text for said in shown], images)]
+        for one in shown:
+            one.text = with_bare_marks(one.text)
         said = [
             told | {"loss": it.trained} if it.role == "assistant" else told
             for told, it in zip(turn_list(record.messages), record.said, strict=True)
         ]
-        return {"id": record.task, "conversations": said, "reward": record.agent_final_reward}
+        return {"id": record.task, "conversations": said, "reward": record.agent_final_reward} | (
+            {"images": urls} if urls else {}
+        )
 
     said = pa.struct({"from": pa.string(), "value": pa.string(), "loss": pa.bool_()})
     schema = pa.schema({"id": pa.int64(), "conversations": pa.list_(said), "reward": pa.float64()})
-    return write_rows(read_records(source, row, skipped), out, schema)
+    return write_rows(read_with_images(source, row, skipped), out, schema)
 
 
 def write_rows(rows: Iterator[dict[str, Any]], out: Path, schema: Any) -> int:

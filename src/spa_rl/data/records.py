@@ -24,7 +24,8 @@ _BLOCK = 1 << 16
 _ROWS_AT_ONCE = 64
 # What datasets, the manual and we ourselves put beside records.
 _NOT_RECORDS = re.compile(
-    r"\..*|logs|.*\.(md|txt|log)|(dataset_info|dataset_infos|dataset_dict|state|metrics|stage|summary)\.json"
+    r"\..*|logs|LICEN[CS]E|.*\.(?i:md|txt|log|png|jpe?g|webp|gif|bmp|tiff?)|"
+    r"(dataset_info|dataset_infos|dataset_dict|state|metrics|stage|summary)\.json"
 )
 
 

@@ -6,10 +6,10 @@ then built by appending alone, and a turn is trained in the very context that it
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from jinja2 import TemplateError
 from pydantic import BaseModel
@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.data.images import MARK, Image, Images, images_in
 from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
@@ -46,21 +47,40 @@ class Prompt(BaseModel):
         return validate(cls, read_json(path), str(path)) if path.is_file() else None
 
 
+class Sight(Protocol):
+    """A vision-language model's processor."""
+
+    tokenizer: PreTrainedTokenizerBase
+    image_token_id: int
+
+    def token_ids(self, image: Image) -> list[int]: ...
+
+    def input_ids(self, episode: Episode) -> list[int]: ...
+
+    def save(self, folder: Path) -> None: ...
+
+
 class Renderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, vision: Sight | None = None) -> None:
         if not tokenizer.chat_template:
             raise UserError(f"{tokenizer.name_or_path} has no chat template. Use a chat model.")
         self.tokenizer = tokenizer
         self.prompt = prompt
+        self.vision = vision
         self._plain = _without_added_tokens(tokenizer)
 
         self._around_first = lru_cache(1024)(self._markup_around_first)
+        self._encode_opening = lru_cache(1024)(self._encode_markup)
         first = Message(role="user", content=_FIRST_PAGE)
         two_turns = self._render(
             first, Message(role="assistant", content=_REPLY), Message(role="user", content=_NEXT_PAGE)
         )
-        before_next, after_next = two_turns.split(_REPLY)[1].split(_NEXT_PAGE)
-        self.end_id, *between = self._encode_markup(before_next)
+        before_reply, after_reply = two_turns.split(_REPLY)
+        before_next, after_next = after_reply.split(_NEXT_PAGE)
+        # SmolVLM's template has `User: text`, whose space goes with the first word, and `User:<image>`.
+        self._page_gap = " " * bool(vision and before_next.endswith(" "))
+        self._reply_gap = " " * bool(vision and before_reply.endswith(" ") and not after_next.endswith(" "))
+        self.end_id, *between = self._encode_markup(before_next.removesuffix(self._page_gap))
         self._around_next = between, self._encode_markup(after_next)
         if self.end_id not in tokenizer.added_tokens_decoder:
             raise UserError(
@@ -69,23 +89,39 @@ class Renderer:
             )
         self.reply_opening = "<think>\n" if after_next.rstrip().endswith("<think>") else ""
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id} - {None})
+        if vision:
+            # Inside a reply, it would be taken for a part of the next image.
+            self.stop_ids |= {vision.image_token_id}
 
     @classmethod
-    def load(cls, folder: Path, prompt: Prompt) -> "Renderer":
+    def load(cls, folder: Path, prompt: Prompt, vision: Sight | None = None) -> "Renderer":
+        if vision:
+            return cls(vision.tokenizer, prompt, vision)
         if not (folder / "tokenizer_config.json").is_file():
             raise UserError(f"{folder} has no tokenizer. Name the folder of a whole model.")
         return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), prompt)
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
+        if self.vision:
+            self.vision.save(folder)
         write_json(folder / _PROMPT_FILE, self.prompt.model_dump())
 
-    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]:
+    def context_ids(
+        self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = (), images: Images | None = None
+    ) -> list[int]:
         """The tokens to append after the earlier turns, up to where the next reply starts."""
-        before, after = self._around_next if earlier else self._around_first(*preamble)
-        unclosed = earlier and earlier[-1].reply_ids[-1] != self.end_id
-        page = self._plain.encode_batch_fast([observation], add_special_tokens=False)[0].ids
-        return ([self.end_id] if unclosed else []) + before + page + after
+        if earlier:
+            before, after = self._around_next
+            before = [self.end_id] * (earlier[-1].reply_ids[-1] != self.end_id) + before
+        else:
+            opening, after = self._around_first(*preamble)
+            before = self._with_images(opening, images, self._encode_opening)
+        page = observation if MARK.match(observation) else self._page_gap + observation
+        return before + self._with_images(page, images, self._encode_page) + after
+
+    def input_ids(self, episode: Episode) -> list[int]:
+        return self.vision.input_ids(episode) if self.vision else episode.token_ids
 
     def reply_text(self, reply_ids: list[int]) -> str:
         return str(self.tokenizer.decode([token for token in reply_ids if token not in self.stop_ids]))
@@ -95,9 +131,10 @@ class Renderer:
         sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []
         for turn in written.turns:
-            ids: dict[str, list[int]] = {"context_ids": self.context_ids(turns, turn.observation, written.preamble)}
+            ids = {"context_ids": self.context_ids(turns, turn.observation, written.preamble, written.images)}
             if not sampled:
-                reply = self.tokenizer.encode(turn.reply, add_special_tokens=False, split_special_tokens=True)
+                text = self._reply_gap + turn.reply.removeprefix(self._reply_gap)
+                reply = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
                 ids |= {"reply_ids": [*reply, self.end_id], "logprobs": []}
             turns.append(turn.model_copy(update=ids))
         return written.model_copy(update={"turns": turns})
@@ -105,12 +142,26 @@ class Renderer:
     def _spells(self, ids: list[int], reply: str) -> bool:
         return bool(ids) and self.reply_text(ids).strip() == reply.strip()
 
-    def _markup_around_first(self, *preamble: Message) -> tuple[list[int], list[int]]:
+    def _with_images(self, text: str, images: Images | None, encode: Callable[[str], list[int]]) -> list[int]:
+        first, *others = MARK.split(text)
+        token_ids = encode(first)
+        for image, after in zip(images_in([text], images or {}) if others else (), others[1::2], strict=True):
+            if not self.vision:
+                raise sees_no_images(self.tokenizer.name_or_path)
+            token_ids = token_ids + self.vision.token_ids(image) + encode(after)
+        return token_ids
+
+    def _encode_page(self, text: str) -> list[int]:
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def _markup_around_first(self, *preamble: Message) -> tuple[str, list[int]]:
         before, after = self._render(*preamble, Message(role="user", content=_FIRST_PAGE)).split(_FIRST_PAGE)
-        return self._encode_markup(before), self._encode_markup(after)
+        return before.removesuffix(self._page_gap), self._encode_markup(after)
 
     def _render(self, *messages: Message) -> str:
         dialogue = [message.model_dump() for message in self.prompt.followed_by(messages)]
+        for message in dialogue if self.vision else ():
+            message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             text = self.tokenizer.apply_chat_template(
                 dialogue, tokenize=False, add_generation_prompt=True, enable_thinking=self.prompt.thinking
@@ -130,6 +181,10 @@ class Renderer:
 
     def _encode_markup(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def sees_no_images(model: str) -> UserError:
+    return UserError(f"The tasks have images, and {model} is shown none. Name a Qwen2.5-VL, Qwen3-VL or SmolVLM model.")
 
 
 def tokenize_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:

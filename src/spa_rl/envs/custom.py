@@ -12,6 +12,7 @@ from typing import Any
 from spa_rl.config.presets import as_overrides
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.experts import plain_dialogue
+from spa_rl.data.images import Image, content_of, images_in
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.source import TaskSource
@@ -40,6 +41,13 @@ class CustomSource(TaskSource):
 
     def user_code(self) -> list[str]:
         return [self.title]
+
+    def sample_images(self) -> list[list[Image]]:
+        with suppress(OSError), closing(self.tasks.open(0)) as env:
+            opening = env.reset()
+            if images := getattr(opening, "images", None):
+                return [images_in([opening], images)]
+        return []
 
 
 class CustomTasks:
@@ -150,7 +158,13 @@ class _CustomEnv:
 
     def _observed(self, method: str, observation: Any) -> str:
         if not isinstance(observation, str):
-            raise UserError(f"{self._who} gave {observation!r:.80} as the observation of {method}. Give text.")
+            try:
+                observation = content_of(observation)
+            except ValueError as error:
+                raise UserError(
+                    f"{self._who} gave {observation!r:.80} as the observation of {method}. "
+                    f"Give text, an image, or a list of them: {error}."
+                ) from error
         self._seen.update(repr(observation).encode())
         return observation
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode
 from spa_rl.data.experts import read_experts
+from spa_rl.data.images import Image
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits
 from spa_rl.runtime.errors import UserError
@@ -92,7 +93,14 @@ class TaskSource(ABC):
         return path
 
     def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
-        return read_experts(path, self.tasks.read_dialogue, skipped)
+        settings = self.recipe.tasks
+        return read_experts(
+            path, self.tasks.read_dialogue, skipped, bool(settings.train), settings.image_folder, settings.largest_image
+        )
+
+    def sample_images(self) -> list[list[Image]]:
+        """Those that some tasks open with, to plan by. Empty if no task has any."""
+        return []
 
     def tasks_worded_like(self, episode: Episode) -> Sequence[int] | None:
         """The tasks that a recorded episode could be about. None if its words do not tell."""

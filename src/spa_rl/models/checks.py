@@ -4,13 +4,16 @@ import json
 
 import torch
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import LoraConfig
+from spa_rl.data.renderer import sees_no_images
+from spa_rl.models.estimator import estimator_is_blind
 from spa_rl.models.family import describe_path
 from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import load_config, lora_config, unusable
+from spa_rl.models.vision import FAMILIES, model_class
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 
@@ -31,12 +34,20 @@ def examine_model(name: str, recipe: Recipe) -> str:
     config = read_config(name)
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
+            model = model_class(config).from_config(config)
     except ValueError as error:
         raise unusable(name, error) from error
     _check_context(name, config.get_text_config(), recipe.model.max_context)
     _check_lora(name, model, recipe)
     return f"{name} {describe_path(model.config, recipe.model)}."
+
+
+def require_sight(name: str, recipe: Recipe) -> None:
+    """For tasks with images."""
+    if read_config(name).model_type not in FAMILIES:
+        raise sees_no_images(name)
+    if recipe.fits_credit:
+        raise estimator_is_blind()
 
 
 def _check_context(name: str, config: PretrainedConfig, max_context: int) -> None:

@@ -16,6 +16,13 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
 
 
+def estimator_is_blind() -> UserError:
+    return UserError(
+        "The tasks have images, and an estimator reads only text. "
+        "Choose a method that needs none, such as algorithm=gigpo or rewards.credit=graph_value."
+    )
+
+
 def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     """It takes only the part of the policy that reads text."""
     policy = load_model(policy_folder, dtype, device=torch.device("cpu"))
@@ -60,6 +67,8 @@ def prefix_values(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequen
 
 
 def _read_at(model: PreTrainedModel, episodes: Sequence[Episode], places: list[list[int]]) -> Sequence[Tensor]:
+    if any(episode.images for episode in episodes):
+        raise estimator_is_blind()
     hidden = hidden_states(model, [episode.token_ids for episode in episodes], places)
     return apply_head(model.score, hidden)[:, 0].split([len(own) for own in places])
 

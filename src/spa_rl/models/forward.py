@@ -1,7 +1,8 @@
 """One pass of any model over several episodes: packed on the fast path, and otherwise padded, by transformers."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,10 @@ from transformers import PreTrainedModel
 from spa_rl.data.episode import Episode
 from spa_rl.models.family import takes_fast_path
 from spa_rl.models.heads import entropies_of, entropy, head_reading, logprobs_of
+from spa_rl.models.image_features import reusing_features
 from spa_rl.models.packing import Pack, before_tokens
+from spa_rl.models.vision import blank_image, vision_of
+from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE
 
 
@@ -44,8 +48,8 @@ def reply_outputs(model: PreTrainedModel, episodes: Sequence[Episode]) -> ReplyO
         hidden = Pack(rows, wanted).hidden_states(model)
         logprobs = logprobs_of(model, hidden, targets, temperatures)
         return ReplyOutputs(logprobs, hidden, lambda at: entropies_of(model, hidden[at], temperatures[at]))
-    with head_reading(model, _places(wanted)) as read:
-        logits = model(**_padded(rows)).logits[0].float() / temperatures[:, None]
+    with head_reading(model, _places(wanted)) as read, _inputs(model, episodes) as inputs:
+        logits = model(**inputs).logits[0].float() / temperatures[:, None]
     return ReplyOutputs(-cross_entropy(logits, targets, reduction="none"), read[0], lambda at: entropy(logits[at]))
 
 
@@ -56,8 +60,8 @@ def trained_logprobs(wrapped: Any, model: PreTrainedModel, episodes: Sequence[Ep
         return pack.logprobs(wrapped, model, targets)
     rows = [episode.token_ids for episode in episodes]
     wanted, targets = before_tokens(rows, [episode.trained_spans for episode in episodes])
-    with head_reading(model, _places(wanted)):
-        return -cross_entropy(wrapped(**_padded(rows)).logits[0].float(), targets, reduction="none")
+    with head_reading(model, _places(wanted)), _inputs(model, episodes) as inputs:
+        return -cross_entropy(wrapped(**inputs).logits[0].float(), targets, reduction="none")
 
 
 @torch.no_grad()
@@ -70,6 +74,25 @@ def fast_path_error(model: PreTrainedModel, length: int) -> float:
     with head_reading(model, _places(wanted)):
         plain = -cross_entropy(model(**_padded(rows)).logits[0].float(), targets, reduction="none")
     return (logprobs_of(model, Pack(rows, wanted).hidden_states(model), targets) - plain).abs().mean().item()
+
+
+@contextmanager
+def _inputs(model: PreTrainedModel, episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
+    if not (vision := vision_of(model)):
+        yield _padded([episode.token_ids for episode in episodes])
+        return
+    rows = [vision.input_ids(episode) for episode in episodes]
+    images = [image for episode in episodes for image in episode.images_shown]
+    if not images and world.SIZE > 1:
+        # Ranks that share the tower's weights or gradients must all run it. No token looks ahead to this one.
+        images = [blank_image()]
+        rows[-1] = rows[-1] + vision.token_ids(images[0])
+    inputs = _padded(rows)
+    positions = vision.positions(model, inputs["input_ids"], images)
+    # Without a mask, transformers would take a jump in the positions for the start of another packed row.
+    inputs |= {"position_ids": positions, "attention_mask": torch.ones_like(inputs["input_ids"])}
+    with reusing_features(model, images):
+        yield inputs | vision.pixels(images, DEVICE)
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, Any]:

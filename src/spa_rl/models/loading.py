@@ -10,13 +10,14 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spa_rl.config.model import ModelConfig
 from spa_rl.config.training import LoraConfig
 from spa_rl.models.family import choose_path, takes_fast_path
 from spa_rl.models.forward import fast_path_error
+from spa_rl.models.vision import give_vision, model_class
 from spa_rl.models.weights import trainable, whole_weights
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
@@ -56,12 +57,13 @@ def unusable(name: str | Path, error: Exception) -> UserError:
 def load_model(
     name: str | Path,
     dtype: torch.dtype,
-    kind: Any = AutoModelForCausalLM,
+    kind: Any = None,
     device: torch.device = DEVICE,
     **options: Any,
 ) -> PreTrainedModel:
     warn_if_cuda_failed()
     try:
+        kind = kind or model_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
         model, found = kind.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **options
         )
@@ -79,6 +81,7 @@ def load_language_model(folder: Path, settings: ModelConfig) -> PreTrainedModel:
     """In the recipe's precision, and on the path that its `model.family` chooses."""
     model = load_model(folder, compute_dtype(settings))
     choose_path(model, settings)
+    give_vision(model, folder, settings)
     family = settings.part("family")
     if family.is_users and takes_fast_path(model):
         with family.blamed():

@@ -4,12 +4,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from spa_rl.config.recipe import Recipe
+from spa_rl.models.vision import family_of
 from spa_rl.runtime.files import write_text
 
 _CARD = """\
 ---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {pipeline}
 tags: [spa-rl, agent]
 ---
 
@@ -33,7 +34,8 @@ import spa_rl
 for turn in spa_rl.sample("MODEL", "MODEL/recipe.toml", tasks=1, temperature=0)[0].turns:
     print(turn.observation, turn.reply, sep="\\n")
 ```
-
+"""
+_FOR_TEXT = """
 With transformers alone, this gives its first reply. `prompt.json` has the messages that came before each task. In later
 turns, keep the earlier tokens exactly as they were sampled.
 
@@ -55,7 +57,9 @@ print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 def write_model_card(folder: Path, recipe: Recipe, tasks: str, stage: str) -> None:
-    card = _CARD.format(
+    sees = family_of(folder)
+    card = (_CARD if sees else _CARD + _FOR_TEXT).format(
+        pipeline="image-text-to-text" if sees else "text-generation",
         tasks=tasks,
         version=version("spa-rl"),
         stage=stage,

@@ -19,6 +19,7 @@ from spa_rl.data.episode import Episode
 from spa_rl.models.forward import reply_outputs
 from spa_rl.models.heads import apply_head
 from spa_rl.models.loading import compute_dtype, load_language_model, lora_config, prepare_for_training, save_adapter
+from spa_rl.models.vision import vision_of
 from spa_rl.models.weights import is_split
 from spa_rl.models.whole_models import save_whole
 from spa_rl.runtime import world
@@ -31,15 +32,17 @@ class Origin(NamedTuple):
 
 
 class Policy(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, lora: LoraConfig | None, origin: Origin | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, lora: LoraConfig | None, origin: Origin | None = None, train_vision: bool = False
+    ) -> None:
         """With no `lora` all weights train, and the reference must come from the `origin`."""
         super().__init__()
         self.language_model = model
         # peft puts the adapter into `model` itself, and freezes the rest.
         self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM")) if lora else None
         if not lora:
-            # A vision tower would never get a gradient.
-            model.requires_grad_(False)
+            # A tower that is shown no images would never get a gradient.
+            model.requires_grad_(train_vision and vision_of(model) is not None)
             model.get_decoder().requires_grad_(True)
             model.get_output_embeddings().requires_grad_(True)
         self._origin = origin
@@ -112,7 +115,7 @@ def load_policy(folder: Path, recipe: Recipe) -> Policy:
         folder, recipe.model.model_copy(update={"precision": "fp32"}) if exact else recipe.model
     )
     prepare_for_training(model, recipe.model)
-    return Policy(model, recipe.ppo.policy_lora, Origin(folder, recipe.model))
+    return Policy(model, recipe.ppo.policy_lora, Origin(folder, recipe.model), recipe.ppo.train_vision)
 
 
 def _places(episodes: Sequence[Episode]) -> tuple[list[int], list[int]]:

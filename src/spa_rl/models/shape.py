@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from spa_rl.config.training import LoraConfig
 from spa_rl.models.families.auto import auto
+from spa_rl.models.vision import FAMILIES, model_class
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class Shape:
     normalises_heads: bool
     # Bytes in a number: 2 for bf16.
     width: int
+    # A vision tower's parameters, and how many patches it reads for each token of an image.
+    tower: int = 0
+    patches: int = 0
 
     @staticmethod
     def describes(config: Any) -> bool:
@@ -30,6 +36,18 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any, width: int) -> Shape:
+        if config.model_type in FAMILIES:
+            merged = getattr(config, "scale_factor", None) or config.vision_config.spatial_merge_size
+            text = config.get_text_config()
+            with torch.device("meta"):
+                model = model_class(config).from_config(config)
+            return replace(
+                cls.of(text, width),
+                tied=config.tie_word_embeddings,
+                normalises_heads=config.model_type == "qwen3_vl",
+                tower=model.base_model.num_parameters() - model.get_decoder().num_parameters(),
+                patches=merged**2,
+            )
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return cls(
             layers=config.num_hidden_layers,
@@ -38,7 +56,7 @@ class Shape:
             queries=head * config.num_attention_heads,
             keys=head * config.num_key_value_heads,
             vocabulary=config.vocab_size,
-            tied=config.tie_word_embeddings,
+            tied=getattr(config, "tie_word_embeddings", False),
             normalises_heads=config.model_type == "qwen3",
             width=width,
         )
@@ -62,7 +80,7 @@ class Shape:
 
     def parameters(self, lm_head: bool = True) -> int:
         """Less the norms, which are a few in a hundred thousand."""
-        return self.in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
+        return self.tower + self.in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
 
     def weights(self, lm_head: bool = True) -> int:
         return self.parameters(lm_head) * self.width

@@ -15,12 +15,23 @@ _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# One token ends each message, and says who spoke. In a turn of a few words, ChatML's eight are half the cost.
+_SHORT = (
+    "{% for message in messages %}{{ message.content }}"
+    "{% if message.role == 'assistant' %}<|im_end|>{% else %}<|im_start|>{% endif %}{% endfor %}"
+)
+_TEMPLATES = {"chatml": _CHATML, "short": _SHORT}
 _ROLE_HEADERS = ("system\n", "user\n", "assistant\n")
 _WORD = r" ?\$?[\p{L}\p{N}]+(?:\.\p{N}+)?(?:: )?"
 
 
 def train_tokenizer(
-    texts: Iterable[str], phrases: Sequence[str], vocabulary: int, patterns: Sequence[str] = (), n_passages: int = 0
+    texts: Iterable[str],
+    phrases: Sequence[str],
+    vocabulary: int,
+    patterns: Sequence[str] = (),
+    n_passages: int = 0,
+    template: str = "chatml",
 ) -> PreTrainedTokenizerFast:
     """Beside the `vocabulary`, the `n_passages` commonest phrases and matches of the `patterns` get a token each."""
     patterns = patterns if n_passages else ()
@@ -45,7 +56,9 @@ def train_tokenizer(
     tokenizer.train_from_iterator([*texts, *_ROLE_HEADERS], trainer)
     if passages:
         _add_whole(tokenizer, [*_ROLE_HEADERS, *dict(passages.most_common(n_passages))])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_PAD, chat_template=_CHATML)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=_END, pad_token=_PAD, chat_template=_TEMPLATES[template]
+    )
 
 
 def _as_bytes() -> pre_tokenizers.ByteLevel:

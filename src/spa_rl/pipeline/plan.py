@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from spa_rl.config.model import IMAGE_KEYS
 from spa_rl.config.recipe import Recipe
 from spa_rl.envs.registry import open_source
-from spa_rl.models.checks import check_model
+from spa_rl.models.checks import check_model, require_sight
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.credit import audit_credit, credit_test_episodes, fit_credit, reward_exploration
 from spa_rl.pipeline.stages.evaluate import evaluate_baseline, evaluate_final
@@ -55,7 +56,15 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
 
     tasks = (*source.settings, "inputs")
     teacher = ("teacher", "seed", "rollout.max_turns") if recipe.teacher_agent else ()
-    rendering = ("seed", "prompt", "model.name", "model.max_context", "model.precision", *_with_options("model.family"))
+    rendering = (
+        "seed",
+        "prompt",
+        "model.name",
+        "model.max_context",
+        "model.precision",
+        *_with_options("model.family"),
+        *IMAGE_KEYS,
+    )
     # With no SFT, the stages that would have followed it come first.
     start = baseline or base or built
     first = () if recipe.uses_experts else tasks + rendering
@@ -109,3 +118,5 @@ def _check_start(run: Run) -> None:
 
 def _check_model(run: Run) -> None:
     check_model(run.base_model, run.recipe)
+    if run.source.sample_images():
+        require_sight(run.base_model, run.recipe)

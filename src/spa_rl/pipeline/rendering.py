@@ -4,6 +4,7 @@ from pathlib import Path
 
 from spa_rl.data.episode import Message
 from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.opening import Samplers
 from spa_rl.runtime.console import say
@@ -23,7 +24,7 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     prompt = next(filter(None, map(Prompt.saved_in, (*other_homes, model))), None)
     if prompt is None and run.recipe.uses_sft:
         say(f"  {model} has no saved prompt, so the recipe's is used.")
-    return Renderer.load(model, prompt or build_prompt(run))
+    return Renderer.load(model, prompt or build_prompt(run), load_vision(model, run.recipe.model))
 
 
 def samplers_of(run: Run, model: Path) -> Samplers:

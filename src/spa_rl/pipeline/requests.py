@@ -7,6 +7,7 @@ from pathlib import Path
 
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.config.loading import Overrides, with_overrides
+from spa_rl.config.model import IMAGE_KEYS
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode
 from spa_rl.data.stage_records import read_record
@@ -34,7 +35,15 @@ def evaluate_model(model: str | Path, recipe: Recipe, out: Path) -> Metrics:
     with as_run(model, recipe, beside=existing) as run:
         run.places["eval"] = out
         stage = stage_named(recipe, "eval")
-        settings = (*stage.settings, *run.source.settings, "seed", "prompt", "model.max_context", "model.precision")
+        settings: tuple[str, ...] = (
+            *stage.settings,
+            *run.source.settings,
+            "seed",
+            "prompt",
+            "model.max_context",
+            "model.precision",
+        )
+        settings += IMAGE_KEYS
         fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
         fingerprint |= run.source.identity | {"the model": model_digest(run.path("merged"))}
         if not record:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from spa_rl.data.episode import Episode, by_task
+from spa_rl.data.images import with_bare_marks
 
 _MOST_FINDINGS = 3
 # The chance of a finding where failure has nothing to do with any word.
@@ -33,7 +34,8 @@ def find_common(episodes: Sequence[Episode]) -> list[Finding]:
     solved: dict[Hashable, set[str]] = {}
     for task, group in by_task(one for one in episodes if one.trainable).items():
         fails = 2 * sum(one.succeeded for one in group) < len(group)
-        (failing if fails else solved)[task] = set(re.findall(r"\w+", group[0].turns[0].observation.casefold()))
+        opening = with_bare_marks(group[0].turns[0].observation)
+        (failing if fails else solved)[task] = set(re.findall(r"\w+", opening.casefold()))
     findings: list[Finding] = []
     while failing and solved and len(findings) < _MOST_FINDINGS and (finding := _strongest(failing, solved)):
         findings.append(finding)

@@ -46,7 +46,17 @@ function outcomeLine(side) {
   return line;
 }
 
-function card(side, number, isOpen, texts) {
+function withImages(text, images) {
+  const page = element("pre", "", "observation");
+  // Every second piece is the hash in an image's mark.
+  text.split(/<image:([0-9a-f]{32})>/).forEach((piece, at) => {
+    if (at % 2 === 0) page.append(piece);
+    else page.append(images[piece] ? Object.assign(element("img"), { src: images[piece], alt: "An image" }) : "<image>");
+  });
+  return page;
+}
+
+function card(side, number, isOpen, { texts, images }) {
   const box = element("div", "", number < side.turns.length ? "turn" : "turn ended");
   box.append(element("b", side.name), " ");
   if (number >= side.turns.length) {
@@ -57,7 +67,7 @@ function card(side, number, isOpen, texts) {
   const known = figures.flatMap((value, at) => (value === null ? [] : [`${FIGURES[at]} ${value}`]));
   known.push(...Object.entries(side.audit ?? {}).map(([name, turns]) => `${name} ${turns[number]}`));
   box.append(element("small", [`Turn ${number + 1}`, ...known].join(" · ")), " ", element("small", texts[fault], "fault"));
-  if (isOpen) box.append(element("pre", texts[observation], "observation"));
+  if (isOpen) box.append(withImages(texts[observation], images));
   box.append(element("pre", texts[reply], "reply"));
   return box;
 }
@@ -223,7 +233,7 @@ class Viewer {
     const isOpen = number === this.turn;
     const row = element("div", "", isOpen ? "sides current" : "sides");
     if (number === this.entry.parting) row.append(element("p", "Here they part", "parting"));
-    row.append(...this.entry.sides.map((side) => card(side, number, isOpen, this.data.texts)));
+    row.append(...this.entry.sides.map((side) => card(side, number, isOpen, this.data)));
     if (!isOpen) row.onclick = () => this.goToTurn(number);
     return row;
   }

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import io
 import json
 import re
 from collections import Counter, defaultdict
@@ -10,8 +11,11 @@ from itertools import chain, repeat, takewhile, zip_longest
 from typing import Any
 
 from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.images import Image, data_url, with_bare_marks
 from spa_rl.report.causes import causes_of
 from spa_rl.report.findings import Finding
+
+_THUMBNAIL_SIDE = 384
 
 Entry = dict[str, Any]
 # An episode, and for each name a figure for each of its turns.
@@ -34,6 +38,7 @@ def viewer_data(
         "audited": list(_audited_entries(audited, packer)),
         "findings": [{"word": finding.words[0], "tasks": finding.failing_tasks} for finding in findings],
         "texts": list(packer.texts),
+        "images": {image.hash: _thumbnail(image) for image in packer.images},
     }
     return base64.b64encode(gzip.compress(json.dumps(data).encode(), 6, mtime=0)).decode()
 
@@ -41,8 +46,10 @@ def viewer_data(
 class _Packer:
     def __init__(self, episodes: Sequence[Episode], on_shop: bool) -> None:
         self.texts: dict[str, int] = {}
+        self.images = dict.fromkeys(image for episode in episodes for image in episode.images.values())
         self._on_shop = on_shop
-        self._instructions = _without_frame({episode.turns[0].observation for episode in episodes if episode.turns})
+        openings = {with_bare_marks(episode.turns[0].observation) for episode in episodes if episode.turns}
+        self._instructions = _without_frame(openings)
 
     def entry(self, address: str, label: str, sides: Mapping[str, Episode]) -> Entry:
         episodes = list(sides.values())
@@ -51,7 +58,7 @@ class _Packer:
             "id": address,
             "label": label,
             "task": episodes[0].task,
-            "instruction": self._text(self._instructions.get(opening, "")),
+            "instruction": self._text(self._instructions.get(with_bare_marks(opening), "")),
             "parting": _parting(*episodes) if len(episodes) == 2 else None,
             "sides": [self._side(name, episode) for name, episode in sides.items()],
         }
@@ -136,6 +143,14 @@ def _without_frame(openings: set[str]) -> dict[str, str]:
 
 def _count_shared(sequences: Iterable[Iterable[str]]) -> int:
     return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+
+
+def _thumbnail(image: Image) -> str:
+    picture = image.open()
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    stream = io.BytesIO()
+    picture.save(stream, "WEBP", quality=80)
+    return data_url(stream.getvalue(), "webp")
 
 
 def _points(reward: float | None) -> float | None:

@@ -8,7 +8,8 @@ from itertools import count
 import httpx
 from tenacity import Retrying, retry_if_exception_type, retry_if_result, stop_after_attempt, wait_chain, wait_fixed
 
-from spa_rl.data.episode import Message, Turn
+from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.data.images import MARK, Images
 from spa_rl.data.renderer import Prompt
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.runtime.errors import UserError
@@ -25,6 +26,7 @@ class ChatEndpoint:
 
     stop_ids = frozenset({_END})
     reply_opening = ""
+    sees_images = True
 
     def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
         if not url.startswith(("http://", "https://")):
@@ -40,7 +42,12 @@ class ChatEndpoint:
         self._threads = ThreadPoolExecutor(capacity)
         self._pending: dict[Future[Completion], Hashable] = {}
 
-    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]:
+    def input_ids(self, episode: Episode) -> list[int]:
+        return episode.token_ids
+
+    def context_ids(
+        self, earlier: list[Turn], observation: str, preamble: Sequence[Message], images: Images
+    ) -> list[int]:
         opening = [] if earlier else self._prompt.followed_by(preamble)
         return [self._id_of(message) for message in (*opening, Message(role="user", content=observation))]
 
@@ -66,7 +73,7 @@ class ChatEndpoint:
         return number
 
     def _ask(self, request: Request) -> Completion:
-        messages = [self._messages[number].model_dump() for number in request.prompt_ids if number != _END]
+        messages = [_in_parts(self._messages[number], request) for number in request.prompt_ids if number != _END]
         body = {"model": self._model, "messages": messages, "temperature": request.temperature}
         # Some endpoints refuse these, so they are sent only when they are set.
         body |= {"top_p": request.top_p} if request.top_p < 1 else {}
@@ -100,3 +107,14 @@ class ChatEndpoint:
         return UserError(
             f"The endpoint failed ({told}). Check --endpoint, --model and {KEY_VARIABLE}. The same command continues."
         )
+
+
+def _in_parts(message: Message, request: Request) -> dict[str, object]:
+    first, *others = MARK.split(message.content)
+    if not others or message.role == "assistant":
+        return message.model_dump()
+    urls = {image.hash: image.data_url for image in request.images}
+    parts: list[dict[str, object]] = [{"type": "text", "text": first}]
+    for found, text in zip(others[::2], others[1::2], strict=True):
+        parts += [{"type": "image_url", "image_url": {"url": urls[found]}}, {"type": "text", "text": text}]
+    return {"role": message.role, "content": [part for part in parts if part.get("text") != ""]}

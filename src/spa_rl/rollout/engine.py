@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from spa_rl.config.recipe import Recipe
-from spa_rl.data.episode import Message, Turn
+from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.data.images import Image, Images
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Request:
     # Only an evaluation sets these: PPO's ratio needs the whole distribution.
     top_p: float = 1.0
     top_k: int | None = None
+    # Those whose tokens are in the prompt, in order.
+    images: Sequence[Image] = ()
 
 
 class Completion(NamedTuple):
@@ -51,6 +54,7 @@ class EngineSetup:
 class Engine(Protocol):
     """`rollout.engine` names a class that is made from an `EngineSetup`, and may have a `close()`.
 
+    With `sees_images = True`, it shows the model a request's `images`. No other engine is given any.
     With `in_process = True`, each rank has its own. Otherwise rank 0 has the only one, and RL gives it each version of
     the policy through `use_adapter(folder)`, or `use_weights(folder)` where all weights train.
     """
@@ -68,7 +72,7 @@ class Engine(Protocol):
 
 
 class Codec(Protocol):
-    """Between text and an engine's ids. `chat.Renderer` is a model's."""
+    """Between text and an engine's ids. `Renderer` is a model's."""
 
     @property
     def stop_ids(self) -> frozenset[int]: ...
@@ -77,6 +81,11 @@ class Codec(Protocol):
     def reply_opening(self) -> str:
         """What the template has already written of each reply: a think block's start, or nothing."""
 
-    def context_ids(self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = ()) -> list[int]: ...
+    def context_ids(
+        self, earlier: list[Turn], observation: str, preamble: Sequence[Message], images: Images
+    ) -> list[int]: ...
+
+    def input_ids(self, episode: Episode) -> list[int]:
+        """Its turns so far, as the engine is to read them."""
 
     def reply_text(self, reply_ids: list[int]) -> str: ...

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, with_images
+from spa_rl.data.images import store_images, stored_images
 from spa_rl.runtime import world
 from spa_rl.runtime.folders import RESUME
 
@@ -20,11 +21,12 @@ class Journal:
         for path in sorted(self._folder.glob("episodes-*.jsonl")):
             with path.open("rb") as lines:
                 episodes += [episode for line in lines if (episode := _whole(line)) and episode.outcome is not None]
-        return episodes
+        return with_images(episodes, stored_images(self._folder))
 
     def keep(self, episodes: Iterable[Episode]) -> Iterator[Episode]:
         for episode in episodes:
             self._folder.mkdir(exist_ok=True)
+            store_images(self._folder, episode.images)
             with (self._folder / f"episodes-{world.RANK}.jsonl").open("a", encoding="utf-8") as stream:
                 stream.write("\n" + episode.model_dump_json())
             yield episode

@@ -10,6 +10,7 @@ from typing import Any
 
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.episode import Ending, Episode, Turn
+from spa_rl.data.images import images_in
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.envs.replies import Reply
 from spa_rl.rollout.engine import Codec, Completion, Engine, Request
@@ -135,15 +136,19 @@ class RolloutWorker:
             self._advance(rollout, Completion(turn.reply_ids, turn.logprobs))
 
     def _show(self, rollout: _Rollout, observation: str) -> None:
+        episode = rollout.episode
+        episode.images.update(getattr(observation, "images", {}))
         rollout.observation = observation
         rollout.shown = time.monotonic()
-        rollout.context_ids = self.renderer.context_ids(rollout.episode.turns, observation, rollout.episode.preamble)
-        if rollout.episode.n_tokens + len(rollout.context_ids) >= self.max_context:
+        rollout.context_ids = self.renderer.context_ids(episode.turns, observation, episode.preamble, episode.images)
+        if episode.images and not getattr(self.engine, "sees_images", False):
+            raise UserError("The tasks have images, and the engine does not say `sees_images = True`.")
+        if episode.n_tokens + len(rollout.context_ids) >= self.max_context:
             rollout.end("context_full")
 
     def _request(self, rollout: _Rollout, seed: int) -> Request:
         episode = rollout.episode
-        prompt_ids = episode.token_ids + rollout.context_ids
+        prompt_ids = self.renderer.input_ids(episode) + rollout.context_ids
         return Request(
             key=rollout,
             prompt_ids=prompt_ids,
@@ -153,6 +158,7 @@ class RolloutWorker:
             seed=derive_seed(seed, episode.task, episode.rollout, len(episode.turns)),
             top_p=self.top_p,
             top_k=self.top_k,
+            images=images_in([*episode.texts_shown, rollout.observation], episode.images) if episode.images else (),
         )
 
     def _advance(self, rollout: _Rollout, completion: Completion) -> None:
@@ -181,7 +187,8 @@ class RolloutWorker:
                 env_reward=step.reward,
             )
         )
-        rollout.episode.last_observation = step.observation
+        rollout.episode.last_observation = str(step.observation)
+        rollout.episode.images.update(getattr(step.observation, "images", {}))
         rollout.episode.metrics |= step.metrics
         if step.success is not None:
             rollout.episode.success = step.success

@@ -13,6 +13,8 @@ STOCK_PHRASES = (
     *(f"You {verb} the" for verb in ("open", "close", "pick up", "put", "move", "clean", "heat", "cool", "turn on")),
     *("You arrive at", " from the", " in/on the", " to the", " using the", "go to", " in/on", REFUSAL),
 )
+# After a thing's number: what parts it from the next in a list, or the last full stop.
+_PUNCTUATION = re.compile(r"(?<=\d)(?:, (?:and )?a(?= )|\.$)")
 _LABELLED = re.compile(r"(?:^|\n)[ \t]*Action:[ \t]*(.*)|<action>\s*(.*?)\s*</action>", re.IGNORECASE)
 
 
@@ -39,6 +41,7 @@ def dialect_of(command: str) -> Dialect | None:
     return "put" if re.match(r"put .+ in/on ", command) else "move" if re.match(r"move .+ to ", command) else None
 
 
-def shown(feedback: str) -> str:
+def shown(feedback: str, compact: bool = False) -> str:
     """A place's number tells the player nothing, and the published dialogues leave it out."""
-    return re.sub(r"^You arrive at loc \d+\. ", "", feedback).strip()
+    text = re.sub(r"^You arrive at loc \d+\. ", "", feedback).strip()
+    return _PUNCTUATION.sub("", text) if compact else text

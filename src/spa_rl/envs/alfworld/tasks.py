@@ -23,12 +23,12 @@ from spa_rl.runtime.files import digest
 
 class AlfWorld(TaskSource):
     title = "ALFWorld"
-    settings = ()
+    settings = ("alfworld.observation",)
 
     @cached_property
     def tasks(self) -> "Games":
         assert self.recipe.alfworld.games
-        return Games(self.recipe.alfworld.games)
+        return Games(self.recipe.alfworld.games, compact=self.recipe.alfworld.observation == "compact")
 
     @cached_property
     def splits(self) -> Splits:
@@ -60,7 +60,8 @@ class Games:
     passage_patterns = (r" [a-z]+ \d+",)
     waits = False
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, compact: bool = False) -> None:
+        self._compact = compact
         self.by_split = [games_in(folder, split) for split in SPLITS]
         self._paths = [path for paths in self.by_split for path in paths]
         self.dialect = read_game(self._paths[0]).rules.dialect
@@ -85,12 +86,12 @@ class Games:
                 f"{self._paths[task]} says `{dialogue.PUTTING[game.rules.dialect]}`, and {self._paths[0]} says "
                 f"`{dialogue.PUTTING[self.dialect]}`. Take all the splits from one release of ALFWorld."
             )
-        return _Visit(game)
+        return _Visit(game, self._compact)
 
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
         turns = plain_dialogue(messages)
         for turn in turns:
-            turn.observation = dialogue.shown(turn.observation.removeprefix("Observation:").lstrip())
+            turn.observation = dialogue.shown(turn.observation.removeprefix("Observation:").lstrip(), self._compact)
             if (said := dialogue.dialect_of(dialogue.command_in(turn.reply) or "")) and said != self.dialect:
                 # No `ValueError`, which `skip_bad_records` would pass over one dialogue at a time.
                 raise UserError(
@@ -115,7 +116,8 @@ class Games:
 class _Visit:
     preamble = ()
 
-    def __init__(self, game: Game) -> None:
+    def __init__(self, game: Game, compact: bool) -> None:
+        self._compact = compact
         self._room = Room(game)
         self.source = game.goal.kind
 
@@ -124,7 +126,7 @@ class _Visit:
         return hashlib.sha256(self._room.state.encode()).hexdigest()[:12]
 
     def reset(self) -> str:
-        return self._room.opening
+        return dialogue.shown(self._room.opening, self._compact)
 
     def step(self, reply: str) -> Step:
         command = dialogue.command_in(reply)
@@ -134,7 +136,7 @@ class _Visit:
         refused = Grounding(action=command, parseable=True, valid=False, score=0.0, reason="not admissible")
         check = refused if feedback == REFUSAL else grounding.well_formed(command)
         won = self._room.won
-        return Step(dialogue.shown(feedback), check, reward=float(won), done=won)
+        return Step(dialogue.shown(feedback, self._compact), check, reward=float(won), done=won)
 
     def close(self) -> None:
         pass

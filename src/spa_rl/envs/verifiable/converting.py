@@ -7,15 +7,24 @@ from pathlib import Path
 
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.export import write_rows
-from spa_rl.data.records import read_records
-from spa_rl.envs.verifiable.task_files import read_task
+from spa_rl.data.image_columns import read_with_images
+from spa_rl.data.images import images_in, with_bare_marks
+from spa_rl.envs.verifiable.task_files import read_task_with_images
 from spa_rl.runtime.errors import UserError
 
 
 def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskConfig, skipped: list[str] | None) -> int:
     """A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON."""
-    read = partial(read_task, settings=settings)
-    rows = [task.model_dump() for source in sources for task in read_records(source, read, skipped)]
+    read = partial(read_task_with_images, settings=settings)
+    tasks = [task for source in sources for task in read_with_images(source, read, skipped)]
+    rows = [task.model_dump() for task in tasks]
+    for task, row in zip(tasks, rows, strict=True) if any(task.shown_images for task in tasks) else ():
+        row["images"] = [
+            {"bytes": image.data} if out.suffix == ".parquet" else image.data_url
+            for image in images_in([said.content for said in task.prompt], task.shown_images)
+        ]
+        for said in row["prompt"]:
+            said["content"] = with_bare_marks(said["content"])
     if out.suffix != ".parquet":
         return write_rows(iter(rows), out, None)
     import pyarrow as pa

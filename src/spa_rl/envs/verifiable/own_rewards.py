@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from spa_rl.data.images import with_bare_marks
 from spa_rl.envs.replies import Reply
 from spa_rl.envs.verifiable.task_files import Task
 from spa_rl.envs.verifiable.worker import Worker
@@ -57,14 +58,15 @@ class OwnReward:
 def _conventions(task: Task, reply: str, token_ids: list[int]) -> dict[str, dict[str, Any]]:
     """Each framework's arguments, under the parameters by which it is known."""
     truth = task.reward_model.ground_truth
-    question = task.prompt[-1].content
+    prompt = [said.model_dump() | {"content": with_bare_marks(said.content)} for said in task.prompt]
+    question = prompt[-1]["content"]
     about = {"data_source": task.data_source, "ground_truth": truth, "extra_info": task.extra_info}
     verl = about | {"solution_str": reply}
     easyr1 = {"response": reply, "response_length": len(token_ids), "ground_truth": truth}
     extras = task.extra_info if isinstance(task.extra_info, dict) else {}
     trl = extras | about | task.columns
     trl |= {"reward_model": task.reward_model.model_dump(), "completion_ids": token_ids}
-    trl["prompts"] = question if task.plain_prompt else [said.model_dump() for said in task.prompt]
+    trl["prompts"] = question if task.plain_prompt else prompt
     trl["completions"] = reply if task.plain_prompt else [{"role": "assistant", "content": reply}]
     return {
         "reply": about | {"reply": reply, "response_length": len(token_ids)},

@@ -7,18 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, field_validator
 
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.dialogues import Utterance, without_nulls
 from spa_rl.data.episode import Message
-from spa_rl.data.records import read_records, skipping
+from spa_rl.data.image_columns import ImageColumn, read_with_images
+from spa_rl.data.images import Image
+from spa_rl.data.records import skipping
 from spa_rl.envs.verifiable.choosing import require_fit, reward_of
 from spa_rl.runtime.errors import UserError
 
 _HASHES = "\nWork step by step, and end with #### and the answer."
 _BOXED = "\nWork step by step, and end with the answer in \\boxed{}."
-_PICTURES = ("images", "image", "videos")
 # Bare questions, to which we add how to answer. The others are whole prompts.
 _QUESTIONS = ("problem", "question")
 _PROMPTS = (*_QUESTIONS, "prompt", "messages")
@@ -65,6 +66,7 @@ class Task(BaseModel):
     # For rewards written for TRL, which get the row's columns as they are, and text where the prompt was text.
     columns: dict[str, Any] = Field({}, exclude=True)
     plain_prompt: bool = Field(False, exclude=True)
+    shown_images: dict[str, InstanceOf[Image]] = Field({}, exclude=True)
 
     @field_validator("prompt")
     @classmethod
@@ -78,10 +80,15 @@ def has_task_columns(value: dict[str, Any], settings: TaskConfig) -> bool:
     return bool(without_nulls(value).keys() & {*_QUESTIONS, "prompt", "answer", "reward_model", settings.prompt_column})
 
 
+def read_task_with_images(value: dict[str, Any], column: ImageColumn, settings: TaskConfig) -> Task:
+    task = read_task(value, settings)
+    texts, task.shown_images = column.fill_marks(value, [said.content for said in task.prompt])
+    task.prompt = [Message(role=said.role, content=text) for said, text in zip(task.prompt, texts, strict=True)]
+    return task
+
+
 def read_task(value: dict[str, Any], settings: TaskConfig = _DEFAULTS) -> Task:
     fields = without_nulls(value)
-    if any(fields.get(key) for key in _PICTURES):
-        raise ValueError("it has images, and images are not supported")
     if "prompt" in fields and "reward_model" in fields:
         asked = settings.prompt_column or "prompt"
         answered = settings.answer_column or "reward_model"
@@ -112,8 +119,8 @@ def read_task(value: dict[str, Any], settings: TaskConfig = _DEFAULTS) -> Task:
     return Task.model_validate(task | {"ability": "math", "reward_model": {"ground_truth": truth}})
 
 
-def read_gradable_task(value: dict[str, Any], settings: TaskConfig) -> Task:
-    task = read_task(value, settings)
+def read_gradable_task(value: dict[str, Any], column: ImageColumn, settings: TaskConfig) -> Task:
+    task = read_task_with_images(value, column, settings)
     require_fit(task.reward_model.ground_truth, reward_of(task.data_source, task.ability, settings.rewards))
     return task
 
@@ -125,9 +132,11 @@ def bare_question(prompt: str) -> str:
 
 def read_tasks(paths: list[Path], skip_bad: bool = False, settings: TaskConfig = _DEFAULTS) -> list[Task]:
     tasks: list[Task] = []
+    read = partial(read_gradable_task, settings=settings)
     with skipping(skip_bad) as skipped:
         for path in paths:
-            if not (found := list(read_records(path, partial(read_gradable_task, settings=settings), skipped))):
+            found = list(read_with_images(path, read, skipped, settings.image_folder, settings.largest_image))
+            if not found:
                 raise UserError(f"{path} holds no tasks. Check the path.")
             tasks += found
     return tasks

@@ -3,13 +3,13 @@
 import hashlib
 import random
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import Episode
-from spa_rl.data.experts import plain_dialogue, read_experts
+from spa_rl.data.experts import plain_dialogue
+from spa_rl.data.images import Content, Image, images_in
 from spa_rl.data.records import files_in
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
@@ -19,6 +19,8 @@ from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.files import digest
+
+_SAMPLED = 32
 
 
 class TaskFiles(TaskSource):
@@ -35,15 +37,22 @@ class TaskFiles(TaskSource):
         return self.tasks.splits()
 
     def input_digests(self) -> dict[str, str | None]:
-        return {"train": digest(*(file for path in self.recipe.tasks.train for file in files_in(path)))}
+        digests: dict[str, str | None] = {
+            "train": digest(*(file for path in self.recipe.tasks.train for file in files_in(path)))
+        }
+        if hashes := "".join(image.hash for own in self.tasks.images for image in own):
+            digests["images"] = hashlib.sha256(hashes.encode()).hexdigest()[:16]
+        return digests
 
     def user_code(self) -> list[str]:
         """A reward that no task uses is never opened, and need not exist."""
         named = [rule.partition("=")[2] for rule in self.recipe.tasks.rewards]
         return [name for name in named if ".py:" in name and Path(name.rpartition(":")[0]).is_file()]
 
-    def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
-        return read_experts(path, plain_dialogue, skipped, for_task_files=True)
+    def sample_images(self) -> list[list[Image]]:
+        every = self.tasks.images
+        # The first with the most images is always among them.
+        return [max(every, key=len), *every[:: len(every) // _SAMPLED + 1]] if any(every) else []
 
     def tasks_worded_like(self, episode: Episode) -> list[int]:
         """A task's question may follow worked examples."""
@@ -76,6 +85,10 @@ class VerifiableTasks:
     def __len__(self) -> int:
         return len(self._tasks)
 
+    @cached_property
+    def images(self) -> list[list[Image]]:
+        return [images_in([said.content for said in task.prompt], task.shown_images) for task in self._tasks]
+
     def open(self, task: int) -> "_Question":
         return _Question(self._grader, task, self._tasks[task])
 
@@ -100,9 +113,10 @@ class _Question:
         self._number = number
         self.source = task.data_source
         *self.preamble, self._question = task.prompt
+        self._images = task.shown_images
 
     def reset(self) -> str:
-        return self._question.content
+        return Content(self._question.content, self._images)
 
     def step(self, reply: str) -> Step:
         grade = self._grader.grade(self._number, reply)

@@ -5,12 +5,14 @@ import socket
 from collections.abc import Callable, Collection
 from contextlib import closing
 from importlib.metadata import PackageNotFoundError, version
+from statistics import fmean
 
 import torch
 
-from spa_rl.models.checks import examine_model
+from spa_rl.models.checks import examine_model, require_sight
 from spa_rl.models.hubs import MODELSCOPE_PREFIX
 from spa_rl.pipeline.doctor.memory import GIB
+from spa_rl.pipeline.doctor.workload import image_token_counts
 from spa_rl.pipeline.layout import TRAINERS, check_trainer
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.engines.vllm.servers import Server, find_program, free_port
@@ -100,7 +102,23 @@ def check_layout(run: Run, stages: Stages) -> str:
 def check_named_model(run: Run, stages: Stages) -> str:
     if not run.recipe.model.name:
         return "a tiny one that the run builds"
-    return examine_model(run.recipe.model.name, run.recipe)
+    return examine_model(run.recipe.model.name, run.recipe) + _describe_images(run)
+
+
+def _describe_images(run: Run) -> str:
+    try:
+        if not run.source.sample_images():
+            return ""
+    except UserError:
+        return ""  # The check of the data says why.
+    require_sight(run.base_model, run.recipe)
+    counts = image_token_counts(run)
+    if max(counts) >= run.recipe.model.max_context:
+        raise UserError(
+            f"A task's images take {max(counts)} tokens, and model.max_context is {run.recipe.model.max_context}. "
+            "Raise it, or lower model.max_pixels."
+        )
+    return f" In {len(counts)} tasks, images take {fmean(counts):.0f} tokens on average, and at most {max(counts)}."
 
 
 def check_ports(run: Run, stages: Stages) -> str:

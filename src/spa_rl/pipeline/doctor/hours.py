@@ -152,7 +152,9 @@ class Timetable:
 
     def _operations(self, backward: str, with_logits: bool = True) -> float:
         tokens = self.work.tokens
-        return self.shape.operations(tokens, with_logits * self.work.replies, tokens / 2, backward)
+        passes = 3 if backward == "trained" and self.recipe.ppo.train_vision else 1
+        seeing = passes * 2 * self.shape.tower * self.shape.patches * self.work.image_tokens
+        return seeing + self.shape.operations(tokens, with_logits * self.work.replies, tokens / 2, backward)
 
     def _trainer(self, stage: str) -> Training:
         return training_of(self.recipe, stage, self.shape)

@@ -99,6 +99,9 @@ class Training:
         layer = self.tokens * self._saved_for_a_token
         # A chunk's logits and log-probabilities, and the last chunk's, in fp32; and the last norm's states.
         logits = self.with_logits * LOGITS_CHUNK * shape.vocabulary * 3 * FP32
+        if shape.tower:
+            # transformers' own head: every reply's logits, scaled and normalised, and their gradients.
+            logits = self.with_logits * self.replies * shape.vocabulary * 4 * FP32
         in_head = logits + self.tokens * shape.hidden * (FP32 + width)
         if self.with_logits and not self.lora:
             # A head that trains keeps its probabilities, and then has a gradient.

@@ -12,6 +12,7 @@ from spa_rl.config.training import LoraConfig
 from spa_rl.models.checks import read_config
 from spa_rl.models.loading import compute_dtype
 from spa_rl.models.shape import Shape
+from spa_rl.models.vision import FAMILIES
 from spa_rl.pipeline.doctor.memory import FP32, GIB, QWEN3_4B, QWEN3_8B, Training, asleep, sampling
 from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks
 from spa_rl.pipeline.plan import plan
@@ -109,7 +110,7 @@ def planner_for(recipe: Recipe) -> Planner | None:
         ram = int(hardware.ram_gib * GIB) if hardware.ram_gib else ram
     config = _config(recipe)
     described = Shape.describes(config) and recipe.model.part("family").build()(config)
-    return Planner(config, card, ram) if described else None
+    return Planner(config, card, ram) if described or config.model_type in FAMILIES else None
 
 
 def _config(recipe: Recipe) -> PretrainedConfig:

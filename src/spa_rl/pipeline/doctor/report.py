@@ -63,9 +63,10 @@ def examine(run: Run, measuring: bool = False) -> dict[str, Any]:
         if obstacles := [name for name in ("GPUs", "Driver", "Packages", "Layout") if not findings[name]["ok"]]:
             findings["Measuring"] = {"ok": False, "found": f"It needs these mended first: {', '.join(obstacles)}."}
         else:
-            findings |= measure(
-                run, planner, work, [stage for stage in planned_stages(run.recipe) if stage in TRAINERS]
-            )
+            # The trial's steps are on text alone.
+            of_text = None if planner and planner.shape(run.recipe).tower else planner
+            trainers = [stage for stage in planned_stages(run.recipe) if stage in TRAINERS]
+            findings |= measure(run, of_text, work, trainers)
 
     report: dict[str, Any] = {"checks": findings, "stages": []}
     if run.recipe.hardware.gpu_gib and run.recipe.uses_shop and (gpus := find_gpus()):

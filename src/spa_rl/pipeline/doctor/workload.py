@@ -7,6 +7,8 @@ from statistics import fmean
 from spa_rl.data.episode import read_episodes
 from spa_rl.data.stage_records import read_record
 from spa_rl.envs.splits import read_ids
+from spa_rl.models.hubs import fetch_model
+from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.errors import UserError
 
@@ -28,6 +30,8 @@ class Workload:
     # In an episode, on average, and those of them that the model writes.
     tokens: int
     replies: int
+    # Those of them that stand for images.
+    image_tokens: int = 0
 
 
 def expect_workload(run: Run) -> Workload:
@@ -57,12 +61,27 @@ def _split_sizes(run: Run) -> dict[str, int]:
     return sizes
 
 
-def _episode_size(run: Run) -> tuple[int, int]:
+def image_token_counts(run: Run) -> list[int]:
+    """For each of some tasks, the tokens of the images that it opens with. Empty without images or a model for them."""
+    name = run.recipe.model.name
+    if not (name and (samples := run.source.sample_images())):
+        return []
+    vision = load_vision(fetch_model(name, weights=False), run.recipe.model)
+    return [sum(len(vision.token_ids(image)) for image in images) for images in samples] if vision else []
+
+
+def _episode_size(run: Run) -> tuple[int, int, int]:
     recipe = run.recipe
+    for_a_turn = 0
+    with suppress(UserError):  # The check of the images says what is wrong.
+        for_a_turn = round(fmean(image_token_counts(run) or [0]))
     played = read_episodes(run.path("eval_baseline")) if read_record(run.path("eval_baseline")) else []
     if episodes := [episode for episode in played if episode.n_reply_tokens]:
-        return round(fmean(one.n_tokens for one in episodes)), round(fmean(one.n_reply_tokens for one in episodes))
+        tokens = round(fmean(one.n_tokens for one in episodes))
+        replies = round(fmean(one.n_reply_tokens for one in episodes))
+        return tokens, replies, round(for_a_turn * fmean(len(one.turns) for one in episodes))
     limit = recipe.rollout.max_reply_tokens
     reply = min(_USUAL_ACTION, limit) if recipe.uses_shop and not recipe.prompt.thinking else limit / 2
-    turns = min(recipe.rollout.max_turns, recipe.model.max_context / (_USUAL_OBSERVATION + reply))
-    return round(turns * (_USUAL_OBSERVATION + reply)), max(round(turns * reply), 1)
+    turn = _USUAL_OBSERVATION + for_a_turn + reply
+    turns = min(recipe.rollout.max_turns, recipe.model.max_context / turn)
+    return round(turns * turn), max(round(turns * reply), 1), round(turns * for_a_turn)

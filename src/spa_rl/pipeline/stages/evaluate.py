@@ -52,6 +52,9 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt)
     sampling = settings.model_dump(include={"temperature", "top_p", "top_k", "rollouts"}) | {"seed": seed}
     sampling |= recipe.rollout.model_dump(include={"max_turns", "max_reply_tokens", "engine"})
     sampling |= {"max_context": recipe.model.max_context, "prompt": f"{derive_seed(prompt.model_dump()):08x}"}
+    sampling |= recipe.model.model_dump(
+        include={"min_pixels", "max_pixels", "processor_options"}, exclude_defaults=True
+    )
     notes = {"model": model, "split": settings.split, "sampling": sampling}
     metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.identity | notes))
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps

@@ -7,6 +7,7 @@ learns to copy an option from a page into a reply depends on the seed.
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -19,9 +20,12 @@ from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_see
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import PretrainConfig
 from spa_rl.data.episode import Episode
+from spa_rl.data.images import MARK
 from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.models.batches import micro_batches, shuffled_batches
+from spa_rl.models.family import takes_fast_path
+from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.heads import logprobs_of
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.packing import Pack
@@ -33,7 +37,9 @@ from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics, read_log
 from spa_rl.runtime.ranks import DEVICE
+from spa_rl.trainers.pretrain import tiny_vision
 from spa_rl.trainers.pretrain.swapping import Swapper
+from spa_rl.trainers.pretrain.word_sharing import sharing_words
 
 _DRILL_ROWS = 32
 _DRILL_LENGTH = 32
@@ -49,33 +55,24 @@ def pretrain(recipe: Recipe, tasks: TaskSet, prompt: Prompt, experts: list[Episo
     max_context = recipe.model.max_context
     texts = [text for episode in experts for turn in episode.turns for text in (turn.observation, turn.reply)]
     texts += [message.content for message in prompt.preamble]
+    has_images = any(episode.images for episode in experts)
+    if has_images:
+        if settings.page_weight or settings.swap_share:
+            raise UserError("The episodes have images. Set pretrain.page_weight=0 and pretrain.swap_share=0.")
+        texts = [piece for text in texts for piece in MARK.split(text)[::2]]
     tokenizer = train_tokenizer(
-        texts, tasks.stock_phrases, settings.vocabulary, tasks.passage_patterns, settings.passages
+        texts, tasks.stock_phrases, settings.vocabulary, tasks.passage_patterns, settings.passages, settings.template
     )
-    renderer = Renderer(tokenizer, prompt)
+    vision = tiny_vision.save_processor(tokenizer, recipe.model, out) if has_images else None
+    renderer = Renderer(vision.tokenizer if vision else tokenizer, prompt, vision)
     episodes = tokenize_fitting(experts, renderer, max_context)
 
     set_seed(recipe.seed_for("base"))
-    model = Qwen3ForCausalLM(tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)).to(DEVICE)
+    config = tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)
+    model = (tiny_vision.new_model(config, vision) if vision else Qwen3ForCausalLM(config)).to(DEVICE)
     prepare_for_training(model, recipe.model)
-    optimizer = Optimizer(model, settings, settings.copy_steps + settings.steps)
-
-    def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
-        if isinstance(batch, Tensor):
-            return optimizer.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
-        split = micro_batches(model, batch, settings.micro_batch_tokens)
-        return optimizer.step(split, partial(_loss, model, settings.page_weight, batch))
-
-    rng = recipe.rng("copying")
-    drills = (_repeating_rows(len(renderer.tokenizer), rng) for _ in range(settings.copy_steps))
-    text: Iterator[Sequence[Episode]]
-    text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, recipe.rng("base")), settings.steps)
-    if settings.swap_share:
-        swapper = Swapper(episodes, len(tokenizer), settings.swap_share, recipe.rng("swapping"))
-        text = ([swapper.swap(episode) for episode in batch] for batch in text)
-    batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
-    train_in_steps(optimizer, out, settings.checkpoint_minutes, batches, update)
-
+    with sharing_words(model, renderer.tokenizer) if settings.share_words else nullcontext():
+        optimizer = _train(model, episodes, recipe, out)
     model.save_pretrained(out)
     renderer.save(out)
     return {
@@ -85,6 +82,29 @@ def pretrain(recipe: Recipe, tasks: TaskSet, prompt: Prompt, experts: list[Episo
         "loss": read_log(out)[-1]["loss"],
         "skipped_steps": optimizer.skipped_steps,
     }
+
+
+def _train(model: PreTrainedModel, episodes: list[Episode], recipe: Recipe, out: Path) -> Optimizer:
+    settings = recipe.pretrain
+    vocabulary = model.get_input_embeddings().num_embeddings
+    optimizer = Optimizer(model, settings, settings.copy_steps + settings.steps)
+
+    def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
+        if isinstance(batch, Tensor):
+            return optimizer.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
+        split = micro_batches(model, batch, settings.micro_batch_tokens)
+        return optimizer.step(split, partial(_loss, model, settings.page_weight, batch))
+
+    rng = recipe.rng("copying")
+    drills = (_repeating_rows(vocabulary, rng) for _ in range(settings.copy_steps))
+    text: Iterator[Sequence[Episode]]
+    text = islice(shuffled_batches(episodes, settings.batch_size, settings.steps, recipe.rng("base")), settings.steps)
+    if settings.swap_share:
+        swapper = Swapper(episodes, vocabulary, settings.swap_share, recipe.rng("swapping"))
+        text = ([swapper.swap(episode) for episode in batch] for batch in text)
+    batches: Iterator[Any] = track(chain(drills, text), "pre-training", settings.copy_steps + settings.steps)
+    train_in_steps(optimizer, out, settings.checkpoint_minutes, batches, update)
+    return optimizer
 
 
 def tiny_config(settings: PretrainConfig, vocabulary: int, max_context: int, end_id: int | None = None) -> Qwen3Config:
@@ -113,6 +133,8 @@ def _loss(
 ) -> dict[str, Tensor]:
     """The micro-batch's share of the mean loss on replies, plus `page_weight` times the mean loss on the rest."""
     n_replies = sum(len(span) for episode in batch for span in episode.trained_spans)
+    if not takes_fast_path(model):
+        return {"loss": -trained_logprobs(model, model, micro_batch).sum() / n_replies}
     if not page_weight:
         pack, targets = Pack.predicting_replies(micro_batch)
         logprobs = logprobs_of(model, pack.hidden_states(model), targets)

@@ -1,5 +1,6 @@
 """Where a round's episodes come from: offline ones from exploration, and then the policy's own."""
 
+import base64
 import random
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from typing import Any
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.rl import PpoConfig
-from spa_rl.data.episode import Episode, by_task
+from spa_rl.data.episode import Episode, by_task, with_images
+from spa_rl.data.images import Image
 from spa_rl.models.batches import shuffled_batches
 from spa_rl.rollout.sampler import Pending, Sampler
 from spa_rl.rollout.worker import count_mishaps, new_episodes
@@ -95,12 +97,21 @@ class OnlineRounds:
         ahead = [pending() for pending in self._ahead]
         self._ahead = deque(partial(list, episodes) for episodes in ahead)
         written = [[episode.model_dump() for episode in episodes] for episodes in ahead]
-        return {"budget": self._budget, "unspent": self._unspent, "samplings": self._n_samplings, "ahead": written}
+        images = {image for episodes in ahead for episode in episodes for image in episode.images.values()}
+        return {
+            "budget": self._budget,
+            "unspent": self._unspent,
+            "samplings": self._n_samplings,
+            "ahead": written,
+            "images": [base64.b64encode(image.data).decode() for image in images],
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._unspent = state["unspent"] + self._budget - state.get("budget", self._budget)
         self._n_samplings = state["samplings"]
-        self._ahead = deque(partial(list, map(Episode.model_validate, episodes)) for episodes in state["ahead"])
+        images = {image.hash: image for image in map(Image.of, map(base64.b64decode, state.get("images", ())))}
+        ahead = (with_images(list(map(Episode.model_validate, episodes)), images) for episodes in state["ahead"])
+        self._ahead = deque(partial(list, episodes) for episodes in ahead)
 
     def _start(self, n_episodes: int, version: int) -> Pending:
         per_task = self._settings.rollouts_per_task

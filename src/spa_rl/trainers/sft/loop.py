@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
+from transformers import PrinterCallback, TrainerCallback, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import SFTConfig
 
@@ -20,6 +20,7 @@ from spa_rl.models.loading import (
     lora_config,
     save_adapter,
 )
+from spa_rl.models.vision import load_vision
 from spa_rl.optim import sharding
 from spa_rl.optim.checkpoints import Checkpoints
 from spa_rl.runtime import ranks
@@ -33,7 +34,7 @@ def train_sft(
 ) -> Metrics:
     """`trainer_options` are arguments of trl's `SFTConfig`, and override the recipe's."""
     settings = recipe.sft
-    renderer = Renderer(AutoTokenizer.from_pretrained(base, trust_remote_code=False), prompt)
+    renderer = Renderer.load(base, prompt, load_vision(base, recipe.model))
     fitting = tokenize_fitting(experts, renderer, recipe.model.max_context)
     episodes = recipe.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
 

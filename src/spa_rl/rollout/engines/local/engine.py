@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from spa_rl.data.images import Image
 from spa_rl.models.family import takes_fast_path
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.engines.local.kv_cache import Chunk, SlotCache
@@ -18,7 +19,7 @@ from spa_rl.rollout.engines.local.plain_cache import PlainCache
 class _Cache(Protocol):
     """What the model has seen of each episode, in a numbered slot."""
 
-    def begin(self, slot: int, prompt: list[int], max_tokens: int) -> Chunk:
+    def begin(self, slot: int, prompt: list[int], max_tokens: int, images: Sequence[Image] = ()) -> Chunk:
         """The part of the prompt that the model has yet to see."""
 
     def follow(self, last: Chunk, token: int) -> Chunk: ...
@@ -41,6 +42,8 @@ class _Reply:
 class LocalEngine:
     """Caches live no longer than their episodes, so the weights may change between episodes."""
 
+    sees_images = True
+
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
         self._model = model
         self.capacity = n_slots
@@ -58,7 +61,7 @@ class LocalEngine:
             self._model.eval()
         if request.key not in self._slots:
             self._slots[request.key] = min(set(range(self.capacity)) - set(self._slots.values()))
-        unseen = self._cache.begin(self._slots[request.key], request.prompt_ids, request.max_tokens)
+        unseen = self._cache.begin(self._slots[request.key], request.prompt_ids, request.max_tokens, request.images)
         self._replies.append(_Reply(request, random.Random(request.seed), Completion([], []), unseen))
 
     @torch.inference_mode()

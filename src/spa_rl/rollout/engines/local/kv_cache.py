@@ -61,7 +61,7 @@ class SlotCache:
         self._tokens = np.full((n_slots, 0), _EMPTY, np.int32)
         self._copies: list[_Copy] = []
 
-    def begin(self, slot: int, prompt: list[int], max_tokens: int) -> Chunk:
+    def begin(self, slot: int, prompt: list[int], max_tokens: int, images: Sequence[object] = ()) -> Chunk:
         if (missing := len(prompt) + max_tokens - self._tokens.shape[1]) > 0:
             self._tokens = np.pad(self._tokens, ((0, 0), (0, missing + GROWTH_TOKENS)), constant_values=_EMPTY)
         # The last token is always computed, for its logits.

@@ -2,9 +2,11 @@
 
 from contextlib import ExitStack
 
+from spa_rl.models.vision import load_vision
 from spa_rl.rollout.engine import EngineSetup
 from spa_rl.rollout.engines.vllm.agreement import Probe
 from spa_rl.rollout.engines.vllm.client import VllmEngine
+from spa_rl.rollout.engines.vllm.image_prompts import ImagePrompts
 from spa_rl.rollout.engines.vllm.servers import open_servers
 from spa_rl.runtime.errors import UserError
 
@@ -18,7 +20,8 @@ class Vllm(VllmEngine):
         probe = Probe.of(setup.model, recipe)
         with ExitStack() as stack:
             servers = stack.enter_context(open_servers(setup))
-            super().__init__(servers, recipe.vllm)
+            vision = load_vision(setup.model, recipe.model)
+            super().__init__(servers, recipe.vllm, ImagePrompts(vision, recipe.model) if vision else None)
             stack.callback(super().close)
             self.verify(probe)
             raw = [server.url for server in servers if not server.applies_temperature]

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.models.loading import compute_dtype, load_model
+from spa_rl.models.vision import family_of
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import DEVICE
@@ -51,7 +52,10 @@ class Probe:
         # A layer at a time, since a trainer may hold the GPU. Somebody else's server may have filled it.
         device = torch.device("cpu") if recipe.vllm.urls else DEVICE
         cpu_offload(model, device, preload_module_classes=list(model._no_split_modules or ()))
-        logits = model(torch.tensor([tokens], device=device), use_cache=False).logits[0].cpu()[ends - 1].float()
+        row = torch.tensor([tokens], device=device)
+        # SmolVLM would move its embeddings to the device of its weights, which are on none.
+        inputs = {"inputs_embeds": model.get_input_embeddings()(row)} if family_of(folder) else {"input_ids": row}
+        logits = model(**inputs, use_cache=False).logits[0].cpu()[ends - 1].float()
         torch.cuda.empty_cache()
         usual = _FP32_TOLERANCE if recipe.model.precision == "fp32" else _BF16_TOLERANCE
         return cls([tokens[:end] for end in ends.tolist()], logits, recipe.vllm.tolerance or usual)

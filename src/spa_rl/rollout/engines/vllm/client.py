@@ -18,6 +18,7 @@ from spa_rl.rollout.engine import Completion, Request
 from spa_rl.rollout.engines.vllm import orders
 from spa_rl.rollout.engines.vllm.agreement import Probe
 from spa_rl.rollout.engines.vllm.failures import TryAgain, require_success
+from spa_rl.rollout.engines.vllm.image_prompts import ImagePrompts
 from spa_rl.rollout.engines.vllm.servers import OwnServer, Server
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
@@ -28,7 +29,10 @@ _SECONDS_BETWEEN_CHECKS = 1.0
 
 
 class VllmEngine:
-    def __init__(self, servers: list[Server], settings: VllmConfig) -> None:
+    sees_images = True
+
+    def __init__(self, servers: list[Server], settings: VllmConfig, images: ImagePrompts | None = None) -> None:
+        self._images = images
         self.capacity = settings.episodes_per_server * len(servers)
         self._servers = servers
         self._patience = settings.patience_seconds
@@ -188,25 +192,26 @@ class VllmEngine:
         return self._complete(server, request, scored=at_temperature and request.top_p == 1 and not request.top_k)
 
     def _complete(self, server: Server, request: Request, scored: bool) -> Completion:
-        response = server.post(
-            "/v1/completions",
-            {
-                "model": self._adapter[0] if self._adapter else server.model_id,
-                "prompt": request.prompt_ids,
-                "max_tokens": request.max_tokens,
-                "temperature": request.temperature,
-                "top_p": request.top_p,
-                "top_k": request.top_k or -1,
-                "seed": request.seed,
-                "stop_token_ids": sorted(request.stop_ids),
-                "ignore_eos": True,
-                "logprobs": 0 if scored else None,
-                "return_token_ids": True,
-                # A server that we did not start may have other defaults.
-                "min_p": 0.0,
-                "repetition_penalty": 1.0,
-            },
-        )
+        body = {
+            "model": self._adapter[0] if self._adapter else server.model_id,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "seed": request.seed,
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": True,
+            "return_token_ids": True,
+            # A server that we did not start may have other defaults.
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+        }
+        images = self._images if request.images else None
+        if images:
+            response = server.post("/v1/chat/completions", body | images.prompt(request) | {"logprobs": scored})
+        else:
+            body |= {"prompt": request.prompt_ids, "logprobs": 0 if scored else None}
+            response = server.post("/v1/completions", body)
         if response.status_code == httpx.codes.NOT_FOUND and self._adapter:
             server.adapter = None  # It was restarted, and has forgotten.
             raise TryAgain(response.text)
@@ -218,4 +223,7 @@ class VllmEngine:
             raise TryAgain(f"a reply ended as {choice['finish_reason']}")
         if not token_ids:
             raise UserError(f"{server.url} returned no token ids. Use vLLM 0.19.1 or newer.")
+        if images:
+            images.require_same(request, response.json()["prompt_token_ids"], server.url)
+            return Completion(token_ids, [one["logprob"] for one in choice["logprobs"]["content"]] if scored else [])
         return Completion(token_ids, choice["logprobs"]["token_logprobs"] if scored else [])

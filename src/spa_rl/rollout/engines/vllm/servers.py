@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 
 from spa_rl.config.rollout import VllmConfig
+from spa_rl.models.vision import family_of
 from spa_rl.rollout.engine import EngineSetup
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, warn
@@ -199,6 +200,9 @@ def _command(setup: EngineSetup) -> list[str]:
     if lora_rank := setup.lora_rank:
         options["--max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= lora_rank), lora_rank)
         switches.append("--enable-lora")
+    if family_of(setup.model):
+        switches.append("--trust-request-chat-template")
+        options["--limit-mm-per-prompt"] = '{"video": 0}'
     if setup.shares_devices:
         switches.append("--enable-sleep-mode")
     flags = [str(word) for option in options.items() for word in option]

@@ -1,0 +1,169 @@
+"""Images in text. Each stands there as `<image:HASH>`, so whatever compares or stores text tells images apart too.
+
+Pillow is imported only when an image is opened.
+"""
+
+import base64
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from spa_rl.runtime.errors import UserError
+
+FOLDER = "images"
+# As task files have it, with the image in another column.
+BARE_MARK = "<image>"
+MARK = re.compile(r"<image:([0-9a-f]{32})>")
+USUAL_MOST_PIXELS = 50_000_000
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# Qwen's processors refuse a longer strip.
+_MOST_ASPECT = 200
+
+
+@dataclass(frozen=True)
+class Image:
+    hash: str
+    # Such as "png".
+    kind: str = field(compare=False)
+    source: bytes | Path = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, source: bytes | Path, most_pixels: int = USUAL_MOST_PIXELS) -> Self:
+        """Raises `ValueError` for one that would stop a run later."""
+        import PIL.Image
+
+        try:
+            data = source if isinstance(source, bytes) else source.read_bytes()
+            with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
+                width, height = opened.size
+                if width * height > most_pixels:
+                    raise ValueError(f"has {width} by {height} pixels, more than tasks.largest_image ({most_pixels:,})")
+                if max(width, height) > _MOST_ASPECT * min(width, height):
+                    raise ValueError(f"has {width} by {height} pixels, too thin a strip for a model")
+                opened.load()
+                kind = "jpeg" if opened.format == "MPO" else str(opened.format).lower()
+        except PIL.Image.UnidentifiedImageError as error:
+            raise ValueError(f"is none of {', '.join(_FORMATS)}") from error
+        except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+            raise ValueError(f"cannot be read ({error})") from error
+        return cls(_hash(data), kind, source)
+
+    @property
+    def mark(self) -> str:
+        return f"<image:{self.hash}>"
+
+    @property
+    def data(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source
+        if not self.source.is_file() or _hash(data := self.source.read_bytes()) != self.hash:
+            raise UserError(f"The image {self.source} has changed, or is gone. Restore it.")
+        return data
+
+    @property
+    def data_url(self) -> str:
+        return data_url(self.data, self.kind)
+
+    def open(self) -> Any:
+        """A Pillow image in RGB, as a viewer shows it: upright, and white where it is transparent."""
+        import PIL.Image
+        from PIL import ImageOps
+
+        upright = ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(self.data)))
+        if upright.mode.startswith("I;16"):
+            upright = upright.convert("I").point(lambda level: level / 257)
+        paper = PIL.Image.new("RGBA", upright.size, "white")
+        return PIL.Image.alpha_composite(paper, upright.convert("RGBA")).convert("RGB")
+
+
+# By their hashes.
+Images = Mapping[str, Image]
+
+
+class Content(str):
+    """An observation with marks in it, and the images that they and its task's earlier messages stand for."""
+
+    images: Images
+
+    def __new__(cls, text: str, images: Images | None = None) -> Self:
+        content = super().__new__(cls, text)
+        content.images = images or {}
+        return content
+
+
+def content_of(parts: Any) -> Content:
+    """Of an image, or a list of texts and images. An image is Pillow's, an array, a `Path` or a file's bytes."""
+    texts = []
+    images = {}
+    for part in parts if isinstance(parts, list | tuple) and parts else [parts]:
+        if not isinstance(part, str):
+            try:
+                image = Image.of(_file_of(part))
+            except ValueError as error:
+                raise ValueError(f"as an image, it {error}") from error
+            images[image.hash] = image
+        texts.append(part if isinstance(part, str) else image.mark)
+    return Content("".join(texts), images)
+
+
+def _file_of(part: Any) -> bytes:
+    """An environment may draw over its array, or its file, in the next step."""
+    import PIL.Image
+
+    if isinstance(part, bytes):
+        return part
+    try:
+        if isinstance(part, Path):
+            return part.read_bytes()
+        return as_png(part if isinstance(part, PIL.Image.Image) else PIL.Image.fromarray(part))
+    except (AttributeError, TypeError, OSError, IndexError) as error:
+        raise ValueError("is no Pillow image, array of bytes in rows of RGB, or file") from error
+
+
+def images_in(texts: Iterable[str], known: Images) -> list[Image]:
+    """In order, and as often as each is shown."""
+    hashes = [found for text in texts for found in MARK.findall(text)]
+    if missing := set(hashes) - known.keys():
+        raise UserError(f"An episode shows the image {min(missing)}, which is not in the {FOLDER} folder beside it.")
+    return [known[found] for found in hashes]
+
+
+def with_bare_marks(text: str) -> str:
+    return MARK.sub(BARE_MARK, text)
+
+
+def as_png(picture: Any) -> bytes:
+    """Of a Pillow image."""
+    stream = io.BytesIO()
+    picture.save(stream, "PNG", compress_level=1)
+    return stream.getvalue()
+
+
+def data_url(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def store_images(folder: Path, images: Images) -> None:
+    """Beside a file of episodes."""
+    for image in images.values():
+        path = folder / FOLDER / f"{image.hash}.{image.kind}"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            # Several ranks may write one image at once.
+            draft = path.with_name(f".{os.urandom(8).hex()}")
+            draft.write_bytes(image.data)
+            draft.replace(path)
+
+
+def stored_images(folder: Path) -> dict[str, Image]:
+    paths = (folder / FOLDER).glob("[0-9a-f]" * 32 + ".*")
+    return {path.stem: Image(path.stem, path.suffix[1:], path) for path in paths}
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
