@@ -69,6 +69,8 @@ environments:
 
 .venv/.backends: requirements/backends.txt .venv/.installed
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/backends.txt
+	# Its server needs nothing more. The rest of it wants gradio, and an older fastmcp than the trackers'.
+	$(BIN)/pip install --quiet --no-deps openenv==0.10.0
 	touch $@
 
 # $(call floors,a|b) gives a==1 b==2, from pyproject.toml's a>=1 and b>=2.

@@ -78,8 +78,8 @@ def test_three_schemas_convert_to_one_file(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"problem": "<image>How many?", "answer": "2", "images": ["a.png"]}, "images are not supported"),
-        (verl([{"type": "image_url", "image_url": "a.png"}], "2"), "images are not supported"),
+        ({"problem": "<image>How many?", "answer": "2", "images": ["a.png"]}, "its image 1 is not at"),
+        (verl([{"type": "image_url", "image_url": "a.png"}], "2"), "a part that is not text"),
         (verl("?", "2", "poems"), "No reward is known for the data_source poems"),
         (verl("?", None), "a maths answer must be text or a number"),
         (verl("?", {"inputs": ["1"], "outputs": []}, "codeforces"), "as many outputs as inputs"),

@@ -144,6 +144,32 @@ def check_env(environment: str, /, *, max_turns: int = 10) -> None:
         raise UserError(f"{environment} raised {error!r}, which a run would count as a harness error.") from error
 
 
+def check_tasks(path: Path, /, *overrides: str, json: Flag = False) -> None:
+    """Show that each repair task fails untouched and passes with its reference patch, twice.
+
+    Parameters
+    ----------
+    path
+        A file of SWE-bench's instances, a Harbor task's folder, or a folder of those.
+    overrides
+        Recipe settings as key=value, such as repair.repositories=clones.
+    json
+        Print JSON, which repair.checked takes.
+    """
+    from spa_rl.envs.repair.checking import VERDICTS, check_tasks
+    from spa_rl.envs.repair.tasks import read_repairs
+
+    recipe = with_overrides(Recipe(), overrides)
+    report = check_tasks(read_repairs([path], recipe.repair, recipe.skip_bad_records))
+    if json:
+        print(json_module.dumps(report, indent=2))
+        return
+    for verdict in VERDICTS:
+        print(f"{verdict}: {len(report[verdict])}")
+        for name in report[verdict]:
+            print(f"  {name}: {report['reasons'][name]}")
+
+
 def _reply(record: dict[str, object]) -> str:
     if not isinstance(reply := record.get("reply"), str):
         raise ValueError('it needs a "reply" that is text')

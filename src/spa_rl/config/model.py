@@ -39,3 +39,4 @@ class PromptConfig(Section):
     system: str | None = None
     rules: str | None = None
     thinking: bool = False
+    tools: bool = False

@@ -23,7 +23,7 @@ from spa_rl.runtime.files import digest
 class _Kind(NamedTuple):
     key: str
     # Each module of this package is a built-in part. It defines a function or a class of its own name.
-    package: str | None
+    package: str
     # How many arguments we pass to a class's constructor, and to a function.
     n_for_class: int
     n_for_function: int
@@ -35,7 +35,7 @@ _KINDS = {
     "loss": _Kind("ppo.loss", "spa_rl.algorithms.losses", 0, 1),
     "engine": _Kind("rollout.engine", "spa_rl.rollout.engines", 1, 1),
     "family": _Kind("model.family", "spa_rl.models.families", 0, 1),
-    "environment": _Kind("tasks.environment", None, 1, 1),
+    "environment": _Kind("tasks.environment", "spa_rl.envs.adapters", 1, 1),
 }
 
 
@@ -56,7 +56,7 @@ class Part:
 
     @property
     def is_users(self) -> bool:
-        return ":" in self.name or not _KINDS[self.kind].package
+        return ":" in self.name
 
     @cached_property
     def definition(self) -> Any:
@@ -131,7 +131,6 @@ class Part:
 
     def _built_in_module(self) -> str:
         package = _KINDS[self.kind].package
-        assert package
         names = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
         if self.name not in names:
             raise UserError(f"There is no {self}. Give one of: {', '.join(names)}. Name your own as file.py:name.")

@@ -14,7 +14,7 @@ from spa_rl.config.parts import Part
 from spa_rl.config.rl import GuardConfig, PpoConfig, RewardConfig
 from spa_rl.config.rollout import EvalConfig, ExploreConfig, RolloutConfig, VllmConfig
 from spa_rl.config.section import OneOrMore, Section
-from spa_rl.config.tasks import AlfWorldConfig, ShopConfig, TaskConfig, TeacherConfig
+from spa_rl.config.tasks import AlfWorldConfig, RepairConfig, ShopConfig, TaskConfig, TeacherConfig
 from spa_rl.config.training import PretrainConfig, PrmConfig, SftConfig
 from spa_rl.runtime.errors import UserError, describe_invalid
 from spa_rl.runtime.seeds import derive_seed
@@ -40,6 +40,7 @@ class Recipe(Section):
     prompt: PromptConfig = PromptConfig()
     shop: ShopConfig = ShopConfig()
     alfworld: AlfWorldConfig = AlfWorldConfig()
+    repair: RepairConfig = RepairConfig()
     tasks: TaskConfig = TaskConfig()
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
@@ -71,11 +72,17 @@ class Recipe(Section):
     def _one_source(self) -> Self:
         if self.alfworld.games and (self.tasks.environment or self.tasks.train):
             raise ValueError("give either alfworld.games, or an environment or files under [tasks]")
+        if self.repair.train and (self.alfworld.games or self.tasks.environment or self.tasks.train):
+            raise ValueError("give either repair.train, or other tasks")
+        if self.prompt.tools and not (self.uses_shop or self.repair.train):
+            raise ValueError(
+                "prompt.tools is for the shop and for repair. An environment of your own declares its tools"
+            )
         return self
 
     @property
     def uses_shop(self) -> bool:
-        return not (self.tasks.environment or self.tasks.train or self.alfworld.games)
+        return not (self.tasks.environment or self.tasks.train or self.alfworld.games or self.repair.train)
 
     @property
     def uses_sft(self) -> bool:

@@ -1,4 +1,4 @@
-"""`[shop]`, `[alfworld]`, `[tasks]` and `[teacher]`."""
+"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]` and `[teacher]`."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -80,6 +80,27 @@ class TaskConfig(Section):
 class AlfWorldConfig(Section):
     games: Path | None = None
     observation: Literal["text", "compact"] = "text"
+
+
+class RepairConfig(Section):
+    train: Annotated[list[Path], OneOrMore] = []
+    test: Annotated[list[Path], OneOrMore] = []
+    checked: Annotated[list[Path], OneOrMore] = []
+    repositories: Path | None = None
+    packages: Annotated[list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]], OneOrMore] = ["pytest"]
+    image: str | None = None
+    containers: Literal["docker", "podman"] = "docker"
+    command_seconds: Annotated[float, Field(gt=0, le=86400)] = 60.0
+    test_seconds: Annotated[float, Field(gt=0, le=86400)] = 600.0
+    output_bytes: Annotated[int, Field(ge=2, le=1 << 20)] = 10_000
+    memory_mb: Annotated[int, Field(ge=64, le=1 << 20)] = 4096
+    disk_mb: Size = 256
+
+    @model_validator(mode="after")
+    def _has_both_splits(self) -> Self:
+        if bool(self.train) != bool(self.test):
+            raise ValueError("repair tasks need both train and test")
+        return self
 
 
 class TeacherConfig(Section):

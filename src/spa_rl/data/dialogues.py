@@ -1,11 +1,13 @@
 """A recorded dialogue, in the many spellings that projects have for one."""
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from spa_rl.data.episode import Episode, Message
+from spa_rl.data.tool_calls import Schema, as_schema, with_calls
 from spa_rl.runtime.files import checked
 
 # In characters, of a page or a reply.
@@ -45,6 +47,7 @@ class Utterance(BaseModel):
         validation_alias=AliasChoices("value", "content")
     )
     trained: bool = Field(True, validation_alias=AliasChoices("loss", "weight"))
+    tool_results: list[str] = []
 
     _present = model_validator(mode="before")(without_nulls)
 
@@ -53,11 +56,42 @@ class Utterance(BaseModel):
         return Message(role=self.role, content=self.text)
 
 
+def _has_calls(messages: Any) -> bool:
+    return isinstance(messages, list) and any(isinstance(one, dict) and one.get("tool_calls") for one in messages)
+
+
+def _with_calls_as_text(messages: Any) -> Any:
+    """A reply's calls join its text, and their results become one message. With no call, `tool` is only the user."""
+    if not _has_calls(messages):
+        return messages
+    said: list[Any] = []
+    for message in map(without_nulls, messages):
+        if not isinstance(message, dict):
+            return messages
+        if message.get("tool_calls"):
+            message = message | {"content": with_calls(_text(message.get("content", "")), message["tool_calls"])}
+        elif message.get("role") == "tool":
+            earlier = said.pop()["tool_results"] if said and "tool_results" in said[-1] else []
+            content = message.get("content", "")
+            results = [*earlier, _text(content) if isinstance(content, str | list) else json.dumps(content)]
+            message = {"role": "tool", "content": "\n".join(results), "tool_results": results}
+        said.append(message)
+    return said
+
+
+def _schemas(given: Any) -> Any:
+    tools = json.loads(given or "[]") if isinstance(given, str) else given
+    return [as_schema(tool) for tool in tools] if isinstance(tools, list) else tools
+
+
 class Recorded(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     id: int | str | None = Field(None, validation_alias=AliasChoices("id", "item_id", "task"))
-    said: list[Utterance] = Field(validation_alias=AliasChoices(*_LISTS))
+    said: Annotated[list[Utterance], BeforeValidator(_with_calls_as_text)] = Field(
+        validation_alias=AliasChoices(*_LISTS)
+    )
+    tools: Annotated[list[Schema], BeforeValidator(_schemas)] = []
     agent_final_reward: Annotated[float | None, BeforeValidator(_number_or_null)] = Field(
         None, validation_alias=AliasChoices("agent_final_reward", "reward", "outcome")
     )
@@ -67,12 +101,13 @@ class Recorded(BaseModel):
     def _in_one_layout(cls, given: Any) -> Any:
         fields = {key: value for key, value in without_nulls(given).items() if value != [] or key not in _LISTS}
         if any(key in fields for key in _LISTS):
-            return fields
+            # Beside calls in another form, or none, a column of that name may mean anything.
+            return fields if any(_has_calls(fields.get(key)) for key in _LISTS) else fields | {"tools": []}
         if "turns" in fields:
             episode = checked(Episode, given)
             said: list[dict[str, Any]] = [message.model_dump() for message in episode.preamble]
             for turn in episode.turns:
-                said.append({"role": "user", "content": turn.observation})
+                said.append({"role": "user", "content": turn.observation, "tool_results": turn.tool_results})
                 said.append({"role": "assistant", "content": turn.reply, "loss": turn.trained})
             return fields | {"messages": said}
         if "start" in fields and "steps" in fields:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, InstanceOf
 
 from spa_rl.data.images import MARK, Image, Images, images_in, store_images, stored_images
 from spa_rl.data.records import EPISODES_FILE, read_records
+from spa_rl.data.tool_calls import Schema
 from spa_rl.runtime.files import checked, write_records
 
 Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
@@ -43,6 +44,8 @@ class Turn(BaseModel):
 
     observation: str
     reply: str
+    # If the observation answers tool calls, its part for each. The model is shown them as the tool's messages.
+    tool_results: list[str] = []
     # Equal for two turns of a task that start from the same state. The observation may hide part of that.
     state: str | None = None
     # Every token between the last reply and this one, the template's included.
@@ -83,6 +86,8 @@ class Episode(BaseModel):
     source: str | None = None
     # The task's own messages before the first observation. They follow the recipe's.
     preamble: list[Message] = []
+    # The schemas that the chat template shows.
+    tools: list[Schema] = []
     turns: list[Turn] = []
     # What the last reply led to. No turn answers it.
     last_observation: str | None = None

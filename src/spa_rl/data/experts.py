@@ -1,13 +1,15 @@
 """Recorded dialogues as episodes to learn from."""
 
+import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from spa_rl.data.dialogues import Recorded, is_acknowledgement, spoken_texts
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.image_columns import ImageColumn, read_with_images
-from spa_rl.data.images import USUAL_MOST_PIXELS, Image
+from spa_rl.data.images import BARE_MARK, MARK, USUAL_MOST_PIXELS, Image
 
 DEMONSTRATIONS_FILE = "webshop_sft.json"
 
@@ -31,8 +33,8 @@ def read_experts(
             raise ValueError("one of its replies is empty")
         if for_task_files:
             preamble = [said for said in record.messages if said.role == "system"]
-            return Episode(task=None, turns=turns, preamble=preamble, images=images)
-        return Episode(task=record.task, turns=turns, images=images)
+            return Episode(task=None, turns=turns, preamble=preamble, images=images, tools=record.tools)
+        return Episode(task=record.task, turns=turns, images=images, tools=record.tools)
 
     return read_with_images(path, episode, skipped, image_folder, most_pixels)
 
@@ -43,14 +45,21 @@ def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, 
     texts, images = column.fill_marks(value, [said.text for said in shown])
     for said, text in zip(shown, texts, strict=True):
         said.text = text
+        marks = iter([found[0] for found in MARK.finditer(text)])
+        said.tool_results = [_fill(result, marks) for result in said.tool_results] if images else said.tool_results
     return record, images
+
+
+def _fill(text: str, marks: Iterator[str]) -> str:
+    return re.sub(BARE_MARK, lambda _: next(marks), text)
 
 
 def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:
     turns = read_dialogue([Message(role=said.role, content=said.text.replace("\r\n", "\n")) for said in record.said])
-    replies = [said for said in record.said if said.role == "assistant"]
-    for turn, said in zip(reversed(turns), reversed(replies), strict=False):
+    exchanges = [(before, said) for before, said in pairwise(record.said) if said.role == "assistant"]
+    for turn, (before, said) in zip(reversed(turns), reversed(exchanges), strict=False):
         turn.trained = said.trained
+        turn.tool_results = before.tool_results or turn.tool_results
     if not any(turn.trained for turn in turns):
         raise ValueError("every reply is marked as not to be trained on")
     return turns

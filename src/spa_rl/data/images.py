@@ -8,7 +8,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -89,10 +89,13 @@ class Content(str):
     """An observation with marks in it, and the images that they and its task's earlier messages stand for."""
 
     images: Images
+    # If it answers tool calls, the result of each.
+    tool_results: Sequence[str]
 
-    def __new__(cls, text: str, images: Images | None = None) -> Self:
+    def __new__(cls, text: str, images: Images | None = None, tool_results: Sequence[str] = ()) -> Self:
         content = super().__new__(cls, text)
         content.images = images or {}
+        content.tool_results = tool_results
         return content
 
 

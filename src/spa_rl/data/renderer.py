@@ -6,10 +6,11 @@ then built by appending alone, and a turn is trained in the very context that it
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from jinja2 import TemplateError
 from pydantic import BaseModel
@@ -17,7 +18,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from spa_rl.data.episode import Episode, Message, Turn
-from spa_rl.data.images import MARK, Image, Images, images_in
+from spa_rl.data.images import MARK, Content, Image, Images, images_in
+from spa_rl.data.tool_calls import Schema, with_calls
 from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
@@ -70,6 +72,7 @@ class Renderer:
         self._plain = _without_added_tokens(tokenizer)
 
         self._around_first = lru_cache(1024)(self._markup_around_first)
+        self._around_results = lru_cache(16)(self._markup_around_results)
         self._encode_opening = lru_cache(1024)(self._encode_markup)
         first = Message(role="user", content=_FIRST_PAGE)
         two_turns = self._render(
@@ -108,14 +111,21 @@ class Renderer:
         write_json(folder / _PROMPT_FILE, self.prompt.model_dump())
 
     def context_ids(
-        self, earlier: list[Turn], observation: str, preamble: Sequence[Message] = (), images: Images | None = None
+        self,
+        earlier: list[Turn],
+        observation: str,
+        preamble: Sequence[Message] = (),
+        images: Images | None = None,
+        tools: Sequence[Schema] = (),
     ) -> list[int]:
         """The tokens to append after the earlier turns, up to where the next reply starts."""
+        closing = [self.end_id] if earlier and earlier[-1].reply_ids[-1] != self.end_id else []
+        if earlier and (results := getattr(observation, "tool_results", ())):
+            return closing + self._result_ids(results, images)
         if earlier:
-            before, after = self._around_next
-            before = [self.end_id] * (earlier[-1].reply_ids[-1] != self.end_id) + before
+            before, after = closing + self._around_next[0], self._around_next[1]
         else:
-            opening, after = self._around_first(*preamble)
+            opening, after = self._around_first(json.dumps(tools) if tools else "", *preamble)
             before = self._with_images(opening, images, self._encode_opening)
         page = observation if MARK.match(observation) else self._page_gap + observation
         return before + self._with_images(page, images, self._encode_page) + after
@@ -131,7 +141,8 @@ class Renderer:
         sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []
         for turn in written.turns:
-            ids = {"context_ids": self.context_ids(turns, turn.observation, written.preamble, written.images)}
+            shown = Content(turn.observation, tool_results=turn.tool_results)
+            ids = {"context_ids": self.context_ids(turns, shown, written.preamble, written.images, written.tools)}
             if not sampled:
                 text = self._reply_gap + turn.reply.removeprefix(self._reply_gap)
                 reply = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
@@ -154,17 +165,55 @@ class Renderer:
     def _encode_page(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def _markup_around_first(self, *preamble: Message) -> tuple[str, list[int]]:
-        before, after = self._render(*preamble, Message(role="user", content=_FIRST_PAGE)).split(_FIRST_PAGE)
+    def _result_ids(self, results: Sequence[str], images: Images | None) -> list[int]:
+        """Plain markup that touches a result is encoded with it, since one token may span the two."""
+        token_ids: list[int] = []
+        text = ""
+        for number, markup in enumerate(self._around_results(len(results))):
+            for piece in markup:
+                if isinstance(piece, str):
+                    text += piece
+                else:
+                    token_ids += [*self._with_images(text, images, self._encode_page), piece]
+                    text = ""
+            text += results[number] if number < len(results) else ""
+        return token_ids + self._with_images(text, images, self._encode_page)
+
+    def _markup_around_results(self, count: int) -> list[list[str | int]]:
+        """Before, between and after them, from the reply's end marker on: plain texts, and control tokens' ids."""
+        reply = {"role": "assistant", "content": _REPLY}
+        results = [{"role": "tool", "content": _NEXT_PAGE} for _ in range(count)]
+        text = self._render(Message(role="user", content=_FIRST_PAGE), more=[reply, *results]).split(_REPLY)[1]
+        added = self.tokenizer.get_added_vocab()
+        markers = re.compile(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True)))})")
+        pieces = [[added.get(one, one) for one in markers.split(markup) if one] for markup in text.split(_NEXT_PAGE)]
+        return [pieces[0][1:], *pieces[1:]]
+
+    def _require_tool_calls(self) -> None:
+        call = {"type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
+        more = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": _NEXT_PAGE}]
+        text = self._render(Message(role="user", content=_FIRST_PAGE), more=more)
+        if with_calls("", [call]) not in text or _NEXT_PAGE not in text:
+            raise UserError(
+                f"The tasks have tools, and the chat template of {self.tokenizer.name_or_path} does not write calls as "
+                "JSON between <tool_call> tags. Use a model whose template does, such as Qwen3 or Qwen2.5."
+            )
+
+    def _markup_around_first(self, tools: str, *preamble: Message) -> tuple[str, list[int]]:
+        """The `tools` are JSON, which a cache can hold."""
+        if tools:
+            self._require_tool_calls()
+        first = Message(role="user", content=_FIRST_PAGE)
+        before, after = self._render(*preamble, first, tools=json.loads(tools or "null")).split(_FIRST_PAGE)
         return before.removesuffix(self._page_gap), self._encode_markup(after)
 
-    def _render(self, *messages: Message) -> str:
-        dialogue = [message.model_dump() for message in self.prompt.followed_by(messages)]
+    def _render(self, *messages: Message, more: Sequence[Any] = (), tools: list[Schema] | None = None) -> str:
+        dialogue = [*(message.model_dump() for message in self.prompt.followed_by(messages)), *more]
         for message in dialogue if self.vision else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             text = self.tokenizer.apply_chat_template(
-                dialogue, tokenize=False, add_generation_prompt=True, enable_thinking=self.prompt.thinking
+                dialogue, tools=tools, tokenize=False, add_generation_prompt=True, enable_thinking=self.prompt.thinking
             )
         except TemplateError as error:
             has_system = dialogue[0]["role"] == "system"

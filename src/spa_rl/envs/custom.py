@@ -2,7 +2,8 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,11 +14,13 @@ from spa_rl.config.presets import as_overrides
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.data.images import Image, content_of, images_in
+from spa_rl.data.tool_calls import Schema, as_schema
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
+from spa_rl.envs.tools import answer_calls, schema_of
 from spa_rl.runtime import user_code
 from spa_rl.runtime.errors import UserError
 
@@ -40,7 +43,12 @@ class CustomSource(TaskSource):
         return self.tasks.splits()
 
     def user_code(self) -> list[str]:
-        return [self.title]
+        return [self.title] if self.recipe.tasks.part("environment").is_users else []
+
+    @property
+    def tools(self) -> Sequence[Schema]:
+        with closing(self.tasks.open(0)) as env:
+            return env.tools
 
     def sample_images(self) -> list[list[Image]]:
         with suppress(OSError), closing(self.tasks.open(0)) as env:
@@ -74,7 +82,8 @@ class CustomTasks:
         if not isinstance(self.rules, str):
             raise UserError(f"The rules of {self._name} must be text.")
         options = as_overrides(dict(sorted(part.check().items())))
-        self.identity = {"environment": f"{user_code.fingerprint(self._name)} {options}".strip()}
+        code = user_code.fingerprint(self._name) if part.is_users else self._name
+        self.identity = {"environment": f"{code} {options}".strip()}
 
     def __len__(self) -> int:
         return self._count
@@ -122,6 +131,12 @@ class _CustomEnv:
         self._seconds = seconds
         self._seen = hashlib.sha256()
         self.own = self._call("its constructor", lambda: make(task))
+        declared = self._call("tools", lambda: list(getattr(self.own, "tools", ())))
+        self._functions = {tool.__name__: tool for tool in declared if callable(tool)}
+        try:
+            self.tools = [schema_of(tool) if callable(tool) else as_schema(tool) for tool in declared]
+        except (ValueError, TypeError, NameError) as error:
+            raise UserError(f"{self._who} has a tool that cannot be described: {error}. Correct it.") from error
 
     @property
     def state(self) -> str:
@@ -133,9 +148,22 @@ class _CustomEnv:
         return self._observed("reset", self._call("reset", lambda: self.own.reset()))
 
     def step(self, reply: str) -> Step:
-        result = self._call("step", lambda: self.own.step(str(reply)))
+        if self.tools and (answered := answer_calls(reply, self.tools, self._use_tool)):
+            return answered
+        return self._as_step("step", reply, self._call("step", lambda: self.own.step(str(reply))))
+
+    def _use_tool(self, name: str, arguments: dict[str, Any]) -> Step:
+        """One that is only a schema is for the environment's `call`."""
+        function = self._functions.get(name)
+        result = self._call(name, lambda: function(**arguments) if function else self.own.call(name, arguments))
+        if isinstance(result, dict | int | float | None):
+            result = json.dumps(result, ensure_ascii=False, default=str)
+        action = f"{name}({json.dumps(arguments, ensure_ascii=False)})"
+        return self._as_step(name, action, result if isinstance(result, tuple) else (result, 0.0, False))
+
+    def _as_step(self, method: str, reply: str, result: Any) -> Step:
         if not isinstance(result, tuple) or len(result) not in (3, 4):
-            raise UserError(f"{self._who} returned {result!r:.80} from step. Return (observation, reward, done).")
+            raise UserError(f"{self._who} returned {result!r:.80} from {method}. Return (observation, reward, done).")
         observation, given, done, fourth = (*result, True)[:4]
         info = fourth if isinstance(fourth, Mapping) else {"valid": fourth}
         if (reward := user_code.as_reward(given)) is None:
@@ -144,7 +172,7 @@ class _CustomEnv:
         said = info.get("success", info.get("is_success"))
         success = None if said is None else bool(said)
         metrics = self._numbers(info.get("metrics", {}))
-        return Step(self._observed("step", observation), check, reward, bool(done), success=success, metrics=metrics)
+        return Step(self._observed(method, observation), check, reward, bool(done), success=success, metrics=metrics)
 
     def close(self) -> None:
         if hasattr(self.own, "close"):
@@ -171,9 +199,8 @@ class _CustomEnv:
     def _call(self, what: str, work: Callable[[], Any]) -> Any:
         try:
             return within(self._seconds, f"{self._who} in {what},", work)
-        except OSError:
-            raise  # A harness error, after which the episode is tried again.
+        except (OSError, UserError):
+            raise  # The first is a harness error, after which the episode is tried again.
         except (Exception, SystemExit) as error:
-            raise UserError(
-                f"{self._who} raised {error!r} in {what}, at {user_code.place_of(error, self._name)}."
-            ) from error
+            place = f", at {user_code.place_of(error, self._name)}" if ":" in self._name else ""
+            raise UserError(f"{self._who} raised {error!r} in {what}{place}.") from error

@@ -22,7 +22,10 @@ class Step:
 
 
 class Env(Protocol):
-    """One episode. It raises `OSError` when the harness fails, as opposed to the agent."""
+    """One episode. It raises `OSError` when the harness fails, as opposed to the agent.
+
+    It may have `tools`, a list of schemas for the chat template to show.
+    """
 
     @property
     def state(self) -> str:

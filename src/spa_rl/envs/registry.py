@@ -16,6 +16,10 @@ def open_source(recipe: Recipe, stage_folder: Callable[[str], Path]) -> TaskSour
         from spa_rl.envs.verifiable.tasks import TaskFiles
 
         return TaskFiles(recipe, stage_folder)
+    if recipe.repair.train:
+        from spa_rl.envs.repair.tasks import Repairs
+
+        return Repairs(recipe, stage_folder)
     if recipe.alfworld.games:
         from spa_rl.envs.alfworld.tasks import AlfWorld
 

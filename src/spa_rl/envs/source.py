@@ -9,6 +9,7 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode
 from spa_rl.data.experts import read_experts
 from spa_rl.data.images import Image
+from spa_rl.data.tool_calls import Schema
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits
 from spa_rl.runtime.errors import UserError
@@ -48,6 +49,15 @@ class TaskSource(ABC):
     @property
     def rules(self) -> str:
         return self.tasks.rules
+
+    @property
+    def tools(self) -> Sequence[Schema]:
+        """Those of a recorded episode that names none."""
+        return []
+
+    def write_beside(self, out: Path, episodes: Sequence[Episode], model: str) -> None:
+        """An evaluation's results in a benchmark's own format."""
+        return
 
     def check(self) -> str:
         """Says what it found, or raises `UserError`. It builds nothing."""

@@ -54,7 +54,7 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     calibrated = fitted and recipe.rewards.part("credit").says("predicts_outcome", True)
     offline = ("rewards",) if recipe.ppo.stored_epochs else ()
 
-    tasks = (*source.settings, "inputs")
+    tasks = (*source.settings, "inputs", "prompt.tools")
     teacher = ("teacher", "seed", "rollout.max_turns") if recipe.teacher_agent else ()
     rendering = (
         "seed",

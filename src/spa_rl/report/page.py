@@ -43,7 +43,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is not a run's folder: it has no recipe.toml. Name the --out of `spa-rl run`.")
     settings = read_toml(folder / "recipe.toml")
     on_shop = not any(settings.get("tasks", {}).get(key) for key in ("environment", "train"))
-    on_shop &= not settings.get("alfworld")
+    on_shop &= not (settings.get("alfworld", {}).get("games") or settings.get("repair", {}).get("train"))
     stages = stage_folders(folder)
     records = _records(stages)
     sides = {name: Evaluation.read(stages[stage]) for name, stage in _SIDES.items() if stage in records}

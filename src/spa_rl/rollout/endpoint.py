@@ -11,6 +11,7 @@ from tenacity import Retrying, retry_if_exception_type, retry_if_result, stop_af
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import MARK, Images
 from spa_rl.data.renderer import Prompt
+from spa_rl.data.tool_calls import Schema
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.http_client import client_for, is_passing_failure
@@ -46,8 +47,15 @@ class ChatEndpoint:
         return episode.token_ids
 
     def context_ids(
-        self, earlier: list[Turn], observation: str, preamble: Sequence[Message], images: Images
+        self,
+        earlier: list[Turn],
+        observation: str,
+        preamble: Sequence[Message],
+        images: Images,
+        tools: Sequence[Schema],
     ) -> list[int]:
+        if tools:
+            raise UserError("The tasks have tools, which an endpoint is not sent. Evaluate the model's folder instead.")
         opening = [] if earlier else self._prompt.followed_by(preamble)
         return [self._id_of(message) for message in (*opening, Message(role="user", content=observation))]
 

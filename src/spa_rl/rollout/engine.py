@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import Image, Images
+from spa_rl.data.tool_calls import Schema
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,12 @@ class Codec(Protocol):
         """What the template has already written of each reply: a think block's start, or nothing."""
 
     def context_ids(
-        self, earlier: list[Turn], observation: str, preamble: Sequence[Message], images: Images
+        self,
+        earlier: list[Turn],
+        observation: str,
+        preamble: Sequence[Message],
+        images: Images,
+        tools: Sequence[Schema],
     ) -> list[int]: ...
 
     def input_ids(self, episode: Episode) -> list[int]:

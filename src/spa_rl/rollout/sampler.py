@@ -1,9 +1,10 @@
 """Rollouts over all ranks, on the recipe's engine: one on every rank, or one that rank 0 leads."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import takewhile
 from pathlib import Path
 
@@ -81,16 +82,22 @@ class Sampler:
         ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
         return episodes
 
-    def start(self, starts: Sequence[Episode], seed: int) -> Pending:
-        """With overlap, the policy as it now stands samples while the caller trains on."""
+    def start(self, starts: Sequence[Episode], seed: int, group_size: int = 1, spare_groups: int = 0) -> Pending:
+        """With overlap, the policy as it now stands samples while the caller trains on.
+
+        With `spare_groups`, that many of the slowest groups are given up, and the others come whole.
+        """
         install = self._capture(starts[0].policy_version)
 
         def sample() -> list[Episode]:
             if self._worker is None:
                 return []
             install()
-            episodes = self._worker.rollout(self._own(starts), seed)
-            return list(takewhile(lambda _: not self._closed.is_set(), episodes))
+            own = self._own(starts)
+            n_groups = len(own) // group_size - spare_groups * len(own) // len(starts)
+            with closing(self._worker.rollout(own, seed)) as ending:
+                episodes = takewhile(lambda _: not self._closed.is_set(), ending)
+                return first_groups(episodes, group_size, n_groups) if spare_groups else list(episodes)
 
         result = self._background.submit(sample).result if self._background else sample
 
@@ -115,3 +122,16 @@ class Sampler:
         self._closed.set()
         if self._background:
             self._background.shutdown(cancel_futures=True)
+
+
+def first_groups(episodes: Iterable[Episode], size: int, count: int) -> list[Episode]:
+    """The episodes of the first `count` groups that are whole. It takes no more than it needs."""
+    groups: dict[object, list[Episode]] = defaultdict(list)
+    whole: list[Episode] = []
+    for episode in episodes:
+        group = groups[episode.task, episode.rollout // size]
+        group.append(episode)
+        whole += group if len(group) == size else []
+        if len(whole) == count * size:
+            break
+    return whole

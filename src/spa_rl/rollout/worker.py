@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,6 +51,10 @@ class _Rollout:
         if self.env:
             self.env.close()
 
+    def abandon(self, *_: object) -> None:
+        if self.env and not self.over:
+            self.env.close()
+
     def fail(self, error: OSError) -> None:
         self.episode.error = repr(error)
         self.end("harness_error")
@@ -77,34 +81,59 @@ class RolloutWorker:
     # Spent in environments. With threads, the steps' times add up to more than the clock's.
     environment_seconds: float = 0.0
 
-    def rollout(self, starts: Iterable[Episode], seed: int) -> Iterator[Episode]:
+    def rollout(self, starts: Iterable[Episode], seed: int) -> Generator[Episode, None, None]:
         """Take each episode to its end, and yield them as they end. The turns that one has already are replayed."""
         waiting = deque(_Rollout(start) for start in starts)
-        with ThreadPoolExecutor(self.engine.capacity) if self.tasks.waits else _AtOnce() as threads:
-            yield from self._run_all(waiting, seed, threads)
-
-    def _run_all(self, waiting: deque[_Rollout], seed: int, threads: Executor) -> Iterator[Episode]:
-        """Each episode in flight is with its environment, ready for the engine, or in it."""
+        threads = ThreadPoolExecutor(self.engine.capacity) if self.tasks.waits else _AtOnce()
+        running: set[_Rollout] = set()
         stepping: dict[Future[None], _Rollout] = {}
+        try:
+            yield from self._run_all(waiting, running, stepping, seed, threads)
+        except GeneratorExit:
+            self._abandon(running, stepping)
+            raise
+        finally:
+            threads.shutdown(wait=bool(stepping))
+
+    def _abandon(self, running: set[_Rollout], stepping: dict[Future[None], _Rollout]) -> None:
+        """The caller has enough. A slow step is not waited for, and its environment is closed when it returns."""
+        while self.engine.collect():
+            pass
+        steps = {rollout: step for step, rollout in stepping.items()}
+        stepping.clear()
+        for rollout in running:
+            self.engine.release(rollout)
+            if rollout in steps:
+                steps[rollout].add_done_callback(rollout.abandon)
+            else:
+                rollout.abandon()
+
+    def _run_all(
+        self,
+        waiting: deque[_Rollout],
+        running: set[_Rollout],
+        stepping: dict[Future[None], _Rollout],
+        seed: int,
+        threads: Executor,
+    ) -> Iterator[Episode]:
+        """Each episode in flight is with its environment, ready for the engine, or in it."""
         ready: list[_Rollout] = []
-        n_running = 0
-        while waiting or n_running:
-            while waiting and n_running < self.engine.capacity:
-                rollout = waiting.popleft()
-                n_running = n_running + 1
+        while waiting or running:
+            while waiting and len(running) < self.engine.capacity:
+                running.add(rollout := waiting.popleft())
                 stepping[threads.submit(self._begin, rollout)] = rollout
             for step in [step for step in stepping if step.done()]:
                 step.result()
                 if not (rollout := stepping.pop(step)).over:
                     ready.append(rollout)
                     continue
-                n_running -= 1
+                running.remove(rollout)
                 self.engine.release(rollout)
                 if rollout.episode.ending == "harness_error" and rollout.attempt < _ATTEMPTS:
                     waiting.append(_Rollout(rollout.start, rollout.attempt + 1))
                 else:
                     yield rollout.episode
-            if waiting and n_running < self.engine.capacity:
+            if waiting and len(running) < self.engine.capacity:
                 continue
             for rollout in ready:
                 self.engine.submit(self._request(rollout, seed))
@@ -123,6 +152,7 @@ class RolloutWorker:
             rollout.env = self.tasks.open(rollout.episode.task)
             rollout.episode.source = rollout.env.source
             rollout.episode.preamble = list(rollout.env.preamble)
+            rollout.episode.tools = list(getattr(rollout.env, "tools", ()))
             self._show(rollout, rollout.env.reset())
         except OSError as error:
             rollout.fail(error)
@@ -140,7 +170,9 @@ class RolloutWorker:
         episode.images.update(getattr(observation, "images", {}))
         rollout.observation = observation
         rollout.shown = time.monotonic()
-        rollout.context_ids = self.renderer.context_ids(episode.turns, observation, episode.preamble, episode.images)
+        rollout.context_ids = self.renderer.context_ids(
+            episode.turns, observation, episode.preamble, episode.images, episode.tools
+        )
         if episode.images and not getattr(self.engine, "sees_images", False):
             raise UserError("The tasks have images, and the engine does not say `sees_images = True`.")
         if episode.n_tokens + len(rollout.context_ids) >= self.max_context:
@@ -177,6 +209,7 @@ class RolloutWorker:
             Turn(
                 observation=rollout.observation,
                 reply=reply,
+                tool_results=list(getattr(rollout.observation, "tool_results", ())),
                 state=state,
                 context_ids=rollout.context_ids,
                 reply_ids=token_ids,

@@ -10,9 +10,10 @@ from statistics import fmean
 
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.experts import DEMONSTRATIONS_FILE
+from spa_rl.data.tool_calls import Schema
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits, read_ids
-from spa_rl.envs.webshop import dialogue
+from spa_rl.envs.webshop import dialogue, with_tools
 from spa_rl.envs.webshop.agents import play_agent
 from spa_rl.envs.webshop.generator import generate_shop
 from spa_rl.envs.webshop.importing import check_official_files, import_shop
@@ -43,7 +44,12 @@ class WebShop(TaskSource):
 
     @cached_property
     def tasks(self) -> WebShopTasks:
-        return WebShopTasks(self.shop, Style(self.recipe.shop.observation, self.recipe.shop.list_actions))
+        style = Style(self.recipe.shop.observation, self.recipe.shop.list_actions)
+        return WebShopTasks(self.shop, style, self.recipe.prompt.tools)
+
+    @property
+    def tools(self) -> Sequence[Schema]:
+        return with_tools.TOOLS if self.recipe.prompt.tools else []
 
     @cached_property
     def splits(self) -> Splits:
@@ -55,6 +61,8 @@ class WebShop(TaskSource):
 
     @property
     def rules(self) -> str:
+        if self.recipe.prompt.tools:
+            return with_tools.RULES
         return dialogue.rules(self.recipe.shop.observation)  # Some of the manual's steps have no shop to open.
 
     def check(self) -> str:

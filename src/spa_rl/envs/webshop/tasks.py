@@ -6,7 +6,8 @@ from contextlib import closing
 from spa_rl.data.episode import Message, Turn
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
-from spa_rl.envs.webshop import dialogue
+from spa_rl.envs.tools import answer_calls
+from spa_rl.envs.webshop import dialogue, with_tools
 from spa_rl.envs.webshop.actions import well_formed
 from spa_rl.envs.webshop.goals import without_price
 from spa_rl.envs.webshop.pages import SEPARATOR, Style, compacted
@@ -47,7 +48,8 @@ class WebShopEnv:
     source = None
     preamble = ()
 
-    def __init__(self, visit: Visit, style: Style = _PLAIN) -> None:
+    def __init__(self, visit: Visit, style: Style = _PLAIN, has_tools: bool = False) -> None:
+        self.tools = with_tools.TOOLS if has_tools else []
         self.visit = visit
         self._style = style
 
@@ -61,7 +63,12 @@ class WebShopEnv:
         return self._style.show(self.visit.page)
 
     def step(self, reply: str) -> Step:
-        action = dialogue.find_action(reply)
+        if not self.tools:
+            return self._act(dialogue.find_action(reply))
+        answered = answer_calls(reply, self.tools, lambda *call: self._act(with_tools.as_action(*call)))
+        return answered or Step(with_tools.NO_CALL_NOTICE, grounding.unparseable(None))
+
+    def _act(self, action: str | None) -> Step:
         visit = self.visit
         before = self.visit.page
         if action is None:
@@ -83,7 +90,8 @@ class WebShopTasks:
     stock_phrases = _STOCK_PHRASES
     passage_patterns = _PASSAGES
 
-    def __init__(self, shop: Storefront, style: Style = _PLAIN) -> None:
+    def __init__(self, shop: Storefront, style: Style = _PLAIN, has_tools: bool = False) -> None:
+        self._has_tools = has_tools
         self._shop = shop
         self._style = style
         self.waits = shop.remote
@@ -94,7 +102,7 @@ class WebShopTasks:
         return self._shop.about.n_tasks
 
     def open(self, task: int) -> WebShopEnv:
-        return WebShopEnv(self._shop.visit(task), self._style)
+        return WebShopEnv(self._shop.visit(task), self._style, self._has_tools)
 
     def tasks_matching(self, first_observation: str) -> list[int]:
         return self._shop.tasks_worded(without_price(dialogue.instruction_on(first_observation) or ""))
@@ -104,6 +112,10 @@ class WebShopTasks:
 
     def restyled(self, turns: list[Turn]) -> list[Turn]:
         """Recorded turns in this task set's style."""
+        turns = self._with_own_pages(turns)
+        return with_tools.as_calls(turns) if self._has_tools else turns
+
+    def _with_own_pages(self, turns: list[Turn]) -> list[Turn]:
         recorded = _style_of(turns)
         if recorded == self._style:
             return turns

@@ -48,6 +48,7 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt)
     sampler.limit_to_likeliest(settings.top_p, settings.top_k)
     episodes = sampler.rollout_into(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
     ranks.run_on_rank_zero(lambda: _write_with_rewards(out, episodes))
+    ranks.run_on_rank_zero(lambda: run.source.write_beside(out, episodes, model))
     mishaps = count_mishaps(episodes)
     sampling = settings.model_dump(include={"temperature", "top_p", "top_k", "rollouts"}) | {"seed": seed}
     sampling |= recipe.rollout.model_dump(include={"max_turns", "max_reply_tokens", "engine"})

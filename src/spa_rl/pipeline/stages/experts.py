@@ -24,6 +24,9 @@ def select_experts(run: Run, out: Path) -> Metrics:
         taught, metrics = run.source.demonstrate()
         kept += taught
         counts |= metrics
+    tools = list(run.source.tools)
+    for episode in kept:
+        episode.tools = episode.tools or tools
     write_episodes(out, kept)
     splits = run.source.splits
     sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}

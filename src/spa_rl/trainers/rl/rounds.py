@@ -14,7 +14,7 @@ from spa_rl.config.rl import PpoConfig
 from spa_rl.data.episode import Episode, by_task, with_images
 from spa_rl.data.images import Image
 from spa_rl.models.batches import shuffled_batches
-from spa_rl.rollout.sampler import Pending, Sampler
+from spa_rl.rollout.sampler import Pending, Sampler, first_groups
 from spa_rl.rollout.worker import count_mishaps, new_episodes
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
@@ -119,11 +119,17 @@ class OnlineRounds:
         n_tasks = min(n_episodes, self._unspent) // per_task
         seed = self._recipe.seed_for(f"live {self._n_samplings}")
         rng = random.Random(seed)
-        tasks = rng.sample(pool, n_tasks) if n_tasks <= len(pool) else rng.choices(pool, k=n_tasks)
+        spare = self._settings.spare_groups
+        n_started = n_tasks + spare
+        tasks = rng.sample(pool, n_started) if n_started <= len(pool) else rng.choices(pool, k=n_started)
         self._unspent = self._unspent - n_tasks * per_task
         self._n_samplings = self._n_samplings + 1
         repeated = [task for task in tasks for _ in range(per_task)]
-        return self._sampler.start(new_episodes(repeated, self._settings.temperature, version), seed)
+        pending = self._sampler.start(
+            new_episodes(repeated, self._settings.temperature, version), seed, per_task, spare
+        )
+        # Ranks round their shares of the spare groups down, and so may bring too many.
+        return (lambda: first_groups(pending(), per_task, n_tasks)) if spare else pending
 
     def _kept(self, sampled: Sequence[Episode]) -> list[Episode]:
         usable = [episode for episode in sampled if episode.trainable]

@@ -27,7 +27,7 @@ _INSIDE = Path(__file__).resolve().with_name("inside")
 _ENTRY = f"import sys; sys.path.insert(0, {str(_INSIDE.parent)!r}); from inside.main import main; main()"
 # numpy would start a thread for each of the host's cores.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 
 
@@ -83,7 +83,16 @@ def sandboxed(
         for end in (our_out, our_in):
             stack.callback(os.close, end)
         walled = settings.sandbox == "bubblewrap"
-        command = [*(_walls(packages) if walled else []), str(_PYTHON), "-I", "-S", "-X", "utf8", "-c", _ENTRY]
+        command = [
+            *(walls([_INSIDE, *packages], ["/tmp"], MOST_BYTES) if walled else []),
+            str(PYTHON),
+            "-I",
+            "-S",
+            "-X",
+            "utf8",
+            "-c",
+            _ENTRY,
+        ]
         try:
             process = subprocess.Popen(
                 [*command, json.dumps(_limits(settings)), str(their_in), str(their_out)],
@@ -176,18 +185,22 @@ class Program:
                 raise Failed("output limit")
 
 
-def _walls(packages: Sequence[Path]) -> list[str]:
+def walls(readable: Sequence[Path], scratch: Sequence[str], size: int, extras: Sequence[str] = ()) -> list[str]:
+    """The start of a command. It may write `size` bytes to each `scratch` folder, and begins in the first."""
     if not (program := shutil.which("bwrap")):
         raise OSError("bwrap is not on PATH")
     words = [program, "--die-with-parent", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
     # Root is exempt from a limit on processes, so it keeps just enough rights to become somebody else.
     words += "--cap-drop ALL --cap-add CAP_SETUID --cap-add CAP_SETGID".split() if _is_root() else ["--unshare-user"]
-    words += ["--perms", "1777", "--size", str(MOST_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+    for folder in scratch:
+        words += ["--perms", "1777", "--size", str(size), "--tmpfs", folder]
+    words += ["--chdir", scratch[0]]
     # Only Python's own parts: its prefix may be a folder such as ~/.local.
-    for path in (*map(Path, _SYSTEM), _PYTHON, Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")):
+    for path in (*map(Path, _SYSTEM), PYTHON, Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")):
         if path.exists() and (str(path) in _SYSTEM or not path.is_relative_to("/usr")):
             words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
-    for path in (_INSIDE, *packages):
+    words += extras
+    for path in readable:
         words += ["--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
     for device in ("/dev/null", "/dev/urandom"):
         words += ["--dir", "/dev", "--dev-bind", device, device]
@@ -198,8 +211,12 @@ def _limits(settings: TaskConfig) -> dict[str, int]:
     limits = {"user": 0, "RLIMIT_AS": settings.code_memory_mb << 20, "RLIMIT_FSIZE": MOST_BYTES, "RLIMIT_CORE": 0}
     if settings.sandbox == "none":
         return limits
-    # Processes are counted by user, so each sandbox has its own.
-    return limits | {"RLIMIT_NPROC": MOST_PROCESSES, "user": 61_184 + secrets.randbelow(4000) if _is_root() else 0}
+    return limits | {"RLIMIT_NPROC": MOST_PROCESSES, "user": own_user()}
+
+
+def own_user() -> int:
+    """For root to become, or else 0. Processes are counted by user, so each sandbox has its own."""
+    return 61_184 + secrets.randbelow(4000) if _is_root() else 0
 
 
 def _is_root() -> bool:

@@ -1,0 +1,103 @@
+"""An episode of repair: one command a turn, in mini-swe-agent's conventions."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from spa_rl.config.recipe import Recipe
+from spa_rl.envs import grounding
+from spa_rl.envs.protocol import Step
+from spa_rl.envs.repair.task import Grade, RepairTask, Workspace
+from spa_rl.envs.replies import without_thinking
+from spa_rl.envs.tools import answer_calls, schema_of
+
+SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+OPENING = "```mswea_bash_command\n"
+_BLOCK = re.compile(r"```(?:mswea_bash_command|bash|sh)[ \t]*\n(.*?)\n?```", re.DOTALL)
+_BY_BLOCK = f"Each reply must hold exactly one command, in a block like this:\n{OPENING}ls\n```"
+_BY_CALL = "Each reply must call the bash tool."
+# Linux takes no longer argument.
+_LONGEST_COMMAND = 100_000
+STOCK_PHRASES = (OPENING, "\n```", f"echo {SUBMIT}", "<returncode>0</returncode>\n<output>\n", "</output>")
+
+
+def bash(command: str) -> None:
+    """Run a command in a fresh shell, in the repository's folder.
+
+    Args:
+        command: The command.
+    """
+
+
+def rules(with_tools: bool) -> str:
+    return (
+        "You repair a repository from a shell. Each command runs in a fresh shell in its folder, with no network. "
+        f"{_BY_CALL if with_tools else _BY_BLOCK}\n"
+        "Change the code, and not the tests or their settings: such changes are undone. "
+        f"When you have finished, run `echo {SUBMIT}`."
+    )
+
+
+class Shell:
+    source = None
+    preamble = ()
+
+    def __init__(self, task: RepairTask, recipe: Recipe, grade: Callable[[bytes], Grade]) -> None:
+        self._task = task
+        self._settings = recipe.repair
+        self._turns_left = recipe.rollout.max_turns
+        self._grade = grade
+        self._commands = hashlib.sha256()
+        self._workspace: Workspace | None = None
+        self.tools = [schema_of(bash)] if recipe.prompt.tools else []
+
+    @property
+    def state(self) -> str:
+        return self._commands.hexdigest()[:12]
+
+    def reset(self) -> str:
+        return self._task.statement
+
+    def step(self, reply: str) -> Step:
+        """The last turn submits too. The observation that ends an episode is its patch."""
+        self._turns_left -= 1
+        step = self._act(reply)
+        if not (step.done or self._turns_left == 0):
+            return step
+        patch = self._workspace.patch() if self._workspace else b""
+        self.close()
+        grade = Grade(0.0, "no patch could be made") if patch is None else self._grade(patch)
+        shortfalls = [grade.shortfall if patch != b"" else "it changed nothing"] if grade.reward < 1 else []
+        text = (patch or b"").decode(errors="replace")
+        return Step(text, step.grounding, grade.reward, True, shortfalls, metrics={"submitted": float(step.done)})
+
+    def close(self) -> None:
+        if self._workspace:
+            self._workspace.close()
+            self._workspace = None
+
+    def _act(self, reply: str) -> Step:
+        if self.tools:
+            return answer_calls(reply, self.tools, self._call) or Step(_BY_CALL, grounding.unparseable(None))
+        commands = _BLOCK.findall(without_thinking(reply))
+        return self._run(commands[0]) if len(commands) == 1 else Step(_BY_BLOCK, grounding.unparseable(None))
+
+    def _call(self, name: str, arguments: dict[str, Any]) -> Step:
+        return self._run(arguments["command"])
+
+    def _run(self, command: str) -> Step:
+        if "\0" in command or len(command.encode()) > _LONGEST_COMMAND:
+            return Step("That command is too long, or holds a null character.", grounding.unparseable(command[:80]))
+        settings = self._settings
+        self._commands.update(repr(command).encode())
+        self._workspace = self._workspace or Workspace(self._task)
+        result = self._workspace.box.run(command, settings.command_seconds, most_bytes=settings.output_bytes)
+        text = result.text
+        if left_out := result.size - len(result.output):
+            head, tail = result.output[: len(result.output) // 2], result.output[len(result.output) // 2 :]
+            text = f"{head.decode(errors='replace')}\n[{left_out} bytes left out]\n{tail.decode(errors='replace')}"
+        status = f"stopped after {settings.command_seconds:g} seconds" if result.status is None else result.status
+        submits = result.status == 0 and text.lstrip().partition("\n")[0].strip() == SUBMIT
+        page = f"<returncode>{status}</returncode>\n<output>\n{text}</output>"
+        return Step(page, grounding.well_formed(command), done=submits)
