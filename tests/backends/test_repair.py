@@ -227,7 +227,8 @@ def test_a_run_writes_swe_benchs_predictions(folder, instance, tmp_path):
     settings += (
         "algorithm=grpo tasks.dev_tasks=1 rollout.max_turns=1 rollout.max_reply_tokens=40 prompt.rules=''".split()
     )
-    settings += "pretrain.steps=150 pretrain.learning_rate=1e-2 pretrain.copy_steps=0 sft.epochs=0 ppo.live_rounds=1 eval.tasks= ppo.dev_tasks=".split()
+    settings += "pretrain.steps=150 pretrain.learning_rate=1e-2 pretrain.copy_steps=0".split()
+    settings += "sft.epochs=0 ppo.live_rounds=1 eval.tasks= ppo.dev_tasks=".split()
     main(["run", "smoke", "--out", str(tmp_path / "run"), *settings])
     [episode] = read_episodes(tmp_path / "run" / "eval_baseline")
     [line] = (tmp_path / "run" / "eval_baseline" / "predictions.jsonl").read_text().splitlines()
