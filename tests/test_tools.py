@@ -7,7 +7,9 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from helpers import ppo_log
 
+import spa_rl
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import read_episodes, write_episodes
@@ -209,3 +211,18 @@ def test_spare_groups_end_a_round_without_its_straggler_and_leave_the_engine_cle
     while len(closed) < 12 and time.monotonic() < deadline:
         time.sleep(0.01)
     assert sorted(closed) == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_a_run_plays_the_shop_by_tools_with_spare_groups(model, qwen3_tokenizer, shop_folder, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    qwen3_tokenizer.save_pretrained(tmp_path / "model")
+    settings = {"model.name": str(tmp_path / "model"), "shop.path": str(shop_folder), "prompt.tools": True}
+    settings |= {"algorithm": "grpo", "sft.max_episodes": 2, "model.max_context": 2048, "rollout.max_reply_tokens": 2}
+    settings |= {"ppo.live_rounds": 2, "ppo.spare_groups": 1, "rollout.max_turns": 2}
+    recipe = spa_rl.load_recipe("smoke", settings)
+    spa_rl.train(recipe, tmp_path / "run")
+    expert = read_episodes(tmp_path / "run" / "experts")[0]
+    assert expert.tools == TOOLS and '{"name": "search"' in expert.turns[0].reply and expert.turns[1].tool_results
+    assert '"name": "click"' in qwen3_tokenizer.decode(read_episodes(tmp_path / "run" / "eval")[0].token_ids)
+    rounds = [(line["sampled"], line["groups_given_up"]) for line in ppo_log(tmp_path / "run")[1:]]
+    assert rounds == [(recipe.ppo.episodes_per_round, 1)] * 2

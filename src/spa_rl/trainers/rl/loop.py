@@ -153,8 +153,8 @@ class _Training:
                 batch = self._online.draw(version=self.number)
             usable = [episode for episode in batch.sampled if episode.trainable]
             metrics = {**self._credit.add_rewards(usable), "source": "live", **count_mishaps(batch.sampled)}
-            if self._settings.spare_groups:
-                metrics["groups_given_up"] = self._settings.spare_groups
+            if batch.groups_given_up:
+                metrics["groups_given_up"] = batch.groups_given_up
             metrics["staleness"] = self.number - min(episode.policy_version for episode in usable)
         outcomes = [episode.outcome for episode in batch.sampled if episode.outcome is not None]
         metrics["training_return"] = fmean(sum(episode.step_rewards) for episode in usable)

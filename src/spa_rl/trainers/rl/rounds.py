@@ -28,6 +28,8 @@ class Round:
     # Those to train on.
     kept: Sequence[Episode]
     online: bool
+    # Spare ones that were too slow.
+    groups_given_up: int = 0
 
 
 def offline_rounds(offline: list[Episode], settings: PpoConfig, rng: random.Random) -> list[Round]:
@@ -85,12 +87,14 @@ class OnlineRounds:
             while self._unspent and len(self._ahead) <= settings.staleness:
                 self._ahead.append(self._start(size, version))
             sampled = self._ahead.popleft()()
+            n_samplings = 1
             for _ in range(settings.most_samplings - 1 if settings.dynamic_sampling else 0):
                 if (missing := min(size - len(self._kept(sampled)), self._unspent)) < settings.rollouts_per_task:
                     break
                 sampled += self._start(missing, version)()
+                n_samplings += 1
         require_trainable(sampled)
-        return Round(sampled, self._kept(sampled), online=True)
+        return Round(sampled, self._kept(sampled), online=True, groups_given_up=n_samplings * settings.spare_groups)
 
     def state(self) -> dict[str, Any]:
         """It waits for the samplings under way, whose policies are not kept."""
