@@ -43,7 +43,7 @@ _Tests = Annotated[list[str], BeforeValidator(lambda given: json.loads(given) if
 
 class Instance(BaseModel):
     instance_id: Annotated[str, Field(min_length=1)]
-    repo: str
+    repo: Annotated[str, Field(pattern=r"\w")]
     base_commit: Annotated[str, Field(pattern=r"^(\w[\w./-]*)?$")] = ""
     problem_statement: str
     patch: str
