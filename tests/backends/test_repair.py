@@ -221,13 +221,14 @@ def test_only_a_dockerfile_that_copies_into_python_runs_in_the_sandbox(tmp_path,
 
 def test_a_run_writes_swe_benchs_predictions(folder, instance, tmp_path):
     variants = [instance | {"instance_id": f"calc-{n}", "problem_statement": f"Mend add, {n}."} for n in range(4)]
-    said = [{"role": "user", "content": "Mend add."}, {"role": "assistant", "content": f"```bash\n{FIX}\n```"}]
+    reply = "```bash\necho from operator import add >> calc.py\n```"
+    said = [{"role": "user", "content": "Mend add, 9."}, {"role": "assistant", "content": reply}]
     files = {"repair.test": variants[:1], "repair.train": variants[1:], "sft.data": [{"messages": said}]}
     settings = [f"{key}={write_lines(folder / f'{key}.jsonl', records)}" for key, records in files.items()]
     settings += (
         "algorithm=grpo tasks.dev_tasks=1 rollout.max_turns=1 rollout.max_reply_tokens=40 prompt.rules=''".split()
     )
-    settings += "pretrain.steps=150 pretrain.learning_rate=1e-2 pretrain.copy_steps=0".split()
+    settings += "pretrain.steps=200 pretrain.page_weight=0 pretrain.copy_steps=0".split()
     settings += "sft.epochs=0 ppo.live_rounds=1 eval.tasks= ppo.dev_tasks=".split()
     main(["run", "smoke", "--out", str(tmp_path / "run"), *settings])
     [episode] = read_episodes(tmp_path / "run" / "eval_baseline")

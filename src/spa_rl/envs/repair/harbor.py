@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from spa_rl.config.loading import read_toml
 from spa_rl.config.tasks import RepairConfig
-from spa_rl.envs.repair.boxes import Box, Container, Sandbox, call, container_program
+from spa_rl.envs.repair.boxes import Box, Container, call, container_program
 from spa_rl.envs.repair.task import Grade, RepairTask, archive_of, folder_digest, must, unpack
 from spa_rl.runtime import user_code
 from spa_rl.runtime.errors import UserError
@@ -38,14 +38,7 @@ class HarborTask(RepairTask):
     def clean_copy(self) -> Box:
         if self._copies is None:
             return Container(self._image, self._workdir, self.settings)
-        archive = archive_of(self._copies)
-        box = Sandbox(self._workdir, self.packages, self.settings)
-        try:
-            unpack(box, archive)
-        except OSError:
-            box.close()
-            raise
-        return box
+        return self._sandbox_with(archive_of(self._copies), self._workdir)
 
     def solve(self, box: Box) -> None:
         self._bring(box, "solution")

@@ -14,8 +14,8 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from spa_rl.config.tasks import RepairConfig
 from spa_rl.data.dialogues import without_nulls
-from spa_rl.envs.repair.boxes import Box, Container, Result, Sandbox
-from spa_rl.envs.repair.task import PROTECTED, Grade, RepairTask, archive_of, folder_digest, must, unpack
+from spa_rl.envs.repair.boxes import Box, Container, Result
+from spa_rl.envs.repair.task import PROTECTED, Grade, RepairTask, archive_of, folder_digest, must
 
 _WORKDIR = "/testbed"
 # pytest's own summary could be forged by printing. An exit before the end leaves no file, and so no test passed.
@@ -73,14 +73,7 @@ class SweTask(RepairTask):
     def clean_copy(self) -> Box:
         if self._image:
             return Container(self._image, _WORKDIR, self.settings)
-        archive = _snapshot(self._repository, self._instance.base_commit)
-        box = Sandbox(_WORKDIR, self.packages, self.settings)
-        try:
-            unpack(box, archive)
-        except OSError:
-            box.close()
-            raise
-        return box
+        return self._sandbox_with(_snapshot(self._repository, self._instance.base_commit), _WORKDIR)
 
     def solve(self, box: Box) -> None:
         must(box, "git apply --whitespace=nowarn", _whole(self._instance.patch))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spa_rl.config.tasks import RepairConfig
-from spa_rl.envs.repair.boxes import MOST_BYTES, Box
+from spa_rl.envs.repair.boxes import MOST_BYTES, Box, Sandbox
 from spa_rl.runtime.files import digest
 
 SECONDS_TO_PREPARE = 300
@@ -66,6 +66,15 @@ class RepairTask(ABC):
             if patch and (applied := box.run(command, SECONDS_TO_PREPARE, patch)).status != 0:
                 return Grade(0.0, "the patch does not apply", applied.text)
             return self.test(box)
+
+    def _sandbox_with(self, archive: bytes, workdir: str) -> Box:
+        box = Sandbox(workdir, self.packages, self.settings)
+        try:
+            unpack(box, archive)
+        except OSError:
+            box.close()
+            raise
+        return box
 
 
 class Workspace:
