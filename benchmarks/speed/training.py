@@ -71,6 +71,8 @@ def our_grpo(work: Workload) -> Job:
         episodes = rollouts.ours(work)
         for episode in episodes:
             episode.task, episode.rollout = divmod(episode.task, GROUP)
+            for turn in episode.turns:
+                turn.progress = turn.env_reward
         add_rewards(episodes, RewardConfig(credit="outcome"))
         trainer.train_round(episodes, online=True)
 
