@@ -1,6 +1,5 @@
 """Recorded dialogues as episodes to learn from."""
 
-import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from spa_rl.data.dialogues import Recorded, is_acknowledgement, spoken_texts
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.image_columns import ImageColumn, read_with_images
-from spa_rl.data.images import BARE_MARK, MARK, USUAL_MOST_PIXELS, Image
+from spa_rl.data.images import MARK, USUAL_MOST_PIXELS, Image, with_marks
 
 DEMONSTRATIONS_FILE = "webshop_sft.json"
 
@@ -46,12 +45,8 @@ def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, 
     for said, text in zip(shown, texts, strict=True):
         said.text = text
         marks = iter([found[0] for found in MARK.finditer(text)])
-        said.tool_results = [_fill(result, marks) for result in said.tool_results] if images else said.tool_results
+        said.tool_results = [with_marks(result, marks) for result in said.tool_results] if images else said.tool_results
     return record, images
-
-
-def _fill(text: str, marks: Iterator[str]) -> str:
-    return re.sub(BARE_MARK, lambda _: next(marks), text)
 
 
 def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from spa_rl.data.images import BARE_MARK, FOLDER, MARK, USUAL_MOST_PIXELS, Image, stored_images
+from spa_rl.data.images import BARE_MARK, FOLDER, MARK, USUAL_MOST_PIXELS, Image, stored_images, with_marks
 from spa_rl.data.records import files_in, read_records
 from spa_rl.runtime.errors import UserError
 
@@ -50,7 +50,7 @@ class ImageColumn:
             raise UserError(f"{self._file}, record {self._first_bare}: it has no images for its marks. Correct it.")
         images = [self._read(entry, number) for number, entry in enumerate(entries, 1)]
         marks = (image.mark for image in images)
-        filled = [re.sub(BARE_MARK, lambda _: next(marks), text) for text in texts]
+        filled = [with_marks(text, marks) for text in texts]
         return filled, {image.hash: image for image in images}
 
     @cached_property

@@ -8,7 +8,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -134,6 +134,11 @@ def images_in(texts: Iterable[str], known: Images) -> list[Image]:
     if missing := set(hashes) - known.keys():
         raise UserError(f"An episode shows the image {min(missing)}, which is not in the {FOLDER} folder beside it.")
     return [known[found] for found in hashes]
+
+
+def with_marks(text: str, marks: Iterator[str]) -> str:
+    """Each bare mark takes the next of these."""
+    return re.sub(BARE_MARK, lambda _: next(marks), text)
 
 
 def with_bare_marks(text: str) -> str:

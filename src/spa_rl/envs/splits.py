@@ -1,5 +1,6 @@
 """Train, dev and test tasks. They share no id and no wording, and are the same in every process."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -34,6 +35,13 @@ class Splits:
                 "Lower test_tasks or dev_tasks, under [shop] or [tasks], or bring more tasks."
             )
         return cls(list(test), dev, kept, len(candidates) - len(kept))
+
+    @classmethod
+    def sampling_dev(cls, tasks: TaskSet, n_test: int, n_dev: int) -> "Splits":
+        """The first tasks are for test. Dev is a fixed sample of the others, so that it has every source."""
+        others = range(n_test, len(tasks))
+        dev = set(random.Random(0).sample(others, min(n_dev, len(others))))
+        return cls.cut(tasks, range(n_test), n_dev, [task for task in others if task not in dev])
 
 
 def read_ids(path: Path, n_tasks: int | None = None) -> list[int]:

@@ -7,7 +7,7 @@ whatever was sampled, and the policy dissolves into noise.
 from dataclasses import dataclass
 
 from spa_rl.algorithms.loss import LossInputs, LossResult
-from spa_rl.algorithms.objectives import Clip, clipped_policy_loss, ratio
+from spa_rl.algorithms.losses.token import token
 
 
 @dataclass
@@ -18,7 +18,5 @@ class Episode:
     averages = "episodes"
 
     def __call__(self, inputs: LossInputs) -> LossResult:
-        ratios = ratio(inputs.logprobs - inputs.old_logprobs)
-        clip = Clip(self.clip or 0.2, self.clip_high or self.clip or 0.2)
-        losses, metrics = clipped_policy_loss(ratios, inputs.advantages, clip)
+        losses, metrics = token(inputs, self.clip, self.clip_high)
         return inputs.episode_means(losses), metrics

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -16,6 +15,7 @@ from spa_rl.data.episode import Episode
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.data.records import read_records, skipping
 from spa_rl.envs.repair import shell
+from spa_rl.envs.repair.checking import VERDICTS
 from spa_rl.envs.repair.harbor import HarborTask
 from spa_rl.envs.repair.swe_bench import SweTask
 from spa_rl.envs.repair.task import Grade, RepairTask, Workspace
@@ -41,11 +41,7 @@ class Repairs(TaskSource):
 
     @cached_property
     def splits(self) -> Splits:
-        tasks = self.tasks
-        others = range(tasks.n_test, len(tasks))
-        n_dev = self.recipe.tasks.dev_tasks
-        dev = set(random.Random(0).sample(others, min(n_dev, len(others))))
-        return Splits.cut(tasks, range(tasks.n_test), n_dev, [task for task in others if task not in dev])
+        return Splits.sampling_dev(self.tasks, self.tasks.n_test, self.recipe.tasks.dev_tasks)
 
     @property
     def tools(self) -> Sequence[dict[str, Any]]:
@@ -147,7 +143,7 @@ def _kept(tasks: list[RepairTask], reports: Sequence[Path]) -> list[RepairTask]:
     for path in reports:
         if not isinstance(report := read_json(path), dict) or "kept" not in report:
             raise UserError(f"{path} is not what `spa-rl check-tasks --json` prints. Correct repair.checked.")
-        verdicts |= {name: verdict for verdict in ("kept", "broken", "flaky") for name in report.get(verdict, ())}
+        verdicts |= {name: verdict for verdict in VERDICTS for name in report.get(verdict, ())}
     if unchecked := [task.name for task in tasks if task.name not in verdicts]:
         raise UserError(f"{unchecked[0]} is in no report of repair.checked. Run `spa-rl check-tasks` on its file.")
     if not (kept := [task for task in tasks if verdicts[task.name] == "kept"]):

@@ -1,7 +1,6 @@
 """Task files as a task set. The test tasks are numbered first."""
 
 import hashlib
-import random
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
@@ -96,10 +95,7 @@ class VerifiableTasks:
         return self._by_wording.get(_wording(first_observation), [])
 
     def splits(self) -> Splits:
-        """Dev is a fixed sample of the training files, so that it has every source."""
-        others = range(self._n_test, len(self))
-        dev = set(random.Random(0).sample(others, min(self._n_dev, len(others))))
-        splits = Splits.cut(self, range(self._n_test), self._n_dev, [task for task in others if task not in dev])
+        splits = Splits.sampling_dev(self, self._n_test, self._n_dev)
         if splits.n_left_out:
             warn(f"{splits.n_left_out} training tasks ask the same as a test or dev task, and are left out.")
         return splits
