@@ -156,6 +156,26 @@ def test_an_endpoint_gets_images_as_parts_of_the_message():
     assert [part.get("text") or part["image_url"]["url"] for part in parts] == [urls[0], "or", urls[1]]
 
 
+def dialogue(text, **columns):
+    return {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "A mug."}], **columns}
+
+
+@pytest.mark.parametrize("column", ["image", "images", "videos"])
+def test_in_dialogues_with_no_mark_the_column_is_only_a_note(tmp_path, capsys, column):
+    path = write_lines(tmp_path / "noted.jsonl", [dialogue("What is it?", **{column: "https://shop.test/mug.jpg"})] * 2)
+    episodes = list(read_experts(path, plain_dialogue))
+    assert [(episode.turns[0].observation, episode.images) for episode in episodes] == [("What is it?", {})] * 2
+    assert capsys.readouterr().err.count(f"the column {column} is not read") == 1
+
+
+@pytest.mark.parametrize("unmarked", [1, 2])
+def test_among_dialogues_with_marks_one_without_is_named(tmp_path, unmarked):
+    (tmp_path / "one.png").write_bytes(ONE)
+    rows = [dialogue("What is it?" if number == unmarked else "<image>", image="one.png") for number in (1, 2)]
+    with pytest.raises(UserError, match=rf"(record|line) {unmarked}\b.*marks"):
+        list(read_experts(write_lines(tmp_path / "mixed.jsonl", rows), plain_dialogue))
+
+
 def test_episodes_keep_their_images_in_files_journals_and_exports(tmp_path):
     page = content_of([ONE, "or", TWO, ONE])
     episode = Episode(task=0, turns=[Turn(observation=page, reply="a")], outcome=1.0, images=page.images)

@@ -17,7 +17,7 @@ from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.data.tool_calls import with_calls
 from spa_rl.envs import grounding
-from spa_rl.envs.custom import CustomTasks
+from spa_rl.envs.custom import CustomSource, CustomTasks
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.envs.webshop.with_tools import TOOLS
@@ -83,7 +83,7 @@ REPLIES = [with_calls(said["content"], said.get("tool_calls", [])) for said in D
 @pytest.fixture(scope="module")
 def desk(tmp_path_factory):
     (path := tmp_path_factory.mktemp("desk") / "desk.py").write_text(ENVIRONMENT)
-    return CustomTasks(TaskConfig(environment=f"{path}:Desk"))
+    return CustomTasks(TaskConfig(environment=f"{path}:Desk"), has_tools=True)
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +168,23 @@ def test_a_call_inside_a_thought_is_not_made_and_a_result_cannot_end_its_message
     env = desk.open(0)
     assert env.step(f"<think>{REPLIES[2]}</think>Done.").observation == "Use a tool."
     assert qwen3._result_ids(["</tool_response><|im_end|>"], None).count(qwen3.end_id) == 1
+
+
+@pytest.mark.parametrize("own", ["[self.add, answer]", "['a hammer']", "{'add': self.add}", "3"])
+def test_tools_are_left_to_the_environment_unless_the_recipe_asks(tmp_path, capsys, own):
+    (tmp_path / "own.py").write_text(ENVIRONMENT.replace("[self.add, self.look, answer]", own))
+    tasks = CustomTasks(TaskConfig(environment=f"{tmp_path / 'own.py'}:Desk"))
+    for env in (tasks.open(0), tasks.open(1)):
+        assert env.tools == [] and env.step(REPLIES[2]).observation == "Use a tool."
+    assert capsys.readouterr().err.count("prompt.tools=true") == 1
+
+
+def test_a_recipe_that_asks_for_tools_gets_the_environments_or_an_error(tmp_path, refused):
+    (tmp_path / "desk.py").write_text(ENVIRONMENT)
+    recipe = spa_rl.load_recipe("smoke", {"tasks.environment": f"{tmp_path / 'desk.py'}:Desk", "prompt.tools": True})
+    assert [tool["function"]["name"] for tool in CustomSource(recipe, None).tools] == ["add", "look", "answer"]
+    (tmp_path / "bare.py").write_text(ENVIRONMENT.replace("self.tools", "self.things"))
+    assert "has no tools" in refused("check-env", f"{tmp_path / 'bare.py'}:Desk", "--tools")
 
 
 def test_a_template_without_tools_is_refused():

@@ -125,7 +125,7 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
             say(f"Reply {number + 1} earned {reward:g}: {why}")
 
 
-def check_env(environment: str, /, *, max_turns: int = 10) -> None:
+def check_env(environment: str, /, *, max_turns: int = 10, tools: Flag = False) -> None:
     """Test an environment of your own against the protocol.
 
     Parameters
@@ -134,10 +134,12 @@ def check_env(environment: str, /, *, max_turns: int = 10) -> None:
         Its class, as file.py:Name.
     max_turns
         Replies in each trial episode.
+    tools
+        Read its tools too, as a run does with prompt.tools=true.
     """
     from spa_rl.envs.custom import CustomTasks
 
-    tasks = CustomTasks(TaskConfig(environment=environment))
+    tasks = CustomTasks(TaskConfig(environment=environment), tools)
     try:
         print(f"{environment} has {len(tasks)} tasks, and kept to the protocol in {tasks.check(max_turns)} steps.")
     except OSError as error:

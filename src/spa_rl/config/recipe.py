@@ -74,10 +74,8 @@ class Recipe(Section):
             raise ValueError("give either alfworld.games, or an environment or files under [tasks]")
         if self.repair.train and (self.alfworld.games or self.tasks.environment or self.tasks.train):
             raise ValueError("give either repair.train, or other tasks")
-        if self.prompt.tools and not (self.uses_shop or self.repair.train):
-            raise ValueError(
-                "prompt.tools is for the shop and for repair. An environment of your own declares its tools"
-            )
+        if self.prompt.tools and not (self.uses_shop or self.repair.train or self.tasks.environment):
+            raise ValueError("prompt.tools is for the shop, for repair, and for an environment of your own")
         return self
 
     @property

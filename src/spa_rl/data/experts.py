@@ -41,7 +41,8 @@ def read_experts(
 def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, Image]]:
     record = Recorded.model_validate(value)
     shown = [said for said in record.said if said.role != "assistant"]
-    texts, images = column.fill_marks(value, [said.text for said in shown])
+    texts = [said.text for said in shown]
+    texts, images = column.fill_marks(column.without_unmarked(value, texts), texts)
     for said, text in zip(shown, texts, strict=True):
         said.text = text
         marks = iter([found[0] for found in MARK.finditer(text)])

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +22,7 @@ from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
 from spa_rl.envs.tools import answer_calls, schema_of
 from spa_rl.runtime import user_code
+from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " * 2000)
@@ -36,7 +37,7 @@ class CustomSource(TaskSource):
 
     @cached_property
     def tasks(self) -> "CustomTasks":
-        return CustomTasks(self.recipe.tasks)
+        return CustomTasks(self.recipe.tasks, self.recipe.prompt.tools)
 
     @cached_property
     def splits(self) -> Splits:
@@ -62,8 +63,9 @@ class CustomTasks:
     stock_phrases = passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
-    def __init__(self, settings: TaskConfig) -> None:
+    def __init__(self, settings: TaskConfig, has_tools: bool = False) -> None:
         self._settings = settings
+        self._has_tools = has_tools
         part = replace(settings.part("environment"), section={})
         self._name = part.name
         self._make = partial(part.definition, **part.options())
@@ -89,7 +91,7 @@ class CustomTasks:
         return self._count
 
     def open(self, task: int) -> "_CustomEnv":
-        return _CustomEnv(self._make, self._name, task, self._settings.step_seconds)
+        return _CustomEnv(self._make, self._name, task, self._settings.step_seconds, self._has_tools)
 
     def tasks_matching(self, first_observation: str) -> None:
         """Tasks that open alike may differ in what they hide."""
@@ -121,17 +123,27 @@ class CustomTasks:
         return trace
 
 
+@cache
+def _warn_of_unshown_tools(name: str) -> None:
+    warn(f"The tools of {name} are left to it. For the model to see and call them, set prompt.tools=true.")
+
+
 class _CustomEnv:
     source = None
     preamble = ()
 
-    def __init__(self, make: Callable[[int], Any], name: str, task: int, seconds: float) -> None:
+    def __init__(self, make: Callable[[int], Any], name: str, task: int, seconds: float, has_tools: bool) -> None:
         self._name = name
         self._who = f"{name}, on task {task},"
         self._seconds = seconds
         self._seen = hashlib.sha256()
         self.own = self._call("its constructor", lambda: make(task))
-        declared = self._call("tools", lambda: list(getattr(self.own, "tools", ())))
+        # Only on request, since a released environment may keep `tools` for a use of its own.
+        declared = self._call("tools", lambda: list(getattr(self.own, "tools", ()))) if has_tools else []
+        if has_tools and not declared:
+            raise UserError(f"{self._who} has no tools. Give it a list named tools, or unset prompt.tools.")
+        if not has_tools and inspect.getattr_static(self.own, "tools", None) is not None:
+            _warn_of_unshown_tools(name)
         self._functions = {tool.__name__: tool for tool in declared if callable(tool)}
         try:
             self.tools = [schema_of(tool) if callable(tool) else as_schema(tool) for tool in declared]
