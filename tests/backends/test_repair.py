@@ -13,7 +13,7 @@ from spa_rl.data.episode import read_episodes
 from spa_rl.data.tool_calls import with_calls
 from spa_rl.envs.repair.harbor import _read_dockerfile
 from spa_rl.envs.repair.shell import SUBMIT
-from spa_rl.envs.repair.tasks import RepairTasks
+from spa_rl.envs.repair.tasks import Repairs, RepairTasks
 from spa_rl.runtime.errors import UserError
 
 BROKEN = "def add(a, b):\n    return a - b\n\n\ndef double(a):\n    return 2 * a\n"
@@ -91,6 +91,16 @@ def opened(folder, instance, **settings):
 @pytest.fixture(scope="module")
 def tasks(folder, instance):
     return opened(folder, instance)
+
+
+def test_a_training_task_that_reads_like_a_test_task_is_left_out_with_a_warning(folder, instance, capsys):
+    others = [instance | {"instance_id": f"other-{n}", "problem_statement": f"Fault {n}."} for n in range(3)]
+    twin = instance | {"instance_id": "twin"}
+    settings = {"repair.train": write_lines(folder / "twins.jsonl", [twin, *others]), "tasks.dev_tasks": 1}
+    settings["repair.test"] = write_lines(folder / "one.jsonl", [instance])
+    splits = Repairs(Recipe().changed(settings), None).splits
+    assert sorted(splits.dev + splits.train) == [2, 3, 4]
+    assert "1 training tasks ask the same" in capsys.readouterr().err
 
 
 def play(tasks, task, *commands):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from spa_rl.data.dialogues import task_number
 from spa_rl.envs.protocol import TaskSet
+from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json
 
@@ -41,7 +42,10 @@ class Splits:
         """The first tasks are for test. Dev is a fixed sample of the others, so that it has every source."""
         others = range(n_test, len(tasks))
         dev = set(random.Random(0).sample(others, min(n_dev, len(others))))
-        return cls.cut(tasks, range(n_test), n_dev, [task for task in others if task not in dev])
+        splits = cls.cut(tasks, range(n_test), n_dev, [task for task in others if task not in dev])
+        if splits.n_left_out:
+            warn(f"{splits.n_left_out} training tasks ask the same as a test or dev task, and are left out.")
+        return splits
 
 
 def read_ids(path: Path, n_tasks: int | None = None) -> list[int]:

@@ -16,7 +16,6 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
-from spa_rl.runtime.console import warn
 from spa_rl.runtime.files import digest
 
 _SAMPLED = 32
@@ -95,10 +94,7 @@ class VerifiableTasks:
         return self._by_wording.get(_wording(first_observation), [])
 
     def splits(self) -> Splits:
-        splits = Splits.sampling_dev(self, self._n_test, self._n_dev)
-        if splits.n_left_out:
-            warn(f"{splits.n_left_out} training tasks ask the same as a test or dev task, and are left out.")
-        return splits
+        return Splits.sampling_dev(self, self._n_test, self._n_dev)
 
 
 class _Question:
