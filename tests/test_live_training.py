@@ -1,7 +1,13 @@
 """Live rounds, on a model that really buys."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
 
 import pytest
 from helpers import load, ppo_log, summary
@@ -143,3 +149,23 @@ variants.spa.settings = {{ explore.used_episodes = 16, ppo.live_rounds = 2 }}
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("stage.json")}
     (tmp_path / "study.toml").write_text(design + "variants.odd.settings.sft.epochs = 2")
     assert "sft.epochs shapes what the variants share" in refused(*command)
+
+
+def test_a_stopped_study_saves_its_jobs_and_starts_no_other(shopper, tmp_path):
+    design = f"recipe = {json.dumps(shopper.recipe)}\nvariants.endless.settings.algorithm = 'grpo'\n"
+    (tmp_path / "study.toml").write_text(design + "variants.endless.settings.ppo.live_rounds = 100000")
+    shutil.copytree(shopper.folder, tmp_path / "shared")
+    command = [sys.executable, "-m", "spa_rl", "study", str(tmp_path / "study.toml"), "--out", str(tmp_path)]
+    deadline = time.monotonic() + 600
+    with subprocess.Popen([*command, "--jobs", "2"], start_new_session=True) as study:
+        try:
+            while sum(len(log.read_text().splitlines()) > 2 for log in tmp_path.glob("variants/*/*/*/log.jsonl")) < 2:
+                assert study.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            study.terminate()
+            assert study.wait(60) == 130
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(study.pid, signal.SIGKILL)
+    started = list(tmp_path.glob("variants/endless/*"))
+    assert len(started) == 2 and all(list(folder.glob("ppo.partial/*/step-*")) for folder in started)

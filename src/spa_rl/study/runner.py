@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Collection, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from typing import Any
 
 from spa_rl.pipeline.plan import plan
@@ -69,7 +69,15 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(own_cores() // jobs, 1)))
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         try:
-            list(pool.map(_advance, runs, [stages] * len(runs)))
+            # None may wait in the pool's queue: a worker that has saved and stopped would go on to it.
+            waiting = list(runs)
+            running: set[Future[None]] = set()
+            while waiting or running:
+                while waiting and len(running) < jobs:
+                    running.add(pool.submit(_advance, waiting.pop(0), stages))
+                ended, running = wait(running, return_when=FIRST_COMPLETED)
+                for job in ended:
+                    job.result()
         except BaseException:
             for child in multiprocessing.active_children():
                 child.terminate()
