@@ -64,6 +64,18 @@ def test_the_docs_name_every_key():
     assert [key for key in known_keys() if not {key, key.partition(".")[2]} & documented] == []
 
 
+@pytest.mark.parametrize(("name", "budget"), [("long-tasks", 3840), ("real-products", 25600)])
+def test_a_study_gives_each_variant_the_same_episodes_and_as_many_candidates(name, budget):
+    study = Study.load(name, [], Path())
+    variants = study.design.variants
+    assert len({len(variant.candidates) for variant in variants.values()}) == 1
+    for own, variant in variants.items():
+        for candidate in variant.candidates:
+            recipe = study.run_of(own, candidate, 0).recipe
+            explored = recipe.explore.tasks * recipe.explore.rollouts if recipe.fits_credit else 0
+            assert explored + recipe.ppo.live_rounds * recipe.ppo.episodes_per_round == budget
+
+
 def test_live_training_defaults_to_the_studys_winner_unless_a_method_is_named():
     study = Study.load("credit", [], Path())
     winner = study.run_of("gigpo-dynamic", {"ppo": {"divide_by_std": True}}, 0).recipe

@@ -90,7 +90,7 @@ def study(
     Parameters
     ----------
     design
-        A study's TOML file, or the name credit.
+        A study's TOML file, or one of ours: credit, long-tasks or real-products.
     overrides
         Settings for every variant, as key=value.
     out
