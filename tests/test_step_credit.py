@@ -38,6 +38,11 @@ def test_graphgpo_pays_the_turn_of_a_failed_episode_that_led_nearer_to_a_success
     assert long_way == pytest.approx([1 - 1, 1, 1, 1 + 1]) and shortcut == pytest.approx([-1 + 1, -1 - 1, -1])
 
 
+def test_graphgpo_prefers_the_way_to_a_success_to_a_partial_outcome_at_once():
+    patient, hasty = graphgpo([episode("abcd", 1.0), episode("a", 0.6)], divide_by_std=True)
+    assert (patient[0], hasty[0]) == pytest.approx((1 + 1, -1 - 1))
+
+
 def test_graphgpo_tells_turns_apart_however_far_the_success_is():
     far = [str(number) for number in range(30)]
     assert graphgpo([episode(far, 1.0), episode(["0", "x"], 0.0)], divide_by_std=True)[0][0] == pytest.approx(2)
