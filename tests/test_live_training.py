@@ -77,11 +77,12 @@ def test_no_round_is_staler_than_the_limit(shopper, staleness):
 
 
 def test_an_estimator_that_goes_on_learning_follows_the_policy_better(shopper):
-    """The policy barely moves, so both estimators are judged on like episodes."""
-    settings = "ppo.learning_rate=1e-9", "ppo.live_rounds=10", "ppo.episodes_per_round=32"
-    frozen, learning = (rounds(shopper.train(*settings, f"ppo.estimator_learning_rate={rate}")) for rate in (0, 3e-4))
-    assert frozen[0]["estimator_r2"] == pytest.approx(learning[0]["estimator_r2"], abs=1e-4)
-    assert sum(line["estimator_r2"] for line in learning[5:]) > sum(line["estimator_r2"] for line in frozen[5:]) + 0.1
+    """Hotter sampling scores far less than what the estimator was fitted to. Both are judged on like episodes."""
+    settings = "ppo.learning_rate=1e-9", "ppo.temperature=1.5", "ppo.live_rounds=5", "ppo.episodes_per_round=32"
+    frozen, learning = (rounds(shopper.train(*settings, f"ppo.estimator_learning_rate={rate}")) for rate in (0, 1e-3))
+    assert frozen[0]["estimator_r2"] == pytest.approx(learning[0]["estimator_r2"], abs=1e-3)
+    frozen_error, learning_error = (sum(line["estimator_mae"] for line in run[1:]) for run in (frozen, learning))
+    assert learning_error < 0.75 * frozen_error
 
 
 def played(outcome, reward, n_turns=5, ending="finished"):
