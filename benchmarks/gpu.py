@@ -21,7 +21,6 @@ from statistics import median
 from typing import Any
 
 import torch
-from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Qwen3Config
 
 from spa_rl.config.loading import load_recipe
@@ -32,7 +31,7 @@ sys.path.insert(0, str(SOURCE))
 
 from spa_rl.models.estimator import squared_error
 from spa_rl.models.forward import trained_logprobs
-from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training
+from spa_rl.models.loading import add_lora, compute_dtype, prepare_for_training
 from spa_rl.models.policy import Policy
 from spa_rl.models.shape import Shape
 from spa_rl.models.weights import trainable
@@ -97,7 +96,7 @@ def planned_bytes(training: Training) -> int:
 
 def sft(config: Qwen3Config, tokens: int) -> Job:
     settings, episodes, model = settings_of("sft"), random_episodes(config, tokens), random_model(config)
-    get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
+    add_lora(model, settings.lora, lora_dropout=settings.lora_dropout)
     optimizer = Optimizer(model, settings, 100)
 
     def loss(episode: Episode) -> dict[str, torch.Tensor]:

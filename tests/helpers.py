@@ -9,6 +9,7 @@ from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime.log import read_log
+from spa_rl.runtime.ranks import DEVICE
 from spa_rl.trainers.pretrain.loop import tiny_config
 
 PREAMBLE = [
@@ -23,7 +24,7 @@ def untrained_model(renderer, hidden_size=32, **options):
     config = tiny_config(PretrainConfig(hidden_size=hidden_size), len(renderer.tokenizer), 2048, renderer.end_id)
     config.update({"num_key_value_heads": 2, "initializer_range": 0.2} | options)
     torch.manual_seed(0)
-    return Qwen3ForCausalLM(config)
+    return Qwen3ForCausalLM(config).to(DEVICE)
 
 
 def related_episodes(rng, count, vocabulary=3):
@@ -64,7 +65,9 @@ def generate(engine, requests):
 def plain_logprobs(model, episode):
     """Every reply position's distribution, from one ordinary forward pass with no cache."""
     with torch.no_grad():
-        logits = model(torch.tensor([episode.token_ids])).logits[0] / (episode.temperature or 1)
+        logits = model(torch.tensor([episode.token_ids], device=model.device)).logits[0].cpu() / (
+            episode.temperature or 1
+        )
     return logits.log_softmax(-1)[[position - 1 for span in episode.reply_spans for position in span]]
 
 

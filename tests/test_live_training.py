@@ -17,6 +17,7 @@ from spa_rl.config.loading import load_recipe
 from spa_rl.config.rl import GuardConfig
 from spa_rl.credit.audit import calibration, placement
 from spa_rl.data.episode import Episode, Turn, by_task, read_episodes
+from spa_rl.envs.webshop.pages import Style
 from spa_rl.envs.webshop.truth import true_progress
 from spa_rl.eval.statistics import margin
 from spa_rl.pipeline.run import Run
@@ -108,12 +109,17 @@ def test_each_guard_goes_off_once_for_its_own_sign(later, metrics, guard):
     assert [name for _ in range(4) for name in guards.check({"gradient_share": 1} | metrics, later)] == guard
 
 
+def test_single_rounds_with_a_high_estimate_of_kl_trip_no_guard():
+    guards = Guards(GuardConfig())
+    assert not any(guards.check({"gradient_share": 1, "kl": kl}, []) for kl in (0.1, 40, 0.1, 7, 2, 0.1, 300))
+
+
 def test_the_truth_of_a_purchase_adds_up_to_its_reward(shopper):
     shop = Run(load_recipe(shopper.recipe), shopper.folder).source.shop
     bought = [episode for episode in read_episodes(shopper.folder / "explore") if episode.ending == "finished"]
     assert len(bought) > 20
     for episode in bought:
-        truth = true_progress(shop, episode)
+        truth = true_progress(shop, episode, Style())
         assert sum(truth) == pytest.approx(episode.outcome) and truth[0] == truth[-1] == 0
     assert load(shopper.folder / "audit" / "audit.json")["placement"]["outcome"]["top_turn_mattered"] == 0
 

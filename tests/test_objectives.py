@@ -168,3 +168,11 @@ def test_the_loss_and_its_gradient_equal_trls(model, renderer, tasks, tmp_path, 
     torch.testing.assert_close(metrics["loss"], expected, atol=1e-5, rtol=0)
     gradients = torch.autograd.grad(metrics["loss"], trainable(policy.adapted))
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, trainable(peer.model)), atol=1e-4, rtol=0)
+
+
+def test_the_dual_clip_bounds_only_the_loss_of_a_negative_advantage():
+    log_ratios = torch.tensor([2.0, 5.0, 5.0]).log().requires_grad_()
+    inputs = LossInputs(log_ratios, torch.zeros(3), None, torch.tensor([-2.0, -2.0, 2.0]), [1, 1, 1], [3])
+    losses = PpoConfig(loss_options={"dual_clip": 3}).part("loss").build()(inputs)[0]
+    assert losses.tolist() == pytest.approx([4.0, 6.0, -2.4])
+    assert torch.autograd.grad(losses.sum(), log_ratios)[0].tolist() == pytest.approx([4.0, 0.0, 0.0])

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from helpers import make_worker, plain_logprobs, play, replies
+from helpers import generate, make_worker, plain_logprobs, play, replies
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spa_rl.eval.metrics import compute_metrics
@@ -46,6 +46,19 @@ def test_no_token_goes_through_the_model_twice_nor_a_start_that_episodes_share(m
     preamble = next(at for at, token in enumerate(first) if token != other[at])
     assert preamble > 20
     assert sum(seen) == sum(episode.n_tokens - 1 for episode in episodes) - preamble - (len(first) - 1)
+
+
+def test_a_groups_replies_are_computed_once_while_they_agree(model):
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    # The first three have one seed, and so draw the same reply.
+    requests = [Request(key, [5, 6, 7], 10, frozenset(), 1.0, seed) for key, seed in enumerate([0, 0, 0, 1])]
+    together = generate(LocalEngine(model, 4), requests)
+    assert together[0].token_ids[0] != together[3].token_ids[0]
+    assert seen == [1 + 3] + [2] * 9
+    for request, found in zip(requests, together, strict=True):
+        [alone] = generate(LocalEngine(model, 1), [request])
+        assert found.token_ids == alone.token_ids and found.logprobs == pytest.approx(alone.logprobs, abs=1e-5)
 
 
 def test_a_short_reply_does_not_wait_for_a_long_one(model):

@@ -15,7 +15,7 @@ from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import read_episodes, write_episodes
 from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.renderer import Prompt, Renderer
-from spa_rl.data.tool_calls import with_calls
+from spa_rl.data.tool_calls import calls_in, with_calls
 from spa_rl.envs import grounding
 from spa_rl.envs.custom import CustomSource, CustomTasks
 from spa_rl.envs.protocol import Step
@@ -149,7 +149,8 @@ def test_a_recorded_dialogue_has_the_same_tokens(desk, qwen3, tmp_path, as_opena
     ("wrong", "message"),
     [
         ("<tool_call>{add: 1}</tool_call>", "must be one JSON object"),
-        ('<tool_call>{"name": "add", "arguments": {"a": 1}}', "must be one JSON object"),
+        ('<tool_call>{"name": "add", "arguments": {"a": 1', "must be one JSON object"),
+        ('<tool_call>{"name": "add"}</tool_call>', "must be one JSON object"),
         ('<tool_call>{"name": "look", "arguments": {"where": "\\ud800"}}</tool_call>', "must be one JSON object"),
         (with_calls("", [call("subtract")]), "There is no tool subtract"),
         (with_calls("", [call("add", b=1)]), "needs the argument a"),
@@ -243,3 +244,7 @@ def test_a_run_plays_the_shop_by_tools_with_spare_groups(model, qwen3_tokenizer,
     assert '"name": "click"' in qwen3_tokenizer.decode(read_episodes(tmp_path / "run" / "eval")[0].token_ids)
     rounds = [(line["sampled"], line["groups_given_up"]) for line in ppo_log(tmp_path / "run")[1:]]
     assert rounds == [(recipe.ppo.episodes_per_round, 1)] * 2
+
+
+def test_the_last_call_may_lack_its_closing_tag_as_on_vllm():
+    assert calls_in('<tool_call>{"name": "add", "arguments": {"a": 1}}') == [("add", {"a": 1})]

@@ -7,12 +7,11 @@ from types import SimpleNamespace as Plain
 
 import torch
 from gpu import ON_GPU, SHAPES, settings_of
-from peft import get_peft_model
 from torch import Tensor
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from spa_rl.models.forward import trained_logprobs
-from spa_rl.models.loading import lora_config, prepare_for_training
+from spa_rl.models.loading import add_lora, prepare_for_training
 from spa_rl.models.weights import trainable
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local.engine import LocalEngine
@@ -69,7 +68,7 @@ def main() -> None:
     with DEVICE:
         exact = Qwen3ForCausalLM(Qwen3Config(**SHAPE))
     # Both of an adapter's matrices are random, so that both have a gradient.
-    get_peft_model(exact, lora_config(exact, settings_of("sft").lora, init_lora_weights=False))
+    add_lora(exact, settings_of("sft").lora, init_lora_weights=False)
     rng, words = random.Random(0), range(SHAPE["vocab_size"])
     start = rng.choices(words, k=SHARED_START)
     prompts = [start + rng.choices(words, k=length) for length in LENGTHS]

@@ -1,6 +1,7 @@
 """Gather the wheels that a stock PyTorch machine lacks, so that the GPU check can run there with no network."""
 
 import argparse
+import os
 import re
 import shutil
 import subprocess
@@ -10,13 +11,14 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "build" / "gpu-wheels"
 # Beyond torch, transformers, peft, accelerate, and the usual packages such as pandas, pyarrow and matplotlib.
-LACKING = """annotated-types cyclopts datasets dill docstring-parser farama-notifications gymnasium multiprocess
-pydantic pydantic-core rapidfuzz rich-rst tenacity tomli-w trl typing-inspection""".split()
+LACKING = """annotated-types cyclopts datasets dill docstring-parser farama-notifications gymnasium hjson
+multiprocess pydantic pydantic-core rapidfuzz rich-rst tenacity tomli-w trl typing-inspection""".split()
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 35))]
 
 
 def pinned(names: list[str]) -> list[str]:
-    lines = (ROOT / "requirements" / "base.txt").read_text(encoding="utf-8").splitlines()
+    files = [ROOT / "requirements" / name for name in ("base.txt", "backends.txt")]
+    lines = [line for path in files for line in path.read_text(encoding="utf-8").splitlines()]
     pins = {re.sub(r"[-_.]+", "-", line.partition("==")[0]).lower(): line for line in lines}
     return [pins.get(name, name) for name in names]
 
@@ -34,8 +36,9 @@ def main() -> None:
     subprocess.run(
         [*pip, "download", "--no-deps", *target, "--dest", WHEELS, *pinned(LACKING + flags.more)], check=True
     )
-    # For its metadata. The code that runs is the checkout's, so a fix needs no new pack.
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", WHEELS, ROOT], check=True)
+    # DeepSpeed publishes no wheel. Ours is built for its metadata: the code that runs is the checkout's.
+    build = [*pip, "wheel", "--no-deps", "--wheel-dir", WHEELS, *pinned(["deepspeed"]), ROOT]
+    subprocess.run(build, check=True, env=os.environ | {"DS_BUILD_OPS": "0"})
 
     tracked = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
     files = [*WHEELS.iterdir(), *(ROOT / name for name in tracked.split("\0"))]

@@ -4,6 +4,8 @@ memory      each trainer's peak and speed at Qwen3-8B's shape, beside the plan
 agreement   packed training and the local engine against plain transformers, in fp32 and bf16
 runs        `smoke` and the demo, each stopped in PPO and resumed
 step        a LoRA step on episodes of unequal lengths, against plain transformers with peft, and its profile
+sharded     each kind of DeepSpeed's sharding and offload on one rank, resumed halfway, against the plain optimizer
+full-size   every stage of `qwen3-8b` with random weights, stopped in PPO and resumed. It writes 62 GiB under TMPDIR
 """
 
 import argparse
@@ -21,8 +23,14 @@ from pathlib import Path
 from pack import ROOT, WHEELS
 
 HERE = Path(__file__).parent
-SCRIPTS = {"memory": HERE.parent / "gpu.py", "agreement": HERE / "agreement.py"}
-SCRIPTS |= {"runs": HERE / "stopped_runs.py", "step": HERE / "training_step.py"}
+SCRIPTS = {
+    "memory": HERE.parent / "gpu.py",
+    "agreement": HERE / "agreement.py",
+    "runs": HERE / "stopped_runs.py",
+    "step": HERE / "training_step.py",
+    "sharded": HERE / "sharded_steps.py",
+    "full-size": HERE / "full_size.py",
+}
 
 
 def offline_environment(site: str) -> dict[str, str]:

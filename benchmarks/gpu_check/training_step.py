@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import torch
 from gpu import DTYPE, ON_GPU, RECIPE, SHAPES, TURNS, memory_now_and_peak, random_episodes, random_model, settings_of
-from peft import get_peft_model
 from torch import Tensor
 from torch.profiler import profile
 from transformers import PreTrainedModel, Qwen3Config
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel, Qwen3Config
 from spa_rl.data.episode import Episode
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.forward import trained_logprobs
-from spa_rl.models.loading import lora_config
+from spa_rl.models.loading import add_lora
 from spa_rl.models.shape import Shape
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.ranks import DEVICE
@@ -36,7 +35,7 @@ def plain_loss(model: PreTrainedModel, episode: Episode) -> Tensor:
 def new_step(contender: str) -> Callable[[list[Episode]], object]:
     """Both have the recipe's checkpointing and the same optimiser. The plain one takes an episode a pass, unpadded."""
     settings, model = settings_of("sft"), random_model(CONFIG)
-    get_peft_model(model, lora_config(model, settings.lora, lora_dropout=settings.lora_dropout))
+    add_lora(model, settings.lora, lora_dropout=settings.lora_dropout)
     optimizer = Optimizer(model, settings, 100)
     if contender == "plain":
         return lambda episodes: optimizer.step(episodes, lambda episode: {"loss": plain_loss(model, episode)})

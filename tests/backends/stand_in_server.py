@@ -15,9 +15,11 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import urlsplit
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TopKLogitsWarper, TopPLogitsWarper
 
 
@@ -26,18 +28,21 @@ class Refusal(Exception):
 
 
 def load(folder):
-    kind = AutoModelForImageTextToText if Path(folder, "preprocessor_config.json").exists() else AutoModelForCausalLM
+    sees_images = "vision_config" in json.loads(Path(folder, "config.json").read_text())
+    kind = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
     return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 class StandIn(ThreadingHTTPServer):
     request_queue_size = 1024
+    processor_options = MappingProxyType({})
 
     def __init__(self, folder, port=0, max_model_len=2048, max_lora_rank=16, processed=False, dev_mode=False):
         """With a `max_lora_rank` of 0 it takes no adapters."""
         self.folder, self.max_model_len, self.max_lora_rank = str(folder), max_model_len, max_lora_rank
         self.processed, self.dev_mode, self.asleep = processed, dev_mode, False
         self.model = self.newest = load(folder)
+        self.has_old_image_features = False
         self.adapters, self.loaded, self.prompts = {}, set(), []
         self.lock = threading.Lock()
         super().__init__(("127.0.0.1", port), Handler)
@@ -67,7 +72,12 @@ class StandIn(ThreadingHTTPServer):
             folder = Path(body["kwargs"]["weights_path"])
             if self.max_lora_rank or [path.name for path in folder.glob("*.safetensors")] != ["model.safetensors"]:
                 raise Refusal(500, "There is no module or parameter of that name.")
-            self.newest = load(folder)
+            shapes = {name: weight.shape for name, weight in load_file(folder / "model.safetensors").items()}
+            if empty := [name for name, shape in shapes.items() if not shape.numel()]:
+                raise Refusal(500, f"Attempted to load an empty weight into {empty[0]}.")
+            self.newest, self.has_old_image_features = load(folder), True
+        elif route == "/reset_encoder_cache":
+            self.has_old_image_features = False
         elif route in ("/reset_prefix_cache", "/sleep"):
             self.model = self.newest
             self.asleep |= route == "/sleep"
@@ -98,11 +108,15 @@ class StandIn(ThreadingHTTPServer):
 
         if "--trust-request-chat-template" not in sys.argv:
             raise Refusal(400, "Chat template is passed with request, but --trust-request-chat-template is not set.")
+        if body.get("mm_processor_kwargs"):
+            raise Refusal(400, "A request may not set mm_processor_kwargs.")
+        if self.has_old_image_features:
+            raise Refusal(400, "A real server would use the old weights' image features here, or crash.")
         urls = [part["image_url"]["url"] for message in body["messages"] for part in message["content"]]
         images = [PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
         text = jinja2.Template(body["chat_template"]).render(body["chat_template_kwargs"])
         processor = processor_class(self.model.config.model_type).from_pretrained(self.folder)
-        inputs = processor(text=[text], images=[images], return_tensors="pt", **body["mm_processor_kwargs"] or {})
+        inputs = processor(text=[text], images=[images], return_tensors="pt", **self.processor_options)
         prompt = inputs["input_ids"][0].tolist()
         pixels = {name: value for name, value in inputs.items() if name.startswith(("pixel", "image"))}
         choice = self.complete(body | {"prompt": prompt}, pixels)
@@ -169,10 +183,12 @@ if __name__ == "__main__":
     parser.add_argument("--enable-lora", action="store_true")
     parser.add_argument("--max-lora-rank", type=int, default=16)
     parser.add_argument("--logprobs-mode")
+    parser.add_argument("--mm-processor-kwargs", type=json.loads, default={})
     flags, _ = parser.parse_known_args()
     assert "RANK" not in os.environ, "a server must not inherit its trainer's rank"
     print(f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}", flush=True)
     torch.set_num_threads(1)
+    StandIn.processor_options = flags.mm_processor_kwargs
     lora = flags.enable_lora and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "True"
     options = flags.logprobs_mode == "processed_logprobs", os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
     StandIn(flags.model, flags.port, flags.max_model_len, lora * flags.max_lora_rank, *options).serve_forever()

@@ -1,20 +1,22 @@
 """Prompts with images on a server, against our own pass."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
-from test_images import opened
+from test_images import Slides, opened
 from vision_models import VISION_FAMILIES, noise, save_vision_model
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.images import content_of, images_in
-from spa_rl.models.policy import Policy
+from spa_rl.models.policy import Policy, load_policy
 from spa_rl.models.weights import trainable
 from spa_rl.rollout.engine import EngineSetup, Request
 from spa_rl.rollout.engines.vllm import Vllm
+from spa_rl.rollout.opening import Samplers
 from spa_rl.runtime.errors import UserError
 
 PAGES = [["What is this?"], [noise(40, 16), "What is this?"], ["Compare", noise(80, 64), " and", noise(24, 32)]]
@@ -51,3 +53,21 @@ def test_a_server_sees_the_images_as_we_do_with_and_without_an_adapter(family, s
         read = [token for token in request.prompt_ids if token != renderer.vision.image_token_id]
         with pytest.raises(UserError, match="makes 0 tokens of a prompt's images"):
             engine._images.require_same(request, read, "A server")
+
+
+def test_all_weights_reach_a_shared_server_with_their_frozen_tower_and_the_processors_options(sharing, tmp_path):
+    folder = save_vision_model("idefics3", tmp_path / "model")
+    options = {"do_image_splitting": False}
+    settings = {"model.precision": "fp32", "model.max_context": 512, "model.processor_options": options}
+    recipe = Recipe().changed(sharing, settings, {"ppo.full_weights": True, "rollout.max_reply_tokens": 3})
+    recipe = recipe.changed({"rollout.max_turns": 1})
+    policy = load_policy(folder, recipe)
+    source = SimpleNamespace(tasks=SimpleNamespace(open=Slides, waits=False))
+    renderer = opened(folder, processor_options=options)[1]
+    with Samplers(recipe, source, folder, renderer).of_policy(policy, tmp_path) as sampler:
+        for weight in trainable(policy.language_model):
+            weight.data += 0.05 * torch.randn_like(weight)
+        # As in a round of RL, the version is saved while the server has the device.
+        with sampler.turn():
+            episodes = sampler.rollout([1], 1.0, seed=0, version=1)
+    torch.testing.assert_close(torch.tensor(episodes[0].logprobs), policy(episodes)[0], atol=0.02, rtol=0)

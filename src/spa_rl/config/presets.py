@@ -32,6 +32,7 @@ PRESETS = {
     "gspo": _GRPO | {"ppo.loss": "gspo", "ppo.kl_weight": 0.0},
     # The winner of docs/study.md.
     "gigpo": _DAPO | {"ppo.advantage": "gigpo"},
+    "graphgpo": _GRPO | {"ppo.advantage": "graphgpo", "ppo.divide_by_std": False},
 }
 _PARTS = ("rewards.credit", "ppo.advantage", "ppo.loss")
 

@@ -20,9 +20,12 @@ class ShopConfig(Section):
     adverts: Count = 0
     seed: int = 0
     lucene_index: Path | None = None
-    observation: Literal["text", "text_rich", "compact", "compact_feedback"] = "text"
+    observation: Literal["text", "text_rich", "compact", "compact_feedback", "brief"] = "text"
     list_actions: bool = False
-    protocol: Literal["original", "1k", "id-lists"] | None = None
+    results: Annotated[int, Field(ge=1, le=10)] = 10
+    title_words: Size | None = None
+    thoughts: bool = True
+    protocol: Literal["original", "1k", "1k-unseen", "id-lists"] | None = None
     test_tasks: Size = 500
     dev_tasks: Size = 200
     test_ids: Path | None = None
@@ -41,7 +44,9 @@ class ShopConfig(Section):
     def _protocol_fits(self) -> Self:
         if self.protocol == "id-lists" and not (self.test_ids and self.train_ids):
             raise ValueError("the id-lists protocol needs test_ids and train_ids")
-        if self.protocol in ("original", "1k") and (self.test_ids or self.train_ids or self.test_tasks != 500):
+        if self.protocol == "1k-unseen" and self.dev_tasks != 200:
+            raise ValueError("the 1k-unseen protocol has its own dev tasks. Play fewer of them with ppo.dev_tasks")
+        if self.protocol not in (None, "id-lists") and (self.test_ids or self.train_ids or self.test_tasks != 500):
             raise ValueError(
                 f"the {self.protocol} protocol has its own test tasks. Unset it with shop.protocol=, "
                 "or play fewer of them with eval.tasks"
@@ -104,5 +109,5 @@ class RepairConfig(Section):
 
 
 class TeacherConfig(Section):
-    agent: Literal["copy", "browse", "oracle"] | None = None
+    agent: Literal["copy", "browse", "skim", "oracle"] | None = None
     rollouts: Size = 1

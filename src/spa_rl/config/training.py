@@ -16,6 +16,8 @@ class LoraConfig(Section):
     rank: Size = 16
     alpha: Positive = 32
     modules: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    # Only this many layers, counted from the last. The backward pass stops at the lowest of them.
+    layers: Size | None = None
 
 
 class TrainingConfig(Section):

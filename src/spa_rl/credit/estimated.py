@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from peft import get_peft_model
 from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
@@ -18,7 +17,7 @@ from spa_rl.data.episode import Episode
 from spa_rl.models.batches import count_batches, micro_batches, plan_passes, shuffled_batches
 from spa_rl.models.estimator import load_estimator, new_estimator
 from spa_rl.models.family import choose_path
-from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training, save_through_ram
+from spa_rl.models.loading import add_lora, compute_dtype, prepare_for_training, save_through_ram
 from spa_rl.models.merging import folded
 from spa_rl.models.weights import whole_weights
 from spa_rl.optim.checkpoints import train_in_steps
@@ -53,8 +52,7 @@ class EstimatedCredit(ABC):
         model = new_estimator(context.model, torch.float32 if exact else compute_dtype(recipe.model))
         choose_path(model, recipe.model)
         prepare_for_training(model, recipe.model)
-        # peft puts the adapter into `model` itself, and freezes the rest.
-        adapted = settings.lora and get_peft_model(model, lora_config(model, settings.lora))
+        adapted = settings.lora and add_lora(model, settings.lora)
         model.score.requires_grad_(True)
 
         steps = count_batches(len(episodes), settings.batch_size, settings.epochs)
@@ -85,7 +83,7 @@ class EstimatedCredit(ABC):
         if context.online and rate:
             # A LoRA and the head, because a second model's whole optimizer does not fit beside the policy.
             prepare_for_training(self._model, recipe.model)
-            get_peft_model(self._model, lora_config(self._model, recipe.ppo.lora))
+            add_lora(self._model, recipe.ppo.lora)
             self._model.score.requires_grad_(True)
             steady = {"schedule": "constant_with_warmup", "warmup_steps": 1, "zero_stage": 0, "learning_rate": rate}
             self._optimizer = Optimizer(self._model, recipe.prm.model_copy(update=steady), total_steps=1)

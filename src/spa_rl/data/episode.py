@@ -84,6 +84,8 @@ class Episode(BaseModel):
     rollout: int = 0
     # Which data set the task is from, where a run mixes several.
     source: str | None = None
+    # Only in an evaluation: a name that alike tasks share, such as their product. Intervals resample whole clusters.
+    cluster: str | None = None
     # The task's own messages before the first observation. They follow the recipe's.
     preamble: list[Message] = []
     # The schemas that the chat template shows.

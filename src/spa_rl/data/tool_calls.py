@@ -9,8 +9,9 @@ from typing import Any
 Schema = dict[str, Any]
 
 OPENING = "<tool_call>"
-# One that was cut off has no closing tag.
-_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
+# Calls are read as vLLM's `hermes` parser reads them, so that a trained model works the same when it is served.
+# The last call may lack its closing tag, and every call needs `arguments`.
+_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
 def with_calls(text: str, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -28,7 +29,7 @@ def with_calls(text: str, calls: Sequence[Mapping[str, Any]]) -> str:
 
 def calls_in(reply: str) -> list[tuple[str, dict[str, Any]] | None]:
     """Each one's name and arguments, or None where it is malformed."""
-    return [_parsed(body) if closing else None for body, closing in _CALL.findall(reply)]
+    return [_parsed(body) for body in _CALL.findall(reply)]
 
 
 def as_schema(given: Any) -> Schema:
@@ -45,6 +46,6 @@ def _parsed(body: str) -> tuple[str, dict[str, Any]] | None:
         json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair could be neither run nor stored.
     except (ValueError, RecursionError):
         return None
-    if isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments", {}), dict):
-        return call["name"], call.get("arguments", {})
+    if isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments"), dict):
+        return call["name"], call["arguments"]
     return None

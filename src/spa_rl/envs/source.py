@@ -128,6 +128,10 @@ class TaskSource(ABC):
     def play_reference(self, name: str, tasks: Sequence[int], out: Path | None) -> list[Episode]:
         raise NotImplementedError
 
+    def cluster_of(self, task: int) -> str | None:
+        """A name that alike tasks share. Intervals resample whole clusters. Only an evaluation may ask."""
+        return None
+
     def unseen_tasks(self, tasks: Sequence[int]) -> tuple[list[int], Metrics]:
         """With `references`: those of the tasks that memory of the training tasks cannot solve."""
         raise NotImplementedError

@@ -21,15 +21,17 @@ class Splits:
     train: list[int]
     # Would-be training tasks that are test tasks, or have the wording of a dev or test task.
     n_left_out: int
+    # Where whole products are held out: all their tasks. No demonstration may be about one of these.
+    withheld: frozenset[int] = frozenset()
 
     @classmethod
     def cut(cls, tasks: TaskSet, test: Sequence[int], n_dev: int, train: Sequence[int] | None = None) -> "Splits":
         """Dev is the first ids that neither list names. With no list for it, training takes the rest."""
         named = {*test, *(train or ())}
         rest = [task for task in range(len(tasks)) if task not in named]
-        dev = _unlike(test, rest[:n_dev], tasks)
+        dev = without_twins(test, rest[:n_dev], tasks)
         candidates = rest[n_dev:] if train is None else train
-        kept = _unlike([*test, *dev], candidates, tasks)
+        kept = without_twins([*test, *dev], candidates, tasks)
         if not dev or not kept:
             raise UserError(
                 f"There are {len(tasks)} tasks, too few to hold out {len(test)} for test and {n_dev} for dev. "
@@ -60,8 +62,8 @@ def read_ids(path: Path, n_tasks: int | None = None) -> list[int]:
     return ids
 
 
-def _unlike(held_out: Sequence[int], candidates: Sequence[int], tasks: TaskSet) -> list[int]:
-    """Two ids can ask for the same thing."""
+def without_twins(held_out: Sequence[int], candidates: Sequence[int], tasks: TaskSet) -> list[int]:
+    """The candidates that are worded like no held-out task. Two ids can ask for the same thing."""
     twins = set(held_out)
     for task in held_out:
         with closing(tasks.open(task)) as env:

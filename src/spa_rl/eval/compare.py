@@ -1,6 +1,6 @@
 """Two evaluations on the same tasks: the paired differences, and whether a gain may be claimed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -83,8 +83,10 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
 
     metrics = metrics_for(a.episodes + b.episodes, in_shop="shop" in a.metrics or not a.identified)
     before, after = (np.array([_totals(groups[task], metrics) for task in tasks]) for groups in (groups_a, groups_b))
+    clusters = clusters_of(tasks, a.episodes + b.episodes)
+    intervals = paired_intervals(before, after, clusters).tolist()
     changes = {}
-    for number, (key, (low, high)) in enumerate(zip(metrics, paired_intervals(before, after).tolist(), strict=True)):
+    for number, (key, (low, high)) in enumerate(zip(metrics, intervals, strict=True)):
         (sum_a, count_a), (sum_b, count_b) = (side[:, number].sum(axis=0).tolist() for side in (before, after))
         if count_a and count_b:
             changes[key] = {"delta": sum_b / count_b - sum_a / count_a, "ci_low": low, "ci_high": high}
@@ -93,7 +95,8 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
         column = list(metrics).index(key)
         return [(side[:, column, 0] / side[:, column, 1]).tolist() for side in (before, after)]
 
-    scores = paired_difference(*means("avg_reward"))
+    scores_a, scores_b = means("avg_reward")
+    scores = paired_difference(scores_a, scores_b, clusters)
     changes["avg_reward"] = {key: scores[key] for key in ("delta", "ci_low", "ci_high")}
     unlike = _unlike_sampling(a, b) if a.identified and b.identified else None
     return {
@@ -108,6 +111,12 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
         "a": a.metrics,
         "b": b.metrics,
     }
+
+
+def clusters_of(tasks: Sequence[Hashable], episodes: Iterable[Episode]) -> list[str] | None:
+    """Each task's cluster, or None unless the episodes name one for every task."""
+    known = {episode.task_key: episode.cluster for episode in episodes if episode.cluster}
+    return [known[task] for task in tasks] if known.keys() >= set(tasks) else None
 
 
 def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:

@@ -1,7 +1,7 @@
-"""Paired statistics. The unit is the task, however many rollouts it has."""
+"""Paired statistics. The unit is the task, however many rollouts it has, or else a cluster of alike tasks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from statistics import NormalDist, stdev
 from typing import Any
 
@@ -16,8 +16,13 @@ _DRAWS_AT_ONCE = 1 << 20
 _STANDARD_ERRORS_TO_DETECT = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
 
 
-def paired_intervals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """95% percentile bootstrap intervals of changes in ratios. `[task, figure, sum or count]` in, `[figure, 2]` out."""
+def paired_intervals(before: np.ndarray, after: np.ndarray, clusters: Sequence[Hashable] | None = None) -> np.ndarray:
+    """95% percentile bootstrap intervals of changes in ratios. `[task, figure, sum or count]` in, `[figure, 2]` out.
+
+    `clusters` has a name for each task. Tasks with the same name are drawn together.
+    """
+    if clusters:
+        before, after = _sum_by_cluster(before, clusters), _sum_by_cluster(after, clusters)
     n_tasks = len(before)
     rng = np.random.default_rng(0)
     changes = []
@@ -33,22 +38,34 @@ def paired_intervals(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return np.quantile(np.concatenate(changes), [0.025, 0.975], axis=0).T.round(12)
 
 
-def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
+def _sum_by_cluster(values: np.ndarray, clusters: Sequence[Hashable]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(clusters))}
+    sums = np.zeros((len(numbers), *values.shape[1:]))
+    np.add.at(sums, [numbers[name] for name in clusters], values)
+    return sums
+
+
+def paired_difference(
+    before: Sequence[float], after: Sequence[float], clusters: Sequence[Hashable] | None = None
+) -> dict[str, Any]:
     """The mean of `after - before`, its interval, and whether it may be called a gain."""
     differences = np.subtract(after, before)
-    [[low, high]] = paired_intervals(
-        *(np.column_stack([side, np.ones(len(side))])[:, None] for side in (before, after))
-    ).tolist()
-    delta = float(differences.mean())
     n_tasks = len(differences)
-    # One task has no spread to resample, so its interval means nothing.
-    error = float(differences.std(ddof=1)) / math.sqrt(n_tasks) if n_tasks > 1 else None
+    totals = [np.column_stack([side, np.ones(n_tasks)])[:, None] for side in (before, after)]
+    [[low, high]] = paired_intervals(totals[0], totals[1], clusters).tolist()
+    delta = float(differences.mean())
+    residuals = _sum_by_cluster(differences - delta, clusters or range(n_tasks))
+    n_units = len(residuals)
+    # One task or cluster has no spread to resample, so its interval means nothing.
+    error = float(residuals.std(ddof=1)) * math.sqrt(n_units) / n_tasks if n_units > 1 else None
+    over_tasks = {"n_clusters": n_units, "over_tasks": paired_intervals(*totals)[0].tolist()} if clusters else {}
     return {
         "n_tasks": n_tasks,
+        **over_tasks,
         "delta": delta,
         "ci_low": low,
         "ci_high": high,
-        "uplift": round(delta, 9) >= SMALLEST_GAIN and low > 0 and n_tasks > 1,
+        "uplift": round(delta, 9) >= SMALLEST_GAIN and low > 0 and n_units > 1,
         "detectable_gain": error and _STANDARD_ERRORS_TO_DETECT * error,
     }
 

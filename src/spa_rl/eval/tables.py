@@ -80,6 +80,10 @@ def small_print(comparison: dict[str, Any]) -> str:
     smallest = comparison["detectable_gain"]
     p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
     text = f"Success rose on {test['better']} of {comparison['n_tasks']} tasks and fell on {test['worse']} (exact {p})."
+    if n_products := comparison.get("n_clusters"):
+        low, high = (100 * end for end in comparison["over_tasks"])
+        text += f" The intervals resample the {n_products} products, each with all its tasks."
+        text += f" Resampling single tasks would give the score {low:+.1f} to {high:+.1f}."
     if others := comparison.get("other_differences"):
         text += f" They differ in more than the model: {'; '.join(others)}."
     return text + (f" This many tasks could detect a gain of {100 * smallest:.1f} points." if smallest else "")

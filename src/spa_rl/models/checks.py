@@ -3,7 +3,6 @@
 import json
 
 import torch
-from peft import get_peft_model
 from transformers import PretrainedConfig, PreTrainedModel
 
 from spa_rl.config.recipe import Recipe
@@ -12,7 +11,7 @@ from spa_rl.data.renderer import sees_no_images
 from spa_rl.models.estimator import estimator_is_blind
 from spa_rl.models.family import describe_path
 from spa_rl.models.hubs import fetch_model
-from spa_rl.models.loading import load_config, lora_config, unusable
+from spa_rl.models.loading import add_lora, load_config, unusable
 from spa_rl.models.vision import FAMILIES, model_class
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
@@ -79,6 +78,10 @@ def _check_lora(name: str, model: PreTrainedModel, recipe: Recipe) -> None:
     }
     if not asked:
         return
+    for section in in_use:
+        lora = getattr(recipe, section).lora
+        if lora and lora.layers and not hasattr(model.get_decoder(), "layers"):
+            raise UserError(f"{section}.lora.layers does not work with the layout of {name}. Leave it unset.")
     layers = _adaptable_layers(model)
     wrong = {key: modules for key, modules in asked.items() if not (modules and set(modules) <= set(layers))}
     if wrong:
@@ -88,6 +91,6 @@ def _check_lora(name: str, model: PreTrainedModel, recipe: Recipe) -> None:
     together = LoraConfig(modules=sorted({module for modules in asked.values() for module in modules}))
     try:
         with torch.device("meta"):
-            get_peft_model(model, lora_config(model, together))
+            add_lora(model, together)
     except ValueError as error:
         raise UserError(f"peft cannot adapt {name} ({error}). Change {' and '.join(asked)}.") from error

@@ -117,11 +117,31 @@ def _forward_in_bf16(decoder: torch.nn.Module, *inputs: Any, **options: Any) -> 
         return type(decoder).forward(decoder, *inputs, **options)
 
 
+def add_lora(model: PreTrainedModel, settings: LoraConfig, **options: Any) -> PeftModel:
+    """peft puts the adapter into `model` itself, and freezes the rest."""
+    adapted = peft.get_peft_model(model, lora_config(model, settings, **options))
+    stop_backward_below(model, settings)
+    return adapted
+
+
+def stop_backward_below(model: PreTrainedModel, settings: LoraConfig) -> None:
+    """End the backward pass at the lowest adapted layer. With checkpointing it would go on to the embeddings."""
+    if settings.layers:
+        model.get_decoder().layers[-settings.layers :][0].register_forward_pre_hook(_detach_hidden_states)
+
+
+def _detach_hidden_states(layer: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (inputs[0].detach(), *inputs[1:])
+
+
 def lora_config(model: PreTrainedModel, settings: LoraConfig, **options: Any) -> peft.LoraConfig:
     if model.config.get_text_config() is not model.config:
         # A vision tower's layers have the same names, and would never get a gradient.
         decoder = next(path for path, module in model.named_modules() if module is model.get_decoder())
         options["exclude_modules"] = rf"(?!{re.escape(decoder)}\.).*"
+    if settings.layers:
+        n_layers = model.config.get_text_config().num_hidden_layers
+        options["layers_to_transform"] = list(range(n_layers))[-settings.layers :]
     return peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.modules, **options)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from peft import get_peft_model
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -18,7 +17,7 @@ from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode
 from spa_rl.models.forward import reply_outputs
 from spa_rl.models.heads import apply_head
-from spa_rl.models.loading import compute_dtype, load_language_model, lora_config, prepare_for_training, save_adapter
+from spa_rl.models.loading import add_lora, compute_dtype, load_language_model, prepare_for_training, save_adapter
 from spa_rl.models.vision import vision_of
 from spa_rl.models.weights import is_split
 from spa_rl.models.whole_models import save_whole
@@ -38,8 +37,7 @@ class Policy(torch.nn.Module):
         """With no `lora` all weights train, and the reference must come from the `origin`."""
         super().__init__()
         self.language_model = model
-        # peft puts the adapter into `model` itself, and freezes the rest.
-        self.adapted = get_peft_model(model, lora_config(model, lora, task_type="CAUSAL_LM")) if lora else None
+        self.adapted = add_lora(model, lora, task_type="CAUSAL_LM") if lora else None
         if not lora:
             # A tower that is shown no images would never get a gradient.
             model.requires_grad_(train_vision and vision_of(model) is not None)
@@ -83,10 +81,13 @@ class Policy(torch.nn.Module):
             return reply_outputs(model, episodes).logprobs[_places(episodes)[1]]
 
     def frozen_weights(self) -> list[tuple[str, torch.nn.Parameter]]:
-        """Those that are still as in the model's folder, and whole, under their names there."""
+        """The unsplit weights that may leave the GPU while a server has it, under their names in the model's folder.
+
+        Where all weights train, a frozen vision tower stays, because each version of the model is saved whole.
+        """
         return [
             (name.replace(".base_layer.", "."), weight)
-            for model in (self.language_model, *self._reference)
+            for model in ([self.language_model] if self.adapted else self._reference)
             for name, weight in model.named_parameters()
             if not weight.requires_grad and not is_split(weight)
         ]

@@ -89,7 +89,7 @@ class Shape:
         return [sizes for name, sizes in self.projections.items() if name in lora.modules]
 
     def lora_parameters(self, lora: LoraConfig) -> int:
-        return self.layers * lora.rank * sum(map(sum, self.adapted(lora)))
+        return min(lora.layers or self.layers, self.layers) * lora.rank * sum(map(sum, self.adapted(lora)))
 
     def cache(self, tokens: int) -> int:
         return tokens * self.layers * 2 * self.keys * self.width

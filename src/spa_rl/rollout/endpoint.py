@@ -15,6 +15,7 @@ from spa_rl.data.tool_calls import Schema
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.http_client import client_for, is_passing_failure
+from spa_rl.runtime.processes import allow_open_files
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _PAUSES = (0.5, 2, 8, 30)
@@ -38,6 +39,7 @@ class ChatEndpoint:
         self._model = model
         self._prompt = prompt
         self.capacity = capacity
+        allow_open_files(capacity)
         self._messages: dict[int, Message] = {}
         self._ids = count(_END + 1)
         self._threads = ThreadPoolExecutor(capacity)

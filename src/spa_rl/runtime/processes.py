@@ -1,14 +1,34 @@
-"""Child processes that never outlive us. One left behind would hold its GPU."""
+"""Child processes that never outlive us, since one left behind would hold its GPU, and our limit on open files."""
 
 import os
+import resource
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
+from spa_rl.runtime.errors import UserError
+
 # Its input closes when we die, even by SIGKILL, which leaves us no chance to clean up.
 _WATCHDOG = 'read -r _; kill -s TERM -- "-$0"; sleep 5; kill -s KILL -- "-$0"'
+# For libraries, logs and the model's files.
+_OTHER_OPEN_FILES = 512
+
+
+def allow_open_files(n_connections: int) -> None:
+    """Raise this process's limit on open files to fit the connections. The usual limit is only 1,024."""
+    # A connection that has just been closed may overlap with the one that replaces it.
+    needed = 2 * n_connections + _OTHER_OPEN_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise UserError(
+            f"{n_connections} episodes in flight need {needed} open files, and this system allows {hard}. "
+            "Raise `ulimit -Hn`, or lower vllm.episodes_per_server (for an API endpoint, rollout.batch_size)."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 class Child:

@@ -23,6 +23,13 @@ Result = TypeVar("Result")
 DEVICE = torch.device("cuda", world.LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
 if DEVICE.type == "cpu":
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
+else:
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    # With several RTX 40 cards and an old driver, NCCL hangs without these, and accelerate refuses to start.
+    if not check_cuda_p2p_ib_support():
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 # Our own launcher's ranks meet in a file, and so open no port to the network.
 RENDEZVOUS_VARIABLE = "SPA_RL_RENDEZVOUS"

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from spa_rl.data.episode import by_task, read_episodes
+from spa_rl.eval.compare import clusters_of
 from spa_rl.eval.statistics import margin, paired_difference
 from spa_rl.pipeline.run import Run
 
 
 def compare_variants(runs: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
-    """One interval is over the seeds, paired by seed. The other is over the tasks, with the seeds averaged."""
+    """One interval is over the seeds, paired by seed. The other is over the tasks, with the seeds averaged.
+
+    In a shop, the tasks of one product are resampled together.
+    """
     scores = {name: [_scores_by_task(run) for run in seeds] for name, seeds in runs.items()}
     pairs = []
     for first, second in combinations(runs, 2):
@@ -22,7 +26,8 @@ def compare_variants(runs: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
         before, after = (
             np.array([[seed[task] for task in tasks] for seed in scores[name]]) for name in (first, second)
         )
-        over_tasks = paired_difference(before.mean(axis=0).tolist(), after.mean(axis=0).tolist())
+        clusters = clusters_of(tasks, read_episodes(runs[second][0].path("eval")))
+        over_tasks = paired_difference(before.mean(axis=0).tolist(), after.mean(axis=0).tolist(), clusters)
         pairs.append(
             {"variant": second, "against": first, "seed_margin": margin((after - before).mean(axis=1).tolist())}
             | {key: over_tasks[key] for key in ("delta", "ci_low", "ci_high", "n_tasks")}

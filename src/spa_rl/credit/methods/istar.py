@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from peft import get_peft_model
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -22,7 +21,7 @@ from spa_rl.credit.policies import reply_logprobs
 from spa_rl.data.episode import Episode, by_task
 from spa_rl.models.batches import shuffled_batches
 from spa_rl.models.forward import reply_outputs
-from spa_rl.models.loading import load_language_model, lora_config, prepare_for_training
+from spa_rl.models.loading import add_lora, load_language_model, prepare_for_training
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.log import Metrics
 
@@ -45,7 +44,7 @@ class Istar:
         recipe = context.recipe
         self._model = load_language_model(context.model, recipe.model)
         prepare_for_training(self._model, recipe.model)
-        get_peft_model(self._model, lora_config(self._model, recipe.ppo.lora))
+        add_lora(self._model, recipe.ppo.lora)
         rate = recipe.ppo.estimator_learning_rate or recipe.ppo.learning_rate
         steady = {"schedule": "constant_with_warmup", "warmup_steps": 1, "zero_stage": 0, "learning_rate": rate}
         self._optimizer = Optimizer(self._model, recipe.ppo.model_copy(update=steady), total_steps=1)

@@ -23,6 +23,7 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.tools import schema_of
 from spa_rl.envs.verifiable.code.packages import find_packages
+from spa_rl.envs.verifiable.code.sandbox import INSTALL_BUBBLEWRAP
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_text
@@ -53,9 +54,7 @@ class Repairs(TaskSource):
             with closing(Workspace(first)):
                 return super().check()
         except OSError as error:
-            raise UserError(
-                f"Task {first.name} cannot start: {error}. Repair needs git, and bubblewrap with user namespaces."
-            ) from error
+            raise UserError(f"Task {first.name} cannot start: {error}. Install git. {INSTALL_BUBBLEWRAP}") from error
 
     def input_digests(self) -> dict[str, str | None]:
         return {"train": _digest(self.tasks.every[self.tasks.n_test :])}

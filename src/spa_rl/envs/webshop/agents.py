@@ -7,10 +7,11 @@ from typing import Any
 
 from spa_rl.envs.webshop.actions import search_for, split_action
 from spa_rl.envs.webshop.catalogue import Product
-from spa_rl.envs.webshop.copying import browse, copy
+from spa_rl.envs.webshop.copying import browse, copy, skim
 from spa_rl.envs.webshop.goals import Goal, without_price
+from spa_rl.envs.webshop.pages import RESULTS_PER_PAGE
 from spa_rl.envs.webshop.reward import options_met
-from spa_rl.envs.webshop.session import RESULTS_PER_PAGE, Session
+from spa_rl.envs.webshop.session import Session
 from spa_rl.envs.webshop.transcript import Move, Transcript
 
 # Given a visit, the turn limit and a source of chance. Each move is played before the next is asked for.
@@ -40,7 +41,7 @@ def oracle(session: Session, max_turns: int, rng: random.Random) -> Iterator[Mov
     return iter(best)
 
 
-AGENTS: dict[str, Agent] = {"rule": rule_baseline, "copy": copy, "browse": browse, "oracle": oracle}
+AGENTS: dict[str, Agent] = {"rule": rule_baseline, "copy": copy, "browse": browse, "skim": skim, "oracle": oracle}
 
 
 def play_agent(name: str, visit: Any, max_turns: int, rng: random.Random) -> Transcript:

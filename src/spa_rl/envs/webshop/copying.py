@@ -2,12 +2,11 @@
 
 import random
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from spa_rl.envs.webshop.actions import search_for
 from spa_rl.envs.webshop.goals import without_price
-from spa_rl.envs.webshop.pages import Page
+from spa_rl.envs.webshop.pages import Page, options_on
 from spa_rl.envs.webshop.storefront import Visit
 from spa_rl.envs.webshop.transcript import Move
 
@@ -22,7 +21,7 @@ def copy(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
     """Search the instruction less its price, open the first result, and choose the options that it names."""
     wanted = without_price(visit.page.instruction)
     yield None, search_for(wanted)
-    if results := _results_on(visit.page):
+    if results := visit.page.products:
         yield None, f"click[{results[0]}]"
         # The search, the product and the purchase take a turn each.
         for label in named_options(visit.page, wanted)[: max(max_turns - 3, 0)]:
@@ -36,10 +35,32 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
     It searches as `copy` does, and clicks each `name: value` of the instruction, offered or not. It remarks on
     whether that worked and then, at random and whatever it saw, may leave the product for the next result.
     """
+    return _leave_at_random(visit, max_turns, rng, _full_remark)
+
+
+def skim(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
+    """The same actions as `browse`, with shorter remarks that also announce when it leaves a product.
+
+    A model that imitates it decides whether to leave in the token right after the word that says what it saw.
+    """
+    return _leave_at_random(visit, max_turns, rng, _short_remark)
+
+
+def _full_remark(was_offered: bool, leaves: bool) -> str:
+    return "That is chosen." if was_offered else "That is not offered."
+
+
+def _short_remark(was_offered: bool, leaves: bool) -> str:
+    return ("chosen" if was_offered else "missing") + (", next product." if leaves else ".")
+
+
+def _leave_at_random(
+    visit: Visit, max_turns: int, rng: random.Random, remark_on: Callable[[bool, bool], str]
+) -> Iterator[Move]:
     wanted = without_price(visit.page.instruction)
     yield None, search_for(wanted)
     turns_left = max_turns - 1
-    results = _results_on(visit.page)
+    results = visit.page.products
     for result in results:
         yield None, f"click[{result}]"
         turns_left -= 1
@@ -48,9 +69,10 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
             is_offered = visit.page.offers(value.lower())
             yield remark, f"click[{value}]"
             turns_left -= 1
-            # A tiny model learns to ignore what no reply depends on, and RL could not then make use of it.
-            remark = "That is chosen." if is_offered else "That is not offered."
-            if turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < _CHANCE_OF_LEAVING:
+            leaves = turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < _CHANCE_OF_LEAVING
+            # A small model learns to ignore what no reply depends on, and RL could not then make use of it.
+            remark = remark_on(is_offered, leaves)
+            if leaves:
                 yield remark, "click[< Prev]"
                 turns_left -= 1
                 break
@@ -59,35 +81,19 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
             return
 
 
-def _results_on(page: Page) -> list[str]:
-    return [text for role, text in page.pieces if role == "product"]
-
-
 def named_options(page: Page, instruction: str) -> list[str]:
     """For each option of an item's page, the label that the instruction names, in the instruction's order."""
     text = instruction.lower()
     chosen: dict[str, int] = {}
-    for name, labels in _options_on(page).items():
+    for name, labels in options_on(page).items():
         # A mention after the option's own name beats any other, and then the longest label wins.
         mentions = [
             (text[: match.start()].endswith(f"{name}: "), len(label), match.start(), label)
             for label in labels
-            if label in text
+            if label in text and page.offers(label)
             for match in re.finditer(rf"(?<![\w'.]){re.escape(label)}(?!\w|\.\d)", text)
         ]
         if mentions:
             *_, position, label = max(mentions)
             chosen[label] = position
     return sorted(chosen, key=chosen.__getitem__)
-
-
-def _options_on(page: Page) -> dict[str, list[str]]:
-    """An option's name is the text before its labels."""
-    options = defaultdict(list)
-    name = ""
-    for role, text in page.pieces:
-        if role == "text":
-            name = text
-        elif role == "option" and page.offers(text):
-            options[name].append(text)
-    return options

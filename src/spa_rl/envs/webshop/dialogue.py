@@ -12,9 +12,14 @@ _RULES = """\
 You are shopping in a web shop. Buy the product that best fits the instruction, with the options that it asks for.
 Each message shows a page, with {layout}. Answer with one action:
 search[keywords] looks for products. click[label] presses a button, a product id or an option on the page.
-Write two lines:
-Thought: your reasoning
-Action: your action"""
+"""
+_BRIEF_RULES = """\
+You are shopping in a web shop. Buy the product that best fits the instruction, with the options that it asks for.
+Answer with one action. search[keywords] lists products, and click[1] opens the first of them.
+On a product, click[red] chooses the option red if it is offered, click[< Prev] goes back, and click[Buy Now] buys.
+"""
+_WITH_THOUGHT = "Write two lines:\nThought: your reasoning\nAction: your action"
+_WITHOUT_THOUGHT = "Write one line:\nAction: your action"
 _LAYOUTS = {
     "text": "[SEP] between its parts",
     "compact": "[SEP] between its parts",
@@ -36,8 +41,14 @@ _START_PAGES = (
 _RECORDED_PREFIX = re.compile(r"^Observation:\s*")
 
 
-def rules(mode: Mode) -> str:
-    return _RULES.format(layout=_LAYOUTS[mode])
+def rules(mode: Mode, thoughts: bool = True) -> str:
+    actions = _BRIEF_RULES if mode == "brief" else _RULES.format(layout=_LAYOUTS[mode])
+    return actions + (_WITH_THOUGHT if thoughts else _WITHOUT_THOUGHT)
+
+
+def as_observation(page: str, mode: Mode) -> str:
+    """Label a page that answers an action. The brief mode saves the label's tokens."""
+    return page if mode == "brief" else OBSERVATION_PREFIX + page
 
 
 def find_action(reply: str) -> str | None:

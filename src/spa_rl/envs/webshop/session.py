@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from spa_rl.envs.webshop.actions import require_short, split_action
-from spa_rl.envs.webshop.pages import Page, PageKind, Piece
+from spa_rl.envs.webshop.pages import RESULTS_PER_PAGE, Page, PageKind, Piece
 from spa_rl.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from spa_rl.envs.webshop.reward import Score
     from spa_rl.envs.webshop.shop import Shop
     from spa_rl.envs.webshop.store import Listing
-
-RESULTS_PER_PAGE = 10
 
 # Where a label leads: to a kind of page, to a product or to an option's value, and which.
 _Link = tuple[PageKind | Literal["previous", "next", "product", "option"], str]

@@ -32,7 +32,7 @@ from spa_rl.runtime.log import Metrics
 
 class WebShop(TaskSource):
     title = "WebShop"
-    settings = ("shop.test_tasks", "shop.dev_tasks")
+    settings = ("shop.test_tasks", "shop.dev_tasks", "shop.thoughts")
 
     @property
     def folder(self) -> Path:
@@ -42,10 +42,14 @@ class WebShop(TaskSource):
     def shop(self) -> Storefront:
         return open_storefront(self.recipe.shop.url or self.folder, self.recipe.shop.lucene_index)
 
+    @property
+    def style(self) -> Style:
+        settings = self.recipe.shop
+        return Style(settings.observation, settings.list_actions, settings.results, settings.title_words)
+
     @cached_property
     def tasks(self) -> WebShopTasks:
-        style = Style(self.recipe.shop.observation, self.recipe.shop.list_actions)
-        return WebShopTasks(self.shop, style, self.recipe.prompt.tools)
+        return WebShopTasks(self.shop, self.style, self.recipe.prompt.tools, self.recipe.shop.thoughts)
 
     @property
     def tools(self) -> Sequence[Schema]:
@@ -53,7 +57,7 @@ class WebShop(TaskSource):
 
     @cached_property
     def splits(self) -> Splits:
-        return cut_splits(self.recipe.shop, self.tasks, self.shop.about)
+        return cut_splits(self.recipe.shop, self.tasks, self.shop)
 
     @property
     def identity(self) -> dict[str, str]:
@@ -63,7 +67,8 @@ class WebShop(TaskSource):
     def rules(self) -> str:
         if self.recipe.prompt.tools:
             return with_tools.RULES
-        return dialogue.rules(self.recipe.shop.observation)  # Some of the manual's steps have no shop to open.
+        # Not `self.tasks.rules`, because some of the manual's steps have no shop to open.
+        return dialogue.rules(self.recipe.shop.observation, self.recipe.shop.thoughts)
 
     def check(self) -> str:
         settings = self.recipe.shop
@@ -118,7 +123,10 @@ class WebShop(TaskSource):
             rewards.append(visit.reward)
             if visit.page.done:
                 turns = [Turn(observation=turn.observation, reply=turn.reply) for turn in transcript.turns]
-                episodes.append(Episode(task=task, rollout=rollout, turns=self.tasks.restyled(turns)))
+                try:
+                    episodes.append(Episode(task=task, rollout=rollout, turns=self.tasks.restyled(turns)))
+                except ValueError as error:
+                    raise UserError(f"The teacher, {agent}, played task {task}, but {error}.") from error
         if not episodes:
             raise UserError(f"The teacher, {agent}, bought nothing on any training task. Raise rollout.max_turns.")
         counts = {"teacher_episodes": len(episodes), "teacher_never_bought": len(rollouts) - len(episodes)}
@@ -142,6 +150,7 @@ class WebShop(TaskSource):
             episodes.append(
                 Episode(
                     task=task,
+                    cluster=self.cluster_of(task),
                     turns=transcript.turns,
                     ending="finished" if session.page.done else "max_turns",
                     outcome=session.reward,
@@ -155,6 +164,10 @@ class WebShop(TaskSource):
             write_json(out / DEMONSTRATIONS_FILE, records)
         return episodes
 
+    def cluster_of(self, task: int) -> str | None:
+        """Goals for one product are alike. A served shop does not tell which product a goal is for."""
+        return self.shop.goal(task).asin if isinstance(self.shop, Shop) else None
+
     def unseen_tasks(self, tasks: Sequence[int]) -> tuple[list[int], Metrics]:
         """Goals are split, not products. Only a product that no training goal asks for tests more than memory."""
         assert isinstance(self.shop, Shop)
@@ -164,4 +177,4 @@ class WebShop(TaskSource):
         return list(new), {"test_products": len(set(wanted.values())), "new_products": len(set(new.values()))}
 
     def true_progress(self, episodes: Sequence[Episode]) -> list[list[float]] | None:
-        return None if self.shop.remote else [true_progress(self.shop, episode) for episode in episodes]
+        return None if self.shop.remote else [true_progress(self.shop, episode, self.style) for episode in episodes]

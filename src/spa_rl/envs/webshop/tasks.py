@@ -1,7 +1,8 @@
 """The shop as a task set: whole replies in, pages and grounding out."""
 
 import hashlib
-from contextlib import closing
+import re
+from contextlib import closing, suppress
 
 from spa_rl.data.episode import Message, Turn
 from spa_rl.envs import grounding
@@ -10,7 +11,7 @@ from spa_rl.envs.tools import answer_calls
 from spa_rl.envs.webshop import dialogue, with_tools
 from spa_rl.envs.webshop.actions import well_formed
 from spa_rl.envs.webshop.goals import without_price
-from spa_rl.envs.webshop.pages import SEPARATOR, Style, compacted
+from spa_rl.envs.webshop.pages import SEPARATOR, Page, Style, compacted
 from spa_rl.envs.webshop.storefront import Storefront, Visit
 
 _PLAIN = Style()
@@ -75,11 +76,13 @@ class WebShopEnv:
             return Step(dialogue.NO_ACTION_NOTICE, grounding.unparseable(None))
         if parts := well_formed(action):
             verb, argument = parts
-            exists = visit.page.has_search_bar if verb == "search" else visit.page.offers(argument)
-            check = grounding.ground(verb, argument, exists, state_changed=visit.act(f"{verb}[{argument}]"))
+            products = {label: asin for asin, label in self._style.product_labels(before).items()}
+            target = products.get(argument, argument) if verb == "click" else argument
+            exists = before.has_search_bar if verb == "search" else before.offers(target)
+            check = grounding.ground(verb, argument, exists, state_changed=visit.act(f"{verb}[{target}]"))
         else:
             check = grounding.unparseable(action)
-        page = dialogue.OBSERVATION_PREFIX + self._style.show(visit.page, before)
+        page = dialogue.as_observation(self._style.show(visit.page, before), self._style.mode)
         return Step(page, check, visit.reward, visit.page.done, visit.score.shortfalls if visit.score else ())
 
     def close(self) -> None:
@@ -90,12 +93,13 @@ class WebShopTasks:
     stock_phrases = _STOCK_PHRASES
     passage_patterns = _PASSAGES
 
-    def __init__(self, shop: Storefront, style: Style = _PLAIN, has_tools: bool = False) -> None:
+    def __init__(self, shop: Storefront, style: Style = _PLAIN, has_tools: bool = False, thoughts: bool = True) -> None:
         self._has_tools = has_tools
+        self._thoughts = thoughts
         self._shop = shop
         self._style = style
         self.waits = shop.remote
-        self.rules = dialogue.rules(style.mode)
+        self.rules = dialogue.rules(style.mode, thoughts)
         self.identity = shop.about.model_dump(include={"shop", "tagger", "search"}) | {"observation": style.name}
 
     def __len__(self) -> int:
@@ -108,7 +112,12 @@ class WebShopTasks:
         return self._shop.tasks_worded(without_price(dialogue.instruction_on(first_observation) or ""))
 
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
-        return self.restyled(dialogue.read_dialogue(messages))
+        turns = dialogue.read_dialogue(messages)
+        for turn in turns:
+            action = dialogue.find_action(turn.reply)
+            if action and not self._thoughts:
+                turn.reply = f"Action: {action}"
+        return self.restyled(turns)
 
     def restyled(self, turns: list[Turn]) -> list[Turn]:
         """Recorded turns in this task set's style."""
@@ -119,22 +128,27 @@ class WebShopTasks:
         recorded = _style_of(turns)
         if recorded == self._style:
             return turns
-        if self._style.mode == "compact" and recorded == Style("text", self._style.list_actions):
+        if self._style.shortens_results or self._style.mode == "brief":
+            # A record does not show that its pages were shortened, so only a replay can tell.
+            with suppress(ValueError):
+                return self.replayed(turns, self._style)
+        elif self._style.mode == "compact" and recorded == Style("text", self._style.list_actions):
             return compact_turns(turns)
         try:
             return self.replayed(turns)  # Text does not say which of its pieces are buttons.
         except ValueError as error:
             raise ValueError(f"it cannot be shown as {self._style.name}, because {error}") from error
 
-    def replayed(self, turns: list[Turn]) -> list[Turn]:
+    def replayed(self, turns: list[Turn], recorded: Style | None = None) -> list[Turn]:
         """The turns as this shop shows them in this style. `ValueError` if it shows other pages than were recorded."""
         start = turns[0].observation
         if not (tasks := self.tasks_matching(start)):
             raise ValueError("its instruction is not one of this shop's")
-        styles = (_style_of(turns), self._style)
+        recorded = recorded or _style_of(turns)
+        styles = (recorded, self._style)
         instruction = dialogue.instruction_on(start) or ""
         replayed: list[Turn] = []
-        with closing(WebShopEnv(self._shop.visit(tasks[0]))) as env:
+        with closing(WebShopEnv(self._shop.visit(tasks[0]), recorded)) as env:
             before = None
             for number, turn in enumerate(turns, 1):
                 page = env.visit.page
@@ -146,11 +160,21 @@ class WebShopTasks:
                     )
                     if page.done or theirs.strip() != dialogue.bare_page(shown):
                         raise ValueError(f"its page {number} is not the one that this shop shows")
-                    shown = dialogue.OBSERVATION_PREFIX + ours if replayed else ours
-                replayed.append(Turn(observation=shown, reply=turn.reply))
+                    shown = dialogue.as_observation(ours, self._style.mode) if replayed else ours
                 before = page
-                env.step(turn.reply)
+                clicked = env.step(turn.reply).grounding.argument
+                reply = turn.reply if recorded == self._style else self._with_own_label(turn.reply, clicked, page)
+                replayed.append(Turn(observation=shown, reply=reply))
         return replayed
+
+    def _with_own_label(self, reply: str, clicked: str | None, page: Page) -> str:
+        """If the reply opens a product by its id, name the product as this style does."""
+        if clicked is None or clicked not in _PLAIN.product_labels(page):
+            return reply
+        label = self._style.product_labels(page).get(clicked)
+        if label is None:
+            raise ValueError(f"it opens a product below the first {self._style.results} results (shop.results)")
+        return reply if label == clicked else re.sub(re.escape(clicked), label, reply, flags=re.IGNORECASE)
 
 
 def _style_of(turns: list[Turn]) -> Style:

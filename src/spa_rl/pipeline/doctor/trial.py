@@ -11,7 +11,6 @@ from typing import Any
 
 import psutil
 import torch
-from peft import get_peft_model
 from pydantic import BaseModel
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, PreTrainedModel
@@ -22,7 +21,7 @@ from spa_rl.models.batches import micro_batches
 from spa_rl.models.estimator import squared_error
 from spa_rl.models.family import choose_path
 from spa_rl.models.forward import fast_path_error, reply_outputs
-from spa_rl.models.loading import compute_dtype, lora_config, prepare_for_training
+from spa_rl.models.loading import add_lora, compute_dtype, prepare_for_training
 from spa_rl.models.shape import Shape
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.pipeline.doctor.needs import lora_of
@@ -117,7 +116,7 @@ def _random_model(job: Job) -> PreTrainedModel:
     prepare_for_training(model, recipe.model)
     if lora:
         dropout = recipe.sft.lora_dropout if job.stage == "sft" else 0.0
-        get_peft_model(model, lora_config(model, lora, lora_dropout=dropout))
+        add_lora(model, lora, lora_dropout=dropout)
     if job.stage == "prm":
         model.score.float().requires_grad_(True)
     return model

@@ -47,7 +47,7 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt)
     tasks = [task for task in run.eval_tasks for _ in range(settings.rollouts)]
     sampler.limit_to_likeliest(settings.top_p, settings.top_k)
     episodes = sampler.rollout_into(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
-    ranks.run_on_rank_zero(lambda: _write_with_rewards(out, episodes))
+    ranks.run_on_rank_zero(lambda: _write_with_rewards(run, out, episodes))
     ranks.run_on_rank_zero(lambda: run.source.write_beside(out, episodes, model))
     mishaps = count_mishaps(episodes)
     sampling = settings.model_dump(include={"temperature", "top_p", "top_k", "rollouts"}) | {"seed": seed}
@@ -61,10 +61,13 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt)
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps
 
 
-def _write_with_rewards(out: Path, episodes: Sequence[Episode]) -> None:
+def _write_with_rewards(run: Run, out: Path, episodes: Sequence[Episode]) -> None:
     """As the environment paid them, so that they depend on no setting of training."""
-    for turn in (turn for episode in episodes for turn in episode.turns):
-        turn.progress = turn.reward = turn.env_reward
+    for episode in episodes:
+        assert episode.task is not None
+        episode.cluster = run.source.cluster_of(episode.task)
+        for turn in episode.turns:
+            turn.progress = turn.reward = turn.env_reward
     write_episodes(out, episodes)
 
 

@@ -47,6 +47,9 @@ def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> t
         elif held_out.intersection(by_wording or ()):
             # A twin of a held-out task, or a record whose id is absent or from another list of goals.
             counts["left_out_same_wording"] += 1
+        elif splits.withheld and (not by_wording or splits.withheld.intersection(by_wording)):
+            # A record that matches no task might be about a held-out product too.
+            counts["left_out_by_product"] += 1
         else:
             counts["not_in_shop"] += by_wording is not None and not by_wording
             kept.append(episode)

@@ -13,6 +13,8 @@ _SMALLEST_FALL = 0.05
 _STANDARD_ERRORS = 3
 _DRIFT = 0.25
 _ROUNDS_WITHOUT_GRADIENT = 3
+# One sampled token that the policy has learned to avoid can put a single round's estimate of KL far over the limit.
+_ROUNDS_WITH_HIGH_KL = 3
 
 
 class _Window(BaseModel):
@@ -42,6 +44,7 @@ class _History(BaseModel):
     # The last is still filling.
     windows: list[_Window] = [_Window()]
     idle_rounds: int = 0
+    high_kl_rounds: int = 0
     tripped: list[str] = []
 
 
@@ -67,9 +70,12 @@ class Guards:
         return new
 
     def _check_metrics(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        if (kl := metrics.get("kl", 0)) > self._settings.kl:
+        kl = metrics.get("kl", 0)
+        self.history.high_kl_rounds = self.history.high_kl_rounds + 1 if kl > self._settings.kl else 0
+        if self.history.high_kl_rounds >= _ROUNDS_WITH_HIGH_KL:
+            finding = f"KL has been over guards.kl for {_ROUNDS_WITH_HIGH_KL} rounds, and is now {kl:.3g} a token."
             remedy = "Raise ppo.kl_weight, set ppo.kl_target, or lower ppo.learning_rate."
-            yield "kl", f"The policy is far from where it began: KL is {kl:.3g} a token, over guards.kl. {remedy}"
+            yield "kl", f"The policy is far from where it began. {finding} {remedy}"
         if (gap := metrics.get("mismatch", 0)) > self._settings.mismatch:
             finding = f"The sampler's log-probabilities differ from the trainer's by {gap:.3g}, over guards.mismatch."
             yield "mismatch", f"{finding} Lower ppo.staleness, or check the server's model and precision."

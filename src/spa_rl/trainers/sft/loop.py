@@ -19,6 +19,7 @@ from spa_rl.models.loading import (
     load_language_model,
     lora_config,
     save_adapter,
+    stop_backward_below,
 )
 from spa_rl.models.vision import load_vision
 from spa_rl.optim import sharding
@@ -43,6 +44,7 @@ def train_sft(
         sharding.start_deepspeed()
     set_seed(recipe.seed_for("sft"))
     model = load_language_model(base, recipe.model)
+    stop_backward_below(model, settings.lora)
     trainer = PackedTrainer(
         episodes,
         settings.batch_size,

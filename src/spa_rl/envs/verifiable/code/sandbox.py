@@ -22,6 +22,11 @@ from spa_rl.runtime.errors import UserError
 
 MOST_PROCESSES = 16
 MOST_BYTES = 16 << 20
+# Older versions lack `--size`, without which a program could fill the RAM with files.
+INSTALL_BUBBLEWRAP = (
+    "Install bubblewrap 0.7 or newer, and allow user namespaces. Ubuntu 22.04's is too old, "
+    "so use `conda install -c conda-forge bubblewrap` there."
+)
 _SECONDS_TO_START = 60
 _INSIDE = Path(__file__).resolve().with_name("inside")
 _ENTRY = f"import sys; sys.path.insert(0, {str(_INSIDE.parent)!r}); from inside.main import main; main()"
@@ -52,8 +57,8 @@ def require_sandbox(settings: TaskConfig, packages: Packages) -> None:
     )
     if broken := _failure_of("", roomy, ()):
         raise UserError(
-            f"Code tasks need a working sandbox: {broken}. Install bubblewrap (`apt install bubblewrap`), and "
-            "allow user namespaces. tasks.sandbox=none runs the model's code with all your rights instead."
+            f"Code tasks need a working sandbox: {broken}. {INSTALL_BUBBLEWRAP} "
+            "tasks.sandbox=none runs the model's code with all your rights instead."
         )
     if broken := _failure_of(imports, roomy, packages.paths):
         raise UserError(f"tasks.packages cannot be imported in the sandbox ({broken}). Name what they need there too.")

@@ -49,7 +49,7 @@ class _Copy(NamedTuple):
 
 
 class SlotCache:
-    """For the fast path. A start that episodes share is computed once, and copied."""
+    """For the fast path. Tokens that episodes share are computed once, both in prompts and in replies that agree."""
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
         make_lean(model)
@@ -86,6 +86,8 @@ class SlotCache:
     def next_logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """Chunks of one token come first. Copies may be of tokens that are new in this pass."""
         model = self._model
+        asked = chunks
+        chunks, rows = self._distinct(asked)
         self._chunks = chunks
         self._n_set = self._longest
         self._longest = max(self._longest, *(chunk.end for chunk in chunks))
@@ -96,17 +98,41 @@ class SlotCache:
         columns = np.stack([np.fromiter(chain(*token_ids), int), positions, np.repeat(slots, lengths)])
         self.token_ids, self.positions, self._slots = torch.as_tensor(columns, device=model.device)
         self.read = torch.as_tensor(ends - 1, device=model.device)
+        # A twin is not computed. Its slot takes the key and value of the chunk that it equals.
+        twins = [(chunk.slot, ends[row] - 1) for chunk, row in zip(asked, rows, strict=True) if chunk != chunks[row]]
+        self._twins = torch.as_tensor(np.array(twins).T, device=model.device) if twins else None
         self._n_single = sum(len(chunk.token_ids) == 1 for chunk in chunks)
         self._singles: _Singles | None = None
         hidden = model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0, self.read]
         self._copies = []
-        return apply_head(model.get_output_embeddings(), hidden)
+        logits = apply_head(model.get_output_embeddings(), hidden)
+        return logits[rows] if twins else logits
+
+    def _distinct(self, chunks: Sequence[Chunk]) -> tuple[list[Chunk], list[int]]:
+        """The chunks to compute, and for each given chunk the place of its result among them.
+
+        Two chunks of one token are twins if their slots hold the same tokens, as a group's replies often do.
+        """
+        distinct: list[Chunk] = []
+        row_of: dict[object, int] = {}
+        rows = []
+        for chunk in chunks:
+            content = self._tokens[chunk.slot, : chunk.end].tobytes() if len(chunk.token_ids) == 1 else chunk.slot
+            if content not in row_of:
+                row_of[content] = len(distinct)
+                distinct.append(chunk)
+            rows.append(row_of[content])
+        return distinct, rows
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, last: bool) -> Tensor:
         stored = self._storage(layer, key)
         keys, values = stored
         keys[self._slots, :, self.positions] = key.transpose(0, 1).to(keys.dtype)
         values[self._slots, :, self.positions] = value.transpose(0, 1).to(keys.dtype)
+        if self._twins is not None:
+            slots, tokens = self._twins
+            keys[slots, :, self.positions[tokens]] = key.transpose(0, 1)[tokens].to(keys.dtype)
+            values[slots, :, self.positions[tokens]] = value.transpose(0, 1)[tokens].to(keys.dtype)
         for source, slot, span in self._copies:
             stored[:, slot, :, span] = stored[:, source, :, span]
         if last:

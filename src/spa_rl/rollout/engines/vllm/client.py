@@ -22,6 +22,7 @@ from spa_rl.rollout.engines.vllm.image_prompts import ImagePrompts
 from spa_rl.rollout.engines.vllm.servers import OwnServer, Server
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.processes import allow_open_files
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 8.0
@@ -34,6 +35,7 @@ class VllmEngine:
     def __init__(self, servers: list[Server], settings: VllmConfig, images: ImagePrompts | None = None) -> None:
         self._images = images
         self.capacity = settings.episodes_per_server * len(servers)
+        allow_open_files(self.capacity)  # Each episode in flight has a socket.
         self._servers = servers
         self._patience = settings.patience_seconds
         self._threads = ThreadPoolExecutor(self.capacity)

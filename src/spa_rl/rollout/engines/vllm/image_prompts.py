@@ -3,6 +3,7 @@
 So the prompt goes as text, through a template that only repeats it, and the server's tokens are compared with ours.
 """
 
+import json
 from typing import Any
 
 from spa_rl.config.model import ModelConfig
@@ -27,7 +28,6 @@ class ImagePrompts:
             "chat_template": "{{ whole_prompt }}",
             "chat_template_kwargs": {"whole_prompt": self._vision.as_text(request.prompt_ids, request.images)},
             "add_special_tokens": False,
-            "mm_processor_kwargs": self._options or None,
         }
 
     def require_same(self, request: Request, read: list[int], url: str) -> None:
@@ -35,7 +35,7 @@ class ImagePrompts:
         if ours != theirs:
             raise UserError(
                 f"{url} makes {theirs} tokens of a prompt's images, and we make {ours}. "
-                "Start it without options for its processor, and put those in model.processor_options."
+                f"Start it with --mm-processor-kwargs '{json.dumps(self._options)}', which is model.processor_options."
             )
         if read != request.prompt_ids and not self._has_warned:
             self._has_warned = True

@@ -37,8 +37,9 @@ def load_weights(server: Server, folder: Path) -> None:
             remedy = f"It must be able to read {folder}, and run with VLLM_SERVER_DEV_MODE=1 and no --enable-lora."
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             _require_obeyed(server, server.post("/collective_rpc", call), remedy)
-            # The model keeps its name, so the cache of the old weights would be used for the new ones.
-            _require_obeyed(server, server.post("/reset_prefix_cache?reset_running_requests=true", {}), remedy)
+            # The model keeps its name, so the cached keys and image features of the old weights would be used.
+            for route in ("/reset_prefix_cache?reset_running_requests=true", "/reset_encoder_cache"):
+                _require_obeyed(server, server.post(route, {}), remedy)
             server.weights = folder
 
 

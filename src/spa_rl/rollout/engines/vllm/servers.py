@@ -1,5 +1,6 @@
 """vLLM servers, ours or the user's: starting them, knowing which are up, and stopping ours."""
 
+import json
 import os
 import shutil
 import socket
@@ -203,6 +204,8 @@ def _command(setup: EngineSetup) -> list[str]:
     if family_of(setup.model):
         switches.append("--trust-request-chat-template")
         options["--limit-mm-per-prompt"] = '{"video": 0}'
+        if recipe.model.processor_options:
+            options["--mm-processor-kwargs"] = json.dumps(recipe.model.processor_options)
     if setup.shares_devices:
         switches.append("--enable-sleep-mode")
     flags = [str(word) for option in options.items() for word in option]
