@@ -7,6 +7,7 @@ page is worth less later. It needs no model, and no episodes but the group's own
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
 
 from spa_rl.credit.context import CreditContext
@@ -14,7 +15,15 @@ from spa_rl.data.episode import Episode, by_task
 
 
 def graph_value(episodes: Sequence[Episode], context: CreditContext) -> list[list[float]]:
-    credits = {id(episode): [0.0] * len(episode.turns) for episode in episodes}
+    return [
+        [after - before for before, after in pairwise([*values, episode.outcome or 0.0])]
+        for episode, values in zip(episodes, state_values(episodes), strict=True)
+    ]
+
+
+def state_values(episodes: Sequence[Episode]) -> list[list[float]]:
+    """For each episode, the value of the state that each of its turns starts from."""
+    values = {id(episode): [0.0] * len(episode.turns) for episode in episodes}
     for group in by_task(episodes).values():
         # Working back from the end: what each episode is worth after the turn in hand.
         after = {id(episode): episode.outcome or 0.0 for episode in group}
@@ -22,9 +31,8 @@ def graph_value(episodes: Sequence[Episode], context: CreditContext) -> list[lis
             for together in _by_state(group, number):
                 value = fmean(after[id(episode)] for episode in together)
                 for episode in together:
-                    credits[id(episode)][number] = after[id(episode)] - value
-                    after[id(episode)] = value
-    return [credits[id(episode)] for episode in episodes]
+                    values[id(episode)][number] = after[id(episode)] = value
+    return [values[id(episode)] for episode in episodes]
 
 
 def _by_state(group: Sequence[Episode], number: int) -> list[list[Episode]]:

@@ -15,7 +15,7 @@ from spa_rl.credit.estimated import EstimatedCredit
 from spa_rl.data.episode import Episode
 from spa_rl.models.estimator import prefix_values
 
-_USUAL_TURNS = 10
+USUAL_TURNS = 10
 
 
 class Value(EstimatedCredit):
@@ -34,7 +34,7 @@ class Value(EstimatedCredit):
             (values - (episode.outcome or 0.0)).square().sum()
             for episode, values in zip(episodes, prefix_values(model, episodes), strict=True)
         ]
-        return torch.stack(errors).sum() / _USUAL_TURNS
+        return torch.stack(errors).sum() / USUAL_TURNS
 
     def forecasts(self, credits: Sequence[float], outcome: float) -> list[float]:
         return [outcome - later for later in accumulate(reversed(credits))]

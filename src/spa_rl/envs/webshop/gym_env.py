@@ -43,7 +43,7 @@ class WebShopGymEnv(gymnasium.Env[str, str]):
         complaint = {}
         before = visit.page
         try:
-            visit.act(action)
+            visit.act(self._style.for_the_shop(action, before))
         except ActionTooLongError as error:
             complaint["error"] = str(error)  # A policy that rambles must not stop its training.
         page = self._style.show(visit.page, before)
@@ -56,7 +56,8 @@ class WebShopGymEnv(gymnasium.Env[str, str]):
 
     def _info(self, visit: Visit) -> dict[str, Any]:
         page = visit.page
-        return {"task": self._task, "clickables": list(page.clickables), "has_search_bar": page.has_search_bar}
+        clickables = self._style.clickables(page)
+        return {"task": self._task, "clickables": clickables, "has_search_bar": page.has_search_bar}
 
 
 def _shared_shop(place: str | Path, lucene_index: Path | None) -> Storefront:

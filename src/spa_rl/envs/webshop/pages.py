@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from spa_rl.envs.webshop.actions import split_action
 from spa_rl.runtime.errors import UserError
 
 SEPARATOR = " [SEP] "
@@ -101,6 +102,16 @@ class Style:
         """The label that the agent clicks for each product that is shown, by the product's id in lower case."""
         shown = [asin.lower() for asin in page.products[: self.results]]
         return {asin: str(number) if self.mode == "brief" else asin for number, asin in enumerate(shown, 1)}
+
+    def clickables(self, page: Page) -> list[str]:
+        labels = self.product_labels(page)
+        return [labels.get(label, label) for label in page.clickables]
+
+    def for_the_shop(self, action: str, page: Page) -> str:
+        """The shop knows products by their ids, so a click on a product's number is turned into a click on its id."""
+        verb, argument = split_action(action)
+        products = {label: asin for asin, label in self.product_labels(page).items() if label != asin}
+        return f"click[{products[argument]}]" if verb == "click" and argument in products else action
 
     def show(self, page: Page, before: Page | None = None) -> str:
         """`before` is the page that the action was taken on."""

@@ -66,7 +66,7 @@ def api_routes(shop: Shop, idle_seconds: float) -> Blueprint:
         body = _read(_Step)
         with visits.using(body.session) as (session, style):
             before = session.page
-            changed = session.act(body.action)
+            changed = session.act(style.for_the_shop(body.action, before))
             if session.page.done:
                 visits.remove(body.session)
             return _answer(body.session, session, style, before) | {"changed": changed}
@@ -96,7 +96,7 @@ def _answer(key: str, session: Session, style: Style, before: Page | None = None
     return {
         "session": key,
         "observation": style.show(page, before),
-        "clickables": page.clickables,
+        "clickables": style.clickables(page),
         "has_search_bar": page.has_search_bar,
         "reward": session.reward,
         "done": page.done,
