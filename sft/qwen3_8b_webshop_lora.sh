@@ -4,4 +4,4 @@ source "$(dirname "${BASH_SOURCE[0]}")/../scripts/settings.sh"
 
 model_path="Qwen/Qwen3-8B"
 
-with_deepspeed "$ROOT/sft/train_sft_lora_qwen3.py" --model_name_or_path "${SPA_MODEL:-$model_path}" "$@"
+with_ranks "${#GPU_LIST[@]}" "$ROOT/sft/train_sft_lora_qwen3.py" --model_name_or_path "${SPA_MODEL:-$model_path}" "$@"

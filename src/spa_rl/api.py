@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.loading import Overrides, load_recipe, read_layer, resolve, with_checked_parts
+from spa_rl.config.loading import Overrides, load_for_evaluation, load_recipe, with_checked_parts
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode, read_episodes
 from spa_rl.runtime.errors import UserError
@@ -84,7 +84,7 @@ def _recipe_for(model: str | Path, recipe: AnyRecipe | None) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if recipe is not None:
-        return resolve([read_layer(recipe)], f"Recipe {recipe}")
+        return load_for_evaluation(recipe)
     if not (run := enclosing_run(model)):
         raise UserError(f"{model} lies in no run, so its tasks are not known. Give a recipe.")
     return run.recipe

@@ -73,8 +73,3 @@ def why_credit_is_idle(recipe: Recipe) -> str | None:
     if ppo.advantage == "grpo" or (ppo.advantage == "gigpo" and not ppo.gigpo_weight):
         return "the advantage sees only an episode's sum, and rewards.match_outcome fixes that"
     return None
-
-
-def idling_pays(settings: RewardConfig) -> bool:
-    """Whether one more valid step adds to the return. A policy that samples its own episodes finds that out."""
-    return settings.grounding_weight * (1 - settings.grounding_baseline) > 0

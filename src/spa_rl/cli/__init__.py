@@ -14,8 +14,7 @@ _app = App(
 )
 _app.command(runs.pipeline_command(None), name="run", help="Run every stage of a recipe, and compare.", sort_key=0)
 for _position, (_name, _help) in enumerate(runs.STAGE_COMMANDS.items(), 1):
-    _command = runs.evaluate_run if _name == "eval" else runs.pipeline_command(_name)
-    _app.command(_command, name=_name, help=_help, group="One stage", sort_key=_position)
+    _app.command(runs.pipeline_command(_name), name=_name, help=_help, group="One stage", sort_key=_position)
 _app.command(runs.study)
 _app.command(results.evaluate)
 _app.command(results.compare)

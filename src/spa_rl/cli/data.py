@@ -2,15 +2,16 @@
 
 import json as json_module
 from pathlib import Path
+from typing import Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter, validators
 
 from spa_rl.cli.arguments import Flag
-from spa_rl.config.loading import with_overrides
+from spa_rl.config.loading import override_layer, with_overrides
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.records import read_records, skipping
-from spa_rl.runtime.console import format_metrics, say, track, warn
+from spa_rl.runtime.console import format_metrics, say, track
 from spa_rl.runtime.errors import UserError
 
 app = App(name="data", help="Check, convert or export episodes and tasks.")
@@ -111,6 +112,8 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
     answers = list(read_records(replies, _reply))
     if len(questions) != len(answers):
         raise UserError(f"{tasks} has {len(questions)} tasks, and {replies} has {len(answers)} replies. Give one each.")
+    if "prompt.thinking" not in dict(override_layer(overrides)):
+        _require_plain_thinking(answers, replies)
     grader = Grader(questions, recipe.tasks)
     for number, reply in enumerate(track(_as_in_a_run(answers, recipe), "grading")):
         try:
@@ -125,7 +128,9 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
             say(f"Reply {number + 1} earned {reward:g}: {why}")
 
 
-def check_env(environment: str, /, *, max_turns: int = 10, tools: Flag = False) -> None:
+def check_env(
+    environment: str, /, *, max_turns: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))] = 10
+) -> None:
     """Test an environment of your own against the protocol.
 
     Parameters
@@ -134,12 +139,10 @@ def check_env(environment: str, /, *, max_turns: int = 10, tools: Flag = False) 
         Its class, as file.py:Name.
     max_turns
         Replies in each trial episode.
-    tools
-        Read its tools too, as a run does with prompt.tools=true.
     """
     from spa_rl.envs.custom import CustomTasks
 
-    tasks = CustomTasks(TaskConfig(environment=environment), tools)
+    tasks = CustomTasks(TaskConfig(environment=environment))
     try:
         print(f"{environment} has {len(tasks)} tasks, and kept to the protocol in {tasks.check(max_turns)} steps.")
     except OSError as error:
@@ -178,6 +181,17 @@ def _reply(record: dict[str, object]) -> str:
     return reply
 
 
+def _require_plain_thinking(replies: list[str], path: Path) -> None:
+    """If the chat template opens the think block, a reply with neither tag was cut off while it was thinking."""
+    closed = ["</think>" in reply for reply in replies if "<think>" not in reply]
+    if any(closed) and not all(closed):
+        raise UserError(
+            f"Some replies in {path} close a think block that they did not open, and others have no think tag at all. "
+            "If the chat template opens the block, add prompt.thinking=true: those others were cut off, and earn 0. "
+            "If they are whole answers, add prompt.thinking=false."
+        )
+
+
 def _as_in_a_run(replies: list[str], recipe: Recipe) -> list[str]:
     """With the think block that the chat template opened, and with their tokens if a model is named."""
     from spa_rl.envs.replies import Reply
@@ -186,8 +200,6 @@ def _as_in_a_run(replies: list[str], recipe: Recipe) -> list[str]:
     texts = replies
     if recipe.prompt.thinking:
         texts = [reply if own else f"<think>\n{reply}" for reply, own in zip(replies, opened, strict=True)]
-    elif any("</think>" in reply and not own for reply, own in zip(replies, opened, strict=True)):
-        warn("Replies close a think block that they did not open. Set prompt.thinking=true, or cut-off ones get paid.")
     if not recipe.model.name:
         return texts
     from transformers import AutoTokenizer

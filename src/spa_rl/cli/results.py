@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from spa_rl.cli.arguments import Flag, Repeated
-from spa_rl.config.loading import override_layer, read_layer, resolve
+from spa_rl.config.loading import load_for_evaluation
 from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.errors import UserError
 
@@ -38,9 +38,10 @@ def evaluate(
     out
         A new folder for the metrics and the episodes. It may lie in the run.
     name
-        For an address: the model's name there. The key is read from OPENAI_API_KEY.
+        For an address: the model's name there. The key is read from OPENAI_API_KEY, or from SPA_RL_HTTP_API_KEY for
+        plain HTTP to another machine.
     """
-    settings = resolve([read_layer(recipe), override_layer(overrides)], f"Recipe {recipe}")
+    settings = load_for_evaluation(recipe, overrides)
     if model.startswith(("http://", "https://")) != bool(name):
         raise UserError("An address and --model go together. Give both, or neither.")
 
@@ -132,7 +133,7 @@ def audit(
     *,
     json: Flag = False,
     episodes: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 60,
-    branches: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 16,
+    branches: Annotated[int, Parameter(validator=validators.Number(gte=2, lte=4096))] = 16,
     credit: Repeated = (),
     advantage: Repeated = (),
 ) -> None:

@@ -1,6 +1,5 @@
 """Commands that run a recipe or a study."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +8,8 @@ from cyclopts import Parameter, validators
 
 from spa_rl.cli.arguments import Flag, Repeated, default_folder
 from spa_rl.cli.results import show
-from spa_rl.config.loading import load_recipe, read_layer, recipe_names, resolve
+from spa_rl.config.loading import load_for_evaluation, load_recipe, recipe_names
 from spa_rl.data.stage_records import stage_folders
-from spa_rl.runtime.console import format_metrics, say
-from spa_rl.runtime.errors import UserError
 
 STAGE_COMMANDS = {
     "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
@@ -47,7 +44,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         out
             The run's folder. By default, runs/ and the recipe's name.
         overwrite
-            Redo finished stages whose settings have changed.
+            Redo the stages, finished or stopped, whose settings have changed.
         redo
             Run this stage again though nothing has changed, and then those that depend on it. It may be repeated.
         dry_run
@@ -62,7 +59,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             from spa_rl.pipeline.dry_run import dry_run as rehearse
             from spa_rl.pipeline.run import Run
 
-            built_in = resolve([read_layer(recipe)], recipe) if recipe in recipe_names() else None
+            built_in = load_for_evaluation(recipe) if recipe in recipe_names() else None
             rehearse(Run(settings, folder), stage_command, overwrite, redo, parent, built_in)
             return
 
@@ -82,7 +79,7 @@ def study(
     /,
     *overrides: str,
     out: Path | None = None,
-    jobs: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1,
+    jobs: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1024))] = 1,
     tune_only: Flag = False,
 ) -> None:
     """Train variants over seeds from one SFT model, and write a table and a plot. Run it again to resume.
@@ -107,47 +104,3 @@ def study(
     from spa_rl.study.runner import run_study
 
     print(run_study(loaded, jobs, tune_only))
-
-
-def evaluate_run(
-    recipe: str,
-    /,
-    *overrides: str,
-    out: Path | None = None,
-    overwrite: Flag = False,
-    dry_run: Flag = False,
-    endpoint: str | None = None,
-    model: str | None = None,
-) -> None:
-    """
-    Parameters
-    ----------
-    recipe
-        A TOML file, such as a run's recipe.toml, or a recipe's name.
-    overrides
-        Settings as key=value, such as eval.tasks=100.
-    out
-        The run's folder. By default, runs/ and the recipe's name.
-    overwrite
-        Redo finished stages whose settings have changed.
-    dry_run
-        Print the recipe as resolved and what each stage would do, and stop.
-    endpoint
-        Evaluate a model behind this OpenAI-compatible address instead. The key is read from OPENAI_API_KEY.
-    model
-        That model's name. The results go to eval_NAME in the run's folder.
-    """
-    if dry_run or not (endpoint or model):
-        pipeline_command("eval")(recipe, *overrides, out=out, overwrite=overwrite, dry_run=dry_run)
-        return
-    if not (endpoint and model):
-        raise UserError("--endpoint and --model go together. Give both.")
-    settings = load_recipe(recipe, overrides)
-    folder = out or default_folder(recipe)
-
-    from spa_rl.pipeline.run import Run
-    from spa_rl.pipeline.stages.evaluate import evaluate_endpoint
-
-    results = folder / f"eval_{re.sub(r'[^A-Za-z0-9.-]+', '-', model)}"
-    print(format_metrics(evaluate_endpoint(Run(settings, folder), endpoint, model, results)))
-    say(f"Wrote {results}")

@@ -10,6 +10,7 @@ from cyclopts import App, Parameter, validators
 from spa_rl.cli.arguments import Flag
 from spa_rl.config.loading import with_overrides
 from spa_rl.config.recipe import Recipe
+from spa_rl.config.tasks import MOST_GENERATED_PRODUCTS
 from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.folders import new_folder
 
@@ -66,7 +67,10 @@ def import_(
 
 @app.command
 def generate(
-    *, out: Path, products: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 240, seed: int = 0
+    *,
+    out: Path,
+    products: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=MOST_GENERATED_PRODUCTS))] = 240,
+    seed: int = 0,
 ) -> None:
     """Make a seeded shop with goals and demonstrations. It needs no download.
 
@@ -164,7 +168,7 @@ def play(
 
 @app.command
 def reference(
-    agent: Literal["rule", "copy", "browse", "oracle"],
+    agent: Literal["rule", "copy", "browse", "skim", "oracle"],
     shop: Path,
     /,
     *overrides: str,
@@ -177,7 +181,7 @@ def reference(
     ----------
     agent
         rule searches the instruction and buys the first result. copy also chooses the options that the instruction
-        names, and browse leaves products at random. oracle knows the reward.
+        names, and browse and skim leave products at random. oracle knows the reward.
     shop
         The shop's folder.
     overrides

@@ -1,17 +1,10 @@
-"""What a result was made from. A recipe key at its default counts as absent, so a new key changes no fingerprint."""
+"""What a result was made from. A recipe key that an older record lacks counts as being at its default."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from spa_rl.config.recipe import Recipe
-
-MODEL_FILES = "the model's files"
-USER_MODULES = "the modules beside your code"
-BY_GROUP = "sampling by group"
-# A released record lacks these, or has one that its stage no longer depends on. They count where both sides have them.
-_NOT_IN_EVERY_RECORD = {MODEL_FILES, USER_MODULES, BY_GROUP, "eval.temperature"}
-# `qwen3-8b` was released with another value. It shapes a checkpoint, and not a finished adapter.
-_ONLY_IN_CHECKPOINTS = {"sft.zero_stage"}
+from spa_rl.runtime.migrations import NOT_IN_EVERY_RECORD, ONLY_IN_CHECKPOINTS, upgrade_fingerprint
 
 
 def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,7 +14,7 @@ def without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any], finished: bool = True) -> str:
     """Records keep every value, so a default that a later version changes still counts as a change."""
-    old = without_defaults(before)
-    new = without_defaults(now)
-    unknown = _NOT_IN_EVERY_RECORD - (before.keys() & now.keys()) | (_ONLY_IN_CHECKPOINTS if finished else set())
+    old = without_defaults(upgrade_fingerprint(before))
+    new = without_defaults(upgrade_fingerprint(now))
+    unknown = NOT_IN_EVERY_RECORD - (before.keys() & now.keys()) | (ONLY_IN_CHECKPOINTS if finished else set())
     return ", ".join(key for key in new | old if new.get(key) != old.get(key) and key not in unknown)

@@ -1,21 +1,26 @@
 """Reading a recipe: the defaults, then a TOML file such as those in `recipes/`, then `key=value` overrides."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from spa_rl.config.layers import Layer, apply_layer, flatten
-from spa_rl.config.presets import ALGORITHM_KEY, PRESETS, preset
+from spa_rl.config.layers import Layer, flatten, merge_layers
+from spa_rl.config.presets import ALGORITHM_KEY, METHOD_KEYS, PRESETS
 from spa_rl.config.recipe import Recipe, validated
 from spa_rl.config.training import LoraConfig, PrmConfig
-from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_text
+from spa_rl.runtime.migrations import upgrade_recipe
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 BASE_KEY = "based_on"
+_LARGEST_FILE = 1_000_000
+_LONGEST_KEY = 300
+# The TOML parser needs memory for the square of a key's parts.
+_KEY_OF_MANY_PARTS = re.compile(r"""(?<![\w-])(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}""")
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
@@ -25,13 +30,19 @@ def recipe_names() -> list[str]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise UserError(f"{path} is larger than the limit of {_LARGEST_FILE:,} bytes for a recipe. Check the path.")
+    text = read_text(path)
+    too_deep = UserError(f"{path} is nested too deeply. No key has more than three parts.")
+    if _KEY_OF_MANY_PARTS.search(text):
+        raise too_deep
     try:
-        settings = tomllib.loads(read_text(path))
+        settings = tomllib.loads(text)
         flatten(settings)
         return settings
     except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply. No key has more than three parts.") from error
-    except tomllib.TOMLDecodeError as error:
+        raise too_deep from error
+    except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
 
 
@@ -40,28 +51,27 @@ def load_recipe(name_or_path: str | Path, overrides: Overrides = ()) -> Recipe:
 
     `overrides` are as on the command line, `["seed=1"]`, or a dictionary, `{"seed": 1, "ppo.advantage": "grpo"}`.
     """
-    layers = [read_layer(name_or_path), override_layer(overrides)]
-    recipe = with_checked_parts(resolve(layers, f"Recipe {name_or_path}"))
-    if note := _surprise(layers):
-        say(f"Note: {note}")
-    return recipe
+    return resolve_for_training([*read_layers(name_or_path), override_layer(overrides)], f"Recipe {name_or_path}")
 
 
-def read_layer(name_or_path: str | Path) -> list[tuple[str, Any]]:
+def load_for_evaluation(name_or_path: str | Path, overrides: Overrides = ()) -> Recipe:
+    """As `load_recipe`, but the method of training is neither loaded nor checked."""
+    return resolve([*read_layers(name_or_path), override_layer(overrides)], f"Recipe {name_or_path}")
+
+
+def read_layers(name_or_path: str | Path) -> list[Layer]:
+    """The file's own settings come last, after those of the recipe that it is based on."""
     path = _RECIPES / f"{name_or_path}.toml" if name_or_path in recipe_names() else Path(name_or_path)
     if not path.is_file():
         raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
     settings = read_toml(path)
     base = settings.pop(BASE_KEY, None)
-    own = known_layer(settings, str(path))
+    own = known_layer(upgrade_recipe(flatten(settings)), str(path))
     if base is None:
-        return own
+        return [own]
     if base not in recipe_names():
         raise UserError(f"{path}: {BASE_KEY} must name a built-in recipe: {', '.join(recipe_names())}.")
-    # As in a later layer, an algorithm replaces what the base said of its keys.
-    replaced = preset(settings[ALGORITHM_KEY]) if ALGORITHM_KEY in settings else {}
-    kept = [(key, value) for key, value in read_layer(base) if key.partition("_options.")[0] not in replaced]
-    return kept + own
+    return [*read_layers(base), own]
 
 
 def known_layer(settings: Mapping[str, Any], source: str) -> list[tuple[str, Any]]:
@@ -78,11 +88,14 @@ def override_layer(overrides: Overrides) -> list[tuple[str, Any]]:
 
 
 def resolve(layers: Sequence[Layer], source: str) -> Recipe:
-    settings = _merged(layers)
-    if _has_live_rounds_and_no_algorithm(layers) and not _names_a_method(settings):
-        # Released recipes rely on this.
-        settings = _merged([[(ALGORITHM_KEY, "gigpo"), *flatten(settings).items()]])
-    return validated(settings, source)
+    return validated(merge_layers(layers), source)
+
+
+def resolve_for_training(layers: Sequence[Layer], source: str) -> Recipe:
+    recipe = resolve(layers, source)
+    _require_an_algorithm(recipe, layers, source)
+    _require_a_reward_for_live_rounds(recipe, layers, source)
+    return with_checked_parts(recipe)
 
 
 def with_checked_parts(recipe: Recipe) -> Recipe:
@@ -99,34 +112,28 @@ def with_overrides(recipe: Recipe, overrides: Overrides) -> Recipe:
     return recipe.changed(dict(override_layer(overrides)))
 
 
-def _merged(layers: Sequence[Layer]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for layer in layers:
-        apply_layer(settings, layer)
-    return settings
+def _require_an_algorithm(recipe: Recipe, layers: Sequence[Layer], source: str) -> None:
+    """The defaults are `spa` on stored episodes. A recipe that goes beyond that must say where it starts from."""
+    stated = flatten(merge_layers(layers)).keys()
+    if (recipe.ppo.live_rounds or stated & {"ppo.advantage", "ppo.loss"}) and not stated >= METHOD_KEYS:
+        raise UserError(
+            f'{source} names no algorithm. Add a line such as algorithm = "grpo" at the top of the file, '
+            f"or algorithm=grpo to the command. The algorithms are: {', '.join(PRESETS)}."
+        )
 
 
-def _has_live_rounds_and_no_algorithm(layers: Sequence[Layer]) -> bool:
-    is_named = any(key == ALGORITHM_KEY for layer in layers for key, _ in layer)
-    return not is_named and str(flatten(_merged(layers)).get("ppo.live_rounds", 0)) != "0"
-
-
-def _names_a_method(settings: dict[str, Any]) -> bool:
-    return bool(flatten(settings).keys() & {"ppo.advantage", "ppo.loss"})
-
-
-def _surprise(layers: Sequence[Layer]) -> str | None:
-    """With no `algorithm`, the defaults of live rounds depend on which keys were typed."""
-    if not _has_live_rounds_and_no_algorithm(layers):
-        return None
-    settings = _merged(layers)
-    remedy = f"Name an algorithm ({', '.join(PRESETS)}), and any other key changes only itself."
-    if not _names_a_method(settings):
-        return f"This recipe has ppo.live_rounds and no algorithm, so it starts from algorithm=gigpo. {remedy}"
-    if flatten(settings).keys() >= {"rewards.credit", "ppo.stored_epochs"}:
-        return None
-    finding = "This recipe has ppo.advantage or ppo.loss and no algorithm, so it starts from algorithm=spa."
-    return f"{finding} Without them it would start from gigpo. {remedy}"
+def _require_a_reward_for_live_rounds(recipe: Recipe, layers: Sequence[Layer], source: str) -> None:
+    """A reward that pays for idling was chosen for stored episodes, if the live rounds were added after it."""
+    if not (recipe.ppo.live_rounds and recipe.rewards.pays_for_idling):
+        return
+    keys = {"rewards.grounding_weight", "rewards.grounding_baseline"}
+    chosen_at = max(number for number, layer in enumerate(layers, 1) if keys & flatten(dict(layer)).keys())
+    if str(flatten(merge_layers(layers[:chosen_at])).get("ppo.live_rounds", 0)) == "0":
+        raise UserError(
+            f"{source} pays a reward for every valid step, so live rounds would learn to idle. "
+            "Add an algorithm, such as algorithm=spa, which sets a reward that suits live rounds. "
+            f"To keep this reward, add rewards.grounding_baseline={recipe.rewards.grounding_baseline:g}."
+        )
 
 
 def _parse(override: str) -> tuple[str, Any]:
@@ -136,9 +143,11 @@ def _parse(override: str) -> tuple[str, Any]:
     _require_known(key, "The command line")
     if not text.startswith(("[", "{", '"')):
         return key, text or None  # The key's type decides whether this is a number.
+    if _KEY_OF_MANY_PARTS.search(text):
+        raise UserError(f"The value of {key} is nested too deeply.")
     try:
         return key, tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f'The value of {key} is not valid TOML: {text:.200}. A list looks like ["a", "b"].') from error
 
 
@@ -147,6 +156,8 @@ def known_keys() -> list[str]:
 
 
 def _require_known(key: str, source: str) -> None:
+    if len(key) > _LONGEST_KEY:
+        raise UserError(f"{source} has a key that is longer than the limit of {_LONGEST_KEY} characters: {key:.40}...")
     keys = known_keys()
     is_option = any(known.endswith("_options") and key.startswith(f"{known}.") for known in keys)
     if not is_option and not any(f"{known}.".startswith(f"{key}.") for known in keys):

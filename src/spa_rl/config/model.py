@@ -3,23 +3,22 @@
 from typing import Literal, Self
 
 from pydantic import PositiveFloat as Positive
-from pydantic import PositiveInt as Size
 from pydantic import model_validator
 
-from spa_rl.config.section import Options, Section
+from spa_rl.config.section import LargeSize, Options, Section, SmallSize
 
 IMAGE_KEYS = ("model.min_pixels", "model.max_pixels", "model.processor_options")
 
 
 class ModelConfig(Section):
     name: str | None = None
-    max_context: Size = 8192
+    max_context: LargeSize = 8192
     gradient_checkpointing: bool = False
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     family: str = "auto"
     family_options: Options = {}
-    min_pixels: Size | None = None
-    max_pixels: Size | None = None
+    min_pixels: LargeSize | None = None
+    max_pixels: LargeSize | None = None
     processor_options: Options = {}
 
     @model_validator(mode="after")
@@ -30,7 +29,7 @@ class ModelConfig(Section):
 
 
 class HardwareConfig(Section):
-    devices: Size = 1
+    devices: SmallSize = 1
     gpu_gib: Positive | None = None
     ram_gib: Positive | None = None
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from spa_rl.runtime import user_code
+from spa_rl.runtime import secrets, user_code
 from spa_rl.runtime.errors import UserError, describe_invalid
 from spa_rl.runtime.files import digest
 
@@ -86,14 +86,17 @@ class Part:
             self._built_in_module()
             return {}
         options = self.options()
-        return {name: to_jsonable_python(options[name]) for name in self.given_options}
+        return {
+            name: given if secrets.has_reference(given) else to_jsonable_python(options[name])
+            for name, given in self.given_options.items()
+        }
 
     def options(self) -> dict[str, Any]:
         parameters, takes_any = self._parameters()
         required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
         options = {name: self.section[name] for name in required if name in self.section}
         own = [name for name in parameters if name not in options]
-        for name, value in self.given_options.items():
+        for name, value in secrets.expand(dict(self.given_options)).items():
             if name in options:
                 raise UserError(f"{self} takes {name} from the recipe. Set {self.key.partition('.')[0]}.{name}.")
             if name not in parameters and not takes_any:

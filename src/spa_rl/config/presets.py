@@ -10,6 +10,11 @@ ALGORITHM_KEY = "algorithm"
 
 _SPA: dict[str, Any] = {
     "rewards.credit": "progress",
+    "rewards.progress_weight": 1.0,
+    "rewards.grounding_weight": 0.1,
+    "rewards.grounding_baseline": 1.0,
+    "rewards.invalid_action_penalty": 0.0,
+    "rewards.match_outcome": True,
     "ppo.advantage": "gae",
     "ppo.loss": "token",
     "ppo.divide_by_std": False,
@@ -20,7 +25,8 @@ _SPA: dict[str, Any] = {
     "ppo.kl_target": None,
     "ppo.stored_epochs": 1,
 }
-_PPO = _SPA | {"rewards.credit": "outcome", "ppo.stored_epochs": 0}
+# In a group where all episodes fail, dividing by the deviation would make any grounding reward as large as a win.
+_PPO = _SPA | {"rewards.credit": "outcome", "rewards.grounding_weight": 0.0, "ppo.stored_epochs": 0}
 _GRPO = _PPO | {"ppo.advantage": "grpo", "ppo.divide_by_std": True}
 _DAPO = _GRPO | {"ppo.dynamic_sampling": True, "ppo.clip_high": 0.28, "ppo.kl_weight": 0.0}
 # Each sets the same keys, so nothing of one outlives a change to another.
@@ -30,10 +36,11 @@ PRESETS = {
     "grpo": _GRPO,
     "dapo": _DAPO,
     "gspo": _GRPO | {"ppo.loss": "gspo", "ppo.kl_weight": 0.0},
-    # The winner of docs/study.md.
     "gigpo": _DAPO | {"ppo.advantage": "gigpo"},
     "graphgpo": _GRPO | {"ppo.advantage": "graphgpo", "ppo.divide_by_std": False},
 }
+# A recipe that has all these keys needs no `algorithm`. A run's own `recipe.toml` is such a recipe.
+METHOD_KEYS = {key for key, value in _SPA.items() if value is not None}
 _PARTS = ("rewards.credit", "ppo.advantage", "ppo.loss")
 
 

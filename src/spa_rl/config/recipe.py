@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import NonNegativeInt as Count
 from pydantic import ValidationError, model_validator
 
 from spa_rl.config.layers import apply_layer, flatten
@@ -13,10 +12,11 @@ from spa_rl.config.model import HardwareConfig, ModelConfig, PromptConfig
 from spa_rl.config.parts import Part
 from spa_rl.config.rl import GuardConfig, PpoConfig, RewardConfig
 from spa_rl.config.rollout import EvalConfig, ExploreConfig, RolloutConfig, VllmConfig
-from spa_rl.config.section import OneOrMore, Section
+from spa_rl.config.section import OneOrMore, Section, Seed
 from spa_rl.config.tasks import AlfWorldConfig, RepairConfig, ShopConfig, TaskConfig, TeacherConfig
 from spa_rl.config.training import PretrainConfig, PrmConfig, SftConfig
 from spa_rl.runtime.errors import UserError, describe_invalid
+from spa_rl.runtime.secrets import move_to_environment
 from spa_rl.runtime.seeds import derive_seed
 
 _HARMLESS = (
@@ -27,12 +27,14 @@ _HARMLESS = (
     "tasks.step_seconds",
     "ppo.keep_every",
 )
+# The settings in which `${NAME}` stands for an environment variable.
+_MAY_HOLD_SECRETS = ("_options", "arguments", "command", "url", "urls")
 
 
 class Recipe(Section):
     """Every setting of a run. `load_recipe` makes one, and `docs/recipes.md` explains each key."""
 
-    seed: Count = 0
+    seed: Seed = 0
     skip_bad_records: bool = False
     trackers: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], OneOrMore] = []
     model: ModelConfig = ModelConfig()
@@ -143,6 +145,18 @@ class Recipe(Section):
 
 def validated(settings: dict[str, Any], source: str) -> Recipe:
     try:
-        return Recipe.model_validate(settings)
+        return Recipe.model_validate(_without_secrets(settings))
     except ValidationError as error:
         raise UserError(f"{source}: {describe_invalid(error)}.") from error
+
+
+def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    """A recipe is written to many files and trackers, so it must never hold a key."""
+    cleaned = dict(settings)
+    for section, table in settings.items():
+        if isinstance(table, dict):
+            cleaned[section] = {
+                name: move_to_environment(value, f"{section}.{name}") if name.endswith(_MAY_HOLD_SECRETS) else value
+                for name, value in table.items()
+            }
+    return cleaned

@@ -4,11 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic import NonNegativeFloat as Amount
-from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
-from pydantic import PositiveInt as Size
 
-from spa_rl.config.section import Options, Section, Share, require_multiple
+from spa_rl.config.section import Count, LargeSize, Options, Section, Share, Size, SmallSize, require_multiple
 from spa_rl.config.training import LoraConfig, ShardedConfig
 from spa_rl.runtime.errors import UserError
 
@@ -23,7 +21,12 @@ class RewardConfig(Section):
     grounding_baseline: float = 1.0
     invalid_action_penalty: float = 0.0
     match_outcome: bool = True
-    max_episodes: Size | None = None
+    max_episodes: LargeSize | None = None
+
+    @property
+    def pays_for_idling(self) -> bool:
+        """Whether one more valid step adds to the return. A policy that samples its own episodes finds that out."""
+        return self.grounding_weight * (1 - self.grounding_baseline) > 0
 
 
 class PpoConfig(ShardedConfig):
@@ -32,13 +35,13 @@ class PpoConfig(ShardedConfig):
     stored_epochs: Count = 1
     live_rounds: Count = 0
     episodes_per_round: Size = 64
-    passes: Size = 1
+    passes: SmallSize = 1
     temperature: Positive = 1.0
     advantage: str = "gae"
     advantage_options: Options = {}
     gamma: Share = 0.99
     gae_lambda: Share = 0.95
-    group_size: Size | None = None
+    group_size: SmallSize | None = None
     divide_by_std: bool = False
     gigpo_gamma: Share = 0.95
     gigpo_weight: Amount = 1.0

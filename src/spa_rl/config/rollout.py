@@ -4,11 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic import NonNegativeFloat as Amount
-from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
-from pydantic import PositiveInt as Size
 
-from spa_rl.config.section import Options, Section, Url
+from spa_rl.config.section import LargeSize, Options, Section, Seed, Size, SmallSize, Url
 
 
 class RolloutConfig(Section):
@@ -24,8 +22,8 @@ class VllmConfig(Section):
     command: Annotated[list[str], Field(min_length=1)] = ["vllm", "serve"]
     arguments: list[str] = []
     gpu_share: Annotated[float, Field(gt=0, le=1)] = 0.9
-    episodes_per_server: Size = 48
-    ppo_servers: Size = 2
+    episodes_per_server: SmallSize = 48
+    ppo_servers: SmallSize = 2
     share_devices: bool = False
     tolerance: Positive | None = None
     patience_seconds: Positive = 900
@@ -33,18 +31,18 @@ class VllmConfig(Section):
 
 class ExploreConfig(Section):
     tasks: Size | None = None
-    rollouts: Size = 5
-    used_episodes: Size | None = None
+    rollouts: SmallSize = 5
+    used_episodes: LargeSize | None = None
     temperature: Positive = 1.0
 
 
 class EvalConfig(Section):
     tasks: Size | None = None
-    rollouts: Size = 1
+    rollouts: SmallSize = 1
     temperature: Amount = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Size | None = None
-    seed: Count | None = None
+    seed: Seed | None = None
     split: Literal["test", "dev", "train"] = "test"
 
     @model_validator(mode="after")

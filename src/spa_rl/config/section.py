@@ -6,6 +6,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from spa_rl.config.parts import Part
 
+# The limits are far above any real run. They stop a slip of the finger from taking all the memory or disk.
+Size = Annotated[int, Field(gt=0, le=1_000_000)]
+Count = Annotated[int, Field(ge=0, le=1_000_000)]
+SmallSize = Annotated[int, Field(gt=0, le=4096)]
+LargeSize = Annotated[int, Field(gt=0, le=500_000_000)]
+Seed = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)

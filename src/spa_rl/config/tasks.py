@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
-from pydantic import NonNegativeInt as Count
-from pydantic import PositiveInt as Size
 
-from spa_rl.config.section import OneOrMore, Options, Section, Url
+from spa_rl.config.section import LargeSize, OneOrMore, Options, Section, Size, SmallSize, Url
+
+MOST_GENERATED_PRODUCTS = 20_000
 
 
 class ShopConfig(Section):
@@ -16,8 +16,8 @@ class ShopConfig(Section):
     data: Path | None = None
     goals: Literal["human", "synthetic"] = "human"
     tagger: str = "en_core_web_sm"
-    products: Size = 240
-    adverts: Count = 0
+    products: Annotated[int, Field(gt=0, le=MOST_GENERATED_PRODUCTS)] = 240
+    adverts: Annotated[int, Field(ge=0, le=MOST_GENERATED_PRODUCTS)] = 0
     seed: int = 0
     lucene_index: Path | None = None
     observation: Literal["text", "text_rich", "compact", "compact_feedback", "brief"] = "text"
@@ -60,9 +60,10 @@ class TaskConfig(Section):
     prompt_column: str | None = None
     answer_column: str | None = None
     image_folder: Path | None = None
-    largest_image: Size = 50_000_000
+    largest_image: LargeSize = 50_000_000
     environment: str | None = None
     environment_options: Options = {}
+    check_overlap: bool = True
     test_tasks: Size = 500
     dev_tasks: Size = 200
     rewards: Annotated[list[Annotated[str, Field(pattern=r".=.")]], OneOrMore] = []
@@ -110,4 +111,4 @@ class RepairConfig(Section):
 
 class TeacherConfig(Section):
     agent: Literal["copy", "browse", "skim", "oracle"] | None = None
-    rollouts: Size = 1
+    rollouts: SmallSize = 1

@@ -5,15 +5,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic import NonNegativeFloat as Amount
-from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
-from pydantic import PositiveInt as Size
 
-from spa_rl.config.section import Section, Share, require_multiple
+from spa_rl.config.section import Count, LargeSize, Section, Share, Size, SmallSize, require_multiple
 
 
 class LoraConfig(Section):
-    rank: Size = 16
+    rank: SmallSize = 16
     alpha: Positive = 32
     modules: list[str] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     # Only this many layers, counted from the last. The backward pass stops at the lowest of them.
@@ -23,7 +21,7 @@ class LoraConfig(Section):
 class TrainingConfig(Section):
     learning_rate: Positive = 2e-5
     batch_size: Size = 16
-    micro_batch_tokens: Size = 4096
+    micro_batch_tokens: LargeSize = 4096
     schedule: Literal["cosine", "linear", "constant_with_warmup"] = "cosine"
     warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.03
     warmup_steps: Size | None = None
@@ -49,10 +47,10 @@ class PretrainConfig(TrainingConfig):
     learning_rate: Positive = 3e-3
     copy_steps: Count = 400
     steps: Size = 1000
-    layers: Size = 2
-    hidden_size: Size = 96
-    heads: Size = 4
-    vocabulary: Annotated[int, Field(ge=300)] = 2000
+    layers: Annotated[int, Field(gt=0, le=128)] = 2
+    hidden_size: SmallSize = 96
+    heads: SmallSize = 4
+    vocabulary: Annotated[int, Field(ge=300, le=1_000_000)] = 2000
     passages: Count = 0
     template: Literal["chatml", "short"] = "chatml"
     share_words: bool = False
@@ -71,7 +69,7 @@ class PretrainConfig(TrainingConfig):
 class SftConfig(ShardedConfig):
     offload: Literal["none", "all"] = "none"
     data: Path | None = None
-    max_episodes: Size | None = None
+    max_episodes: LargeSize | None = None
     epochs: Count = 3
     lora: LoraConfig = LoraConfig()
     lora_dropout: Share = 0.05

@@ -42,7 +42,7 @@ def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, 
     record = Recorded.model_validate(value)
     shown = [said for said in record.said if said.role != "assistant"]
     texts = [said.text for said in shown]
-    texts, images = column.fill_marks(column.without_unmarked(value, texts), texts)
+    texts, images = column.fill_marks(value, texts)
     for said, text in zip(shown, texts, strict=True):
         said.text = text
         marks = iter([found[0] for found in MARK.finditer(text)])

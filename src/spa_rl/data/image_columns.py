@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 from spa_rl.data.images import BARE_MARK, FOLDER, MARK, USUAL_MOST_PIXELS, Image, stored_images, with_marks
 from spa_rl.data.records import files_in, read_records
-from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 Item = TypeVar("Item")
@@ -30,19 +29,8 @@ class ImageColumn:
         # In a file with no image at all, `<image>` is only text.
         self._has_images = False
         self._first_bare = 0
-        self._first_unmarked = 0
         # Of the record in hand.
         self.number = 0
-
-    def without_unmarked(self, record: dict[str, Any], texts: Sequence[str]) -> dict[str, Any]:
-        """In a file of dialogues with no mark, such a column is only a note. Released files may have one."""
-        notes = [column for column in (*_COLUMNS, "videos") if record.get(column)]
-        if self._has_images or any(BARE_MARK in text or "<video>" in text for text in texts):
-            return record
-        if notes and not self._first_unmarked:
-            self._first_unmarked = self.number
-            warn(f"{self._file}, record {self.number}: with no {BARE_MARK} mark, the column {notes[0]} is not read.")
-        return {column: value for column, value in record.items() if column not in notes}
 
     def fill_marks(self, record: dict[str, Any], texts: Sequence[str]) -> tuple[list[str], dict[str, Image]]:
         """The texts with each mark naming its image, and those images. Raises `ValueError`."""
@@ -52,7 +40,9 @@ class ImageColumn:
         entries = entries if isinstance(entries, list) else [entries]
         n_marks = sum(text.count(BARE_MARK) for text in texts)
         if len(entries) != n_marks and (entries or self._has_images):
-            raise ValueError(f"it has {len(entries)} images, and {n_marks} {BARE_MARK} marks")
+            raise ValueError(
+                f"it has {len(entries)} images, and {n_marks} {BARE_MARK} marks. Each image needs one mark in the text"
+            )
         if not entries:
             self._first_bare = self._first_bare or (self.number if n_marks else 0)
             return list(texts), self._named_in(texts)
@@ -60,8 +50,6 @@ class ImageColumn:
         if self._first_bare:
             # No `ValueError`, which `skip_bad_records` would hold against this record.
             raise UserError(f"{self._file}, record {self._first_bare}: it has no images for its marks. Correct it.")
-        if self._first_unmarked:
-            raise UserError(f"{self._file}, record {self._first_unmarked}: it has no marks for its images. Correct it.")
         images = [self._read(entry, number) for number, entry in enumerate(entries, 1)]
         marks = (image.mark for image in images)
         filled = [with_marks(text, marks) for text in texts]

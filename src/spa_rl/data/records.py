@@ -22,6 +22,10 @@ Item = TypeVar("Item")
 EPISODES_FILE = "episodes.jsonl"
 _BLOCK = 1 << 16
 _ROWS_AT_ONCE = 64
+# A compressed file may unpack to this many bytes, and to so many more for each byte of its own. Real ones reach 30.
+_FREELY_UNPACKED = 256_000_000
+_MOST_EXPANSION = 500
+_MOST_BLANK_LINES = 100_000
 # What datasets, the manual and we ourselves put beside records.
 _NOT_RECORDS = re.compile(
     r"\..*|logs|LICEN[CS]E|.*\.(?i:md|txt|log|png|jpe?g|webp|gif|bmp|tiff?)|"
@@ -31,6 +35,18 @@ _NOT_RECORDS = re.compile(
 
 class _Unreadable(ValueError):
     """A line that is no record. The lines after it may be."""
+
+
+class _BoundedGzip(gzip.GzipFile):
+    def read(self, size: int | None = -1) -> bytes:
+        block = super().read(size)
+        _require_usual_expansion(self.tell(), self.fileobj.tell())  # type: ignore[union-attr]
+        return block
+
+
+def _require_usual_expansion(unpacked: int, packed: int) -> None:
+    if unpacked > _FREELY_UNPACKED + _MOST_EXPANSION * packed:
+        raise ValueError(f"it unpacks to more than the limit of {_MOST_EXPANSION} times its own size")
 
 
 def read_records(
@@ -83,29 +99,36 @@ def _values(path: Path, longest: float) -> Iterator[Any]:
     with ExitStack() as stack:
         stream: Any = stack.enter_context(path.open("rb"))
         if stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = io.BufferedReader(stack.enter_context(gzip.open(stream)))
+            stream = io.BufferedReader(stack.enter_context(_BoundedGzip(fileobj=stream)))
         head = stream.peek(8)[:8]
         if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-            yield from _rows(stream, head, longest)
+            yield from _rows(stream, head, longest, path.stat().st_size)
         elif head.startswith((b"\x80", b"PK\x03\x04")):
             raise ValueError("it is a pickle or a zip, and neither is opened")
         else:
             yield from _json_values(as_text(stream, "surrogateescape"), longest)
 
 
-def _rows(stream: Any, head: bytes, longest: float) -> Iterator[Any]:
+def _rows(stream: Any, head: bytes, longest: float, packed: int) -> Iterator[Any]:
     import pyarrow
     from pyarrow import ipc, parquet
 
     try:
         if head.startswith(b"PAR1"):
-            batches = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=_BLOCK).iter_batches(_ROWS_AT_ONCE)
+            file = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=_BLOCK)
+            sizes = [file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups)]
+            _require_usual_expansion(sum(sizes), packed)
+            # Parquet stores a repeated value once, so each row may be as large as its whole group.
+            batches = file.iter_batches(max(min(_ROWS_AT_ONCE, _FREELY_UNPACKED // max([1, *sizes])), 1))
         elif head.startswith(b"ARROW1"):
             file = ipc.open_file(stream)
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
             batches = ipc.open_stream(stream)
+        unpacked = 0
         for batch in batches:
+            unpacked += batch.nbytes
+            _require_usual_expansion(unpacked, packed)
             batch.validate(full=True)
             for row in (batch.slice(number, 1) for number in range(len(batch))):
                 yield row.to_pylist()[0] if row.nbytes <= longest else _Unreadable(too_long(longest))
@@ -115,17 +138,28 @@ def _rows(stream: Any, head: bytes, longest: float) -> Iterator[Any]:
 
 def _json_values(text: TextIO, longest: float) -> Iterator[Any]:
     start = ""
-    while len(start) < 2 and (more := text.readline(_BLOCK)):
+    pieces = _pieces(text)
+    while len(start) < 2 and (more := next(pieces, "")):
         start = (start + more).lstrip()
     if start.startswith("["):
         yield from Scanner(text, start[1:], longest).array()
     elif start.strip() == "{":
         yield from Scanner(text, start, longest).sequence()
     else:
-        yield from _lines(text, start, longest)
+        yield from _lines(pieces, start, longest)
 
 
-def _lines(text: TextIO, start: str, longest: float) -> Iterator[Any]:
+def _pieces(text: TextIO) -> Iterator[str]:
+    """The lines of the text. A long line comes in several pieces."""
+    n_blank = 0
+    while piece := text.readline(_BLOCK):
+        n_blank = n_blank + 1 if piece.isspace() else 0
+        if n_blank > _MOST_BLANK_LINES:
+            raise ValueError(f"it has more than the limit of {_MOST_BLANK_LINES:,} blank lines in a row")
+        yield piece
+
+
+def _lines(rest: Iterator[str], start: str, longest: float) -> Iterator[Any]:
     pieces = []
     length = 0
     piece = start
@@ -135,7 +169,7 @@ def _lines(text: TextIO, start: str, longest: float) -> Iterator[Any]:
         if length > longest:
             raise ValueError(too_long(longest))
         ended = piece.endswith("\n")
-        piece = text.readline(_BLOCK)
+        piece = next(rest, "")
         if ended or not piece:
             line = "".join(pieces)
             pieces = []

@@ -25,6 +25,8 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
 
 _PROMPT_FILE = "prompt.json"
+# The share of episodes that may be left out for their length, without the user asking for that.
+_MOST_TOO_LONG = 0.1
 _FIRST_PAGE = "\ue000first\ue000"
 _REPLY = "\ue000reply\ue000"
 _NEXT_PAGE = "\ue000next\ue000"
@@ -236,8 +238,10 @@ def sees_no_images(model: str) -> UserError:
     return UserError(f"The tasks have images, and {model} is shown none. Name a Qwen2.5-VL, Qwen3-VL or SmolVLM model.")
 
 
-def tokenize_fitting(episodes: list[Episode], renderer: Renderer, max_context: int) -> list[Episode]:
-    """The episodes that fit the context, whole. The others are left out with a warning, never cut."""
+def tokenize_fitting(
+    episodes: list[Episode], renderer: Renderer, max_context: int, skip_bad: bool = False
+) -> list[Episode]:
+    """The episodes that fit the context, whole. A few may be left out with a warning, but none is ever cut."""
     if empty := [episode.task for episode in episodes if not episode.turns]:
         raise UserError(f"The record for task {empty[0]} has no token to train on. Remove it.")
     tokenized = [renderer.tokenize(episode) for episode in track(episodes, "tokenising")]
@@ -250,6 +254,8 @@ def tokenize_fitting(episodes: list[Episode], renderer: Renderer, max_context: i
         remedy = f"Raise it to {max(episode.n_tokens for episode in tokenized)} to keep all."
         if not fitting:
             raise UserError(f"{problem}. {remedy}")
+        if len(tokenized) - len(fitting) > _MOST_TOO_LONG * len(tokenized) and not skip_bad:
+            raise UserError(f"{problem}. {remedy} To train on the short ones alone, set skip_bad_records=true.")
         warn(f"{problem} and are left out. {remedy}")
     return fitting
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from spa_rl.data.records import EPISODES_FILE
 from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.files import read_json, validate, write_json
+from spa_rl.runtime.migrations import episodes_counted_in
 
 RECORD_FILE = "stage.json"
 PLACES_FILE = "places.json"
@@ -30,8 +31,7 @@ class StageRecord(BaseModel):
     continues: str | None = None
 
     def require_whole(self, stage_folder: Path) -> None:
-        # An older record has no lengths, but its summary counts the episodes.
-        counted = self.summary.get("episodes", self.summary.get("kept"))
+        counted = episodes_counted_in(self.summary)
         episodes = {EPISODES_FILE: counted} if counted and (stage_folder / EPISODES_FILE).exists() else {}
         remedy = f"Restore it from a copy, or make it again with `spa-rl run` and --redo {stage_folder.name}."
         require_whole(stage_folder, self.lengths or episodes, remedy)

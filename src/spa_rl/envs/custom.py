@@ -6,42 +6,62 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from spa_rl.config.presets import as_overrides
 from spa_rl.config.tasks import TaskConfig
+from spa_rl.data.episode import Episode
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.data.images import Image, content_of, images_in
 from spa_rl.data.tool_calls import Schema, as_schema
 from spa_rl.envs import grounding
+from spa_rl.envs.overlap import Overlap
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
 from spa_rl.envs.tools import answer_calls, schema_of
 from spa_rl.runtime import user_code
-from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " * 2000)
 _CHECKED_TASKS = 5
+_MOST_TASKS = 10_000_000
 _DESCRIPTION = ("n_tasks", "rules", "waits")
 
 
 class CustomSource(TaskSource):
+    settings = (*TaskSource.settings, "tasks.check_overlap")
+
     @property
     def title(self) -> str:
         return str(self.recipe.tasks.environment)
 
     @cached_property
     def tasks(self) -> "CustomTasks":
-        return CustomTasks(self.recipe.tasks, self.recipe.prompt.tools)
+        return CustomTasks(self.recipe.tasks)
+
+    @property
+    def test_tasks(self) -> list[int]:
+        return list(range(min(self.recipe.tasks.test_tasks, len(self.tasks))))
 
     @cached_property
     def splits(self) -> Splits:
-        return self.tasks.splits()
+        n_dev = self.recipe.tasks.dev_tasks
+        if self.recipe.tasks.check_overlap:
+            return self._overlap.cut(self.test_tasks, n_dev)
+        return Splits.cut(self.tasks, self.test_tasks, n_dev, apart=lambda held_out, candidates: list(candidates))
+
+    @cached_property
+    def _overlap(self) -> Overlap:
+        return Overlap(self.tasks, self.title)
+
+    def tasks_worded_like(self, episode: Episode) -> Sequence[int] | None:
+        return self._overlap.tasks_like(episode) if self.recipe.tasks.check_overlap and self.splits else None
 
     def user_code(self) -> list[str]:
         return [self.title] if self.recipe.tasks.part("environment").is_users else []
@@ -63,9 +83,8 @@ class CustomTasks:
     stock_phrases = passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
-    def __init__(self, settings: TaskConfig, has_tools: bool = False) -> None:
+    def __init__(self, settings: TaskConfig) -> None:
         self._settings = settings
-        self._has_tools = has_tools
         part = replace(settings.part("environment"), section={})
         self._name = part.name
         self._make = partial(part.definition, **part.options())
@@ -77,8 +96,8 @@ class CustomTasks:
                     **{name: getattr(first.own, name) for name in _DESCRIPTION if hasattr(first.own, name)}
                 )
         self._count: Any = getattr(described, "n_tasks", None)
-        if type(self._count) is not int or self._count < 1:
-            raise UserError(f"{self._name} needs n_tasks, a whole number above 0, as an attribute.")
+        if type(self._count) is not int or not 1 <= self._count <= _MOST_TASKS:
+            raise UserError(f"{self._name} needs n_tasks, a whole number from 1 to {_MOST_TASKS:,}, as an attribute.")
         self.rules = getattr(described, "rules", "")
         self.waits = bool(getattr(described, "waits", False))
         if not isinstance(self.rules, str):
@@ -91,13 +110,10 @@ class CustomTasks:
         return self._count
 
     def open(self, task: int) -> "_CustomEnv":
-        return _CustomEnv(self._make, self._name, task, self._settings.step_seconds, self._has_tools)
+        return _CustomEnv(self._make, self._name, task, self._settings.step_seconds)
 
     def tasks_matching(self, first_observation: str) -> None:
-        """Tasks that open alike may differ in what they hide."""
-
-    def splits(self) -> Splits:
-        return Splits.cut(self, range(min(self._settings.test_tasks, len(self))), self._settings.dev_tasks)
+        """Tasks that open alike may differ in what they hide. `Overlap` tells them apart."""
 
     def check(self, max_turns: int) -> int:
         """Play odd replies twice on a few tasks. Returns the steps taken, or raises what is wrong."""
@@ -123,38 +139,46 @@ class CustomTasks:
         return trace
 
 
-@cache
-def _warn_of_unshown_tools(name: str) -> None:
-    warn(f"The tools of {name} are left to it. For the model to see and call them, set prompt.tools=true.")
+def _as_plain_data(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)
 
 
 class _CustomEnv:
     source = None
     preamble = ()
 
-    def __init__(self, make: Callable[[int], Any], name: str, task: int, seconds: float, has_tools: bool) -> None:
+    def __init__(self, make: Callable[[int], Any], name: str, task: int, seconds: float) -> None:
         self._name = name
         self._who = f"{name}, on task {task},"
         self._seconds = seconds
         self._seen = hashlib.sha256()
         self.own = self._call("its constructor", lambda: make(task))
-        # Only on request, since a released environment may keep `tools` for a use of its own.
-        declared = self._call("tools", lambda: list(getattr(self.own, "tools", ()))) if has_tools else []
-        if has_tools and not declared:
-            raise UserError(f"{self._who} has no tools. Give it a list named tools, or unset prompt.tools.")
-        if not has_tools and inspect.getattr_static(self.own, "tools", None) is not None:
-            _warn_of_unshown_tools(name)
+        declared = self._call("tools", lambda: list(getattr(self.own, "tools", None) or ()))
         self._functions = {tool.__name__: tool for tool in declared if callable(tool)}
         try:
             self.tools = [schema_of(tool) if callable(tool) else as_schema(tool) for tool in declared]
         except (ValueError, TypeError, NameError) as error:
-            raise UserError(f"{self._who} has a tool that cannot be described: {error}. Correct it.") from error
+            raise UserError(
+                f"{self._who} has a tool that cannot be described: {error}. Correct it. "
+                "If `tools` is not meant for the model, give it another name."
+            ) from error
 
     @property
     def state(self) -> str:
         """Without a `state` of its own, two episodes stand at the same point if they have seen the same."""
         own = self._call("state", lambda: getattr(self.own, "state", None))
         return self._seen.hexdigest()[:12] if own is None else repr(own)
+
+    @property
+    def task_key(self) -> str | None:
+        """Read it after `reset`. It is compared as JSON, so that the order of a set or a dictionary does not count."""
+        key = self._call("task_key", lambda: getattr(self.own, "task_key", None))
+        try:
+            return None if key is None else json.dumps(key, sort_keys=True, default=_as_plain_data)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self._who} has {key!r:.80} as its task_key. Give numbers, text or a tuple.") from error
 
     def reset(self) -> str:
         return self._observed("reset", self._call("reset", lambda: self.own.reset()))

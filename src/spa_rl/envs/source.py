@@ -19,7 +19,7 @@ from spa_rl.runtime.log import Metrics
 class TaskSource(ABC):
     """It opens nothing until it is asked for it. `stage_folder` says where a stage of the run has its files."""
 
-    # The recipe keys that decide the tasks and their splits, beside `identity`. Released runs record the shop's too.
+    # The recipe keys that decide the tasks and their splits, beside `identity`.
     settings: tuple[str, ...] = (
         *("shop.test_tasks", "shop.dev_tasks", "tasks.test_tasks", "tasks.dev_tasks"),
         *("tasks.code_seconds", "tasks.code_memory_mb"),
@@ -45,6 +45,16 @@ class TaskSource(ABC):
     def identity(self) -> dict[str, str]:
         """What a result was measured on."""
         return self.tasks.identity
+
+    @property
+    def result_labels(self) -> dict[str, str]:
+        """What `metrics.json` says that it was measured on."""
+        return self.identity
+
+    @property
+    def test_tasks(self) -> list[int]:
+        """A source whose other splits take long to find can give these alone."""
+        return self.splits.test
 
     @property
     def rules(self) -> str:

@@ -2,9 +2,10 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from spa_rl.data.dialogues import task_number
@@ -12,6 +13,9 @@ from spa_rl.envs.protocol import TaskSet
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json
+
+# Takes held-out tasks and candidates, and returns the candidates that are the same as none of the held-out ones.
+WithoutTwins = Callable[[Sequence[int], Sequence[int]], list[int]]
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,21 @@ class Splits:
     withheld: frozenset[int] = frozenset()
 
     @classmethod
-    def cut(cls, tasks: TaskSet, test: Sequence[int], n_dev: int, train: Sequence[int] | None = None) -> "Splits":
+    def cut(
+        cls,
+        tasks: TaskSet,
+        test: Sequence[int],
+        n_dev: int,
+        train: Sequence[int] | None = None,
+        apart: WithoutTwins | None = None,
+    ) -> "Splits":
         """Dev is the first ids that neither list names. With no list for it, training takes the rest."""
+        apart = apart or partial(without_twins, tasks=tasks)
         named = {*test, *(train or ())}
         rest = [task for task in range(len(tasks)) if task not in named]
-        dev = without_twins(test, rest[:n_dev], tasks)
+        dev = apart(test, rest[:n_dev])
         candidates = rest[n_dev:] if train is None else train
-        kept = without_twins([*test, *dev], candidates, tasks)
+        kept = apart([*test, *dev], candidates)
         if not dev or not kept:
             raise UserError(
                 f"There are {len(tasks)} tasks, too few to hold out {len(test)} for test and {n_dev} for dev. "
@@ -40,11 +52,11 @@ class Splits:
         return cls(list(test), dev, kept, len(candidates) - len(kept))
 
     @classmethod
-    def sampling_dev(cls, tasks: TaskSet, n_test: int, n_dev: int) -> "Splits":
+    def sampling_dev(cls, tasks: TaskSet, n_test: int, n_dev: int, apart: WithoutTwins | None = None) -> "Splits":
         """The first tasks are for test. Dev is a fixed sample of the others, so that it has every source."""
         others = range(n_test, len(tasks))
         dev = set(random.Random(0).sample(others, min(n_dev, len(others))))
-        splits = cls.cut(tasks, range(n_test), n_dev, [task for task in others if task not in dev])
+        splits = cls.cut(tasks, range(n_test), n_dev, [task for task in others if task not in dev], apart)
         if splits.n_left_out:
             warn(f"{splits.n_left_out} training tasks ask the same as a test or dev task, and are left out.")
         return splits

@@ -15,8 +15,9 @@ from spa_rl.eval.statistics import paired_difference, paired_intervals, sign_tes
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate
+from spa_rl.runtime.migrations import upgrade_metrics
 
-_MUST_AGREE = ("shop", "tagger", "search", "protocol", "test_set", "reward", "environment")
+_MUST_AGREE = ("shop", "tagger", "search", "splits", "test_set", "reward", "environment")
 
 # No gain is claimed across a difference in the first. One in the second may be the very thing that is being tested.
 _SHAPING_SCORES = ("temperature", "top_p", "top_k", "max_turns", "max_reply_tokens", "max_context")
@@ -55,8 +56,7 @@ class Evaluation:
         episodes = read_episodes(folder)
         if len(episodes) < metrics.get("n_episodes", 0) + metrics.get("n_harness_errors", 0):
             raise UserError(f"{folder / EPISODES_FILE} is cut short. Restore it from a copy, or evaluate again.")
-        metrics.setdefault("finish_rate", metrics.get("purchase_rate"))  # Its name in older files.
-        return cls(folder, metrics, episodes)
+        return cls(folder, upgrade_metrics(metrics), episodes)
 
 
 def compare(folder_a: Path, folder_b: Path) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
     scores_a, scores_b = means("avg_reward")
     scores = paired_difference(scores_a, scores_b, clusters)
     changes["avg_reward"] = {key: scores[key] for key in ("delta", "ci_low", "ci_high")}
-    unlike = _unlike_sampling(a, b) if a.identified and b.identified else None
+    unlike = _unlike_sampling(a, b)
     return {
         "version": 1,
         **scores,
@@ -121,6 +121,9 @@ def clusters_of(tasks: Sequence[Hashable], episodes: Iterable[Episode]) -> list[
 
 def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:
     """Such a comparison can be wanted, but its difference is not the models' alone."""
+    for side in (a, b):
+        if not side.identified:
+            return f"{side.folder} does not record its shop or its sampling. Evaluate that model with `spa-rl evaluate`"
     differences = "; ".join(_differences(a, b, _SHAPING_SCORES))
     if differences:
         warn(f"{a.folder} and {b.folder} were sampled differently: {differences}.")

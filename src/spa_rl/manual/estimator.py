@@ -81,7 +81,7 @@ def _read_tokenized(run: Run, path: Path) -> list[Episode]:
 
     renderer = load_renderer(run, run.path("sft_merged"))
     episodes = [dialogue.episode for dialogue in _with_reward(read_dialogues(path, run.recipe.skip_bad_records), path)]
-    return tokenize_fitting(episodes, renderer, run.recipe.model.max_context)
+    return tokenize_fitting(episodes, renderer, run.recipe.model.max_context, run.recipe.skip_bad_records)
 
 
 def _with_reward(dialogues: list[Dialogue], path: Path) -> list[Dialogue]:

@@ -286,5 +286,5 @@ def read_any_evaluation(folder: Path) -> Evaluation:
     if (folder / EPISODES_FILE).exists() or not any(path.stem.isdecimal() for path in folder.glob("*.json")):
         return Evaluation.read(folder)
     episodes = read_evaluation(folder)
-    warn(f"{folder} does not name its shop, so check that yourself. Its episodes with no purchase count as 0.")
+    warn(f"{folder} was written by the manual's own code. Its episodes with no purchase count as 0.")
     return Evaluation(folder, metrics_with_sources(episodes, in_shop=True), episodes, identified=False)

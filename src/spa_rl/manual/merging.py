@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from spa_rl.manual import workspace
-from spa_rl.manual.steps import recorded_places, require_replaceable, run_stage
+from spa_rl.manual.steps import command_on, recorded_places, require_replaceable, run_stage
 from spa_rl.models.hubs import fetch_model
 from spa_rl.pipeline.plan import stage_named
 from spa_rl.pipeline.stages.training import merge_adapter
@@ -27,5 +27,6 @@ def merge() -> None:
     is_sft = adapter.resolve().is_relative_to((workspace.PLACES | recorded_places())["sft"].resolve())
     stage = stage_named(run.recipe, "sft_merged" if is_sft else "merged")
     run.places[stage.name] = require_replaceable(flags.output_dir, "config.json")
-    run_stage(run, replace(stage, work=lambda run, out: merge_adapter(run, base, adapter, adapter.name, out)), {})
-    say(f"Wrote {flags.output_dir}")
+    merging = replace(stage, work=lambda run, out: merge_adapter(run, base, adapter, adapter.name, out))
+    run_stage(run, merging, command_on(run, base, adapter))
+    say(f"The merged model is in {flags.output_dir}")

@@ -11,7 +11,7 @@ from spa_rl.data.records import EPISODES_FILE
 from spa_rl.data.renderer import tokenize_fitting
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import read_dialogues, read_training_file
-from spa_rl.manual.ppo_folders import new_run_folder
+from spa_rl.manual.ppo_folders import choose_run_folder
 from spa_rl.manual.steps import command_on, run_stage, with_summary_file
 from spa_rl.models.checks import check_model
 from spa_rl.models.hubs import require_model
@@ -83,23 +83,23 @@ def _reinforce(run: Run, flags: Namespace) -> None:
     settings = run.recipe.ppo
     if settings.live_rounds and run.recipe.rewards.part("credit").says("holds_a_model"):
         require_model(run.path("prm"))
-    if not workspace.find_shop(run, required=bool(settings.live_rounds)):
-        say("With no shop there are no dev checks, and the last checkpoint is kept.")
     offline, counts = _read_stored(run, flags.data_file)
     inputs = {"rewards": offline}
     if settings.live_rounds and settings.task_pool != "all" and not (run.path("explore") / EPISODES_FILE).exists():
-        # Step 8 was run by the manual's own code, or by a release that kept no such file.
+        # Step 8 was run by the manual's own code.
         inputs["explore"] = [one.episode for one in read_dialogues(workspace.EXPLORATION, run.recipe.skip_bad_records)]
-    folder = run.places["ppo"] = new_run_folder(flags.model_type)
     fingerprint = command_on(run, flags.model_path, flags.data_file)
+    folder = run.places["ppo"] = choose_run_folder(flags.model_type, fingerprint)
     run_stage(run, stage_named(run.recipe, "ppo"), fingerprint, with_summary_file(counts), inputs)
-    say(f"Wrote {folder}")
+    say(f"The trained adapter is in {folder}")
 
 
 def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Metrics]:
 
     episodes, counts = workspace.training_episodes(run, read_training_file(path), path)
-    fitting = tokenize_fitting(episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context)
+    fitting = tokenize_fitting(
+        episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context, run.recipe.skip_bad_records
+    )
     from_text = sum(not episode.logprobs for episode in fitting)
     return fitting, counts | {"left_out_too_long": len(episodes) - len(fitting), "without_logprobs": from_text}
 

@@ -3,8 +3,10 @@
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 from spa_rl.manual import workspace
+from spa_rl.manual.steps import is_finished
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import RESUME
 
@@ -12,11 +14,13 @@ _RUNS = Path("ckpts")
 _PREFIX = "steptool_"
 
 
-def new_run_folder(model_type: str) -> Path:
-    """Or the newest run's, if that was interrupted."""
+def choose_run_folder(model_type: str, fingerprint: dict[str, Any]) -> Path:
+    """The newest run's folder if that was stopped, or is finished with this fingerprint. Otherwise a new folder."""
     newest = max(_RUNS.glob(f"{_PREFIX}{model_type}_[0-9]*"), default=None)
     if newest and newest.suffix == ".partial" and (newest / RESUME).is_dir():
         return newest.with_suffix("")
+    if newest and is_finished("ppo", newest, fingerprint):
+        return newest
     second = int(time.time())
     while (folder := _RUNS / f"{_PREFIX}{model_type}_{second}").exists():
         second += 1

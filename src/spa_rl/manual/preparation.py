@@ -2,13 +2,13 @@
 
 import sys
 
-from spa_rl.manual.workspace import enter, find_shop
+from spa_rl.manual.workspace import enter, require_shop
 from spa_rl.runtime.console import say
 
 
 def import_shop() -> None:
     run = enter()
-    find_shop(run, required=True)
+    require_shop(run)
     splits = run.source.splits
     say(
         f"Tasks: {len(splits.test)} test, {len(splits.dev)} dev and {len(splits.train)} training. "

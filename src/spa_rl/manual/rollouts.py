@@ -34,7 +34,7 @@ def evaluate() -> None:
     stage = stage_named(run.recipe, "eval_baseline" if is_baseline else "eval")
     run.places["sft_merged" if is_baseline else "merged"] = model
     run.places[stage.name] = require_replaceable(folder, METRICS_FILE, "logs/model_worker.log")
-    workspace.find_shop(run, required=True)
+    workspace.require_shop(run)
     run_stage(
         run, stage, command_on(run, model), partial(_export_evaluation, load_renderer(run, model).prompt.preamble)
     )
@@ -69,7 +69,7 @@ def explore() -> None:
     run = workspace.enter()
     model = require_model(run.path("sft_merged"))
     require_replaceable(run.path("explore"), "explore", "logs")
-    workspace.find_shop(run, required=True)
+    workspace.require_shop(run)
     export = partial(_export_exploration, load_renderer(run, model).prompt.preamble)
     run_stage(run, stage_named(run.recipe, "explore"), command_on(run, model), export)
 

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl.data.episode import Episode
-from spa_rl.data.experts import read_experts
 from spa_rl.data.records import skipping
-from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.manual import workspace
 from spa_rl.manual.steps import command_on, require_replaceable, run_stage, with_summary_file
 from spa_rl.pipeline.launch import lead
@@ -75,13 +73,9 @@ def _fine_tune(run: Run, folder: Path) -> None:
 
 
 def _read_experts(run: Run) -> tuple[list[Episode], Metrics]:
-    shop = run.recipe.shop
-    # Only a shop can bring pages to another observation mode.
-    has_shop = workspace.find_shop(run, required=shop.observation != "text" or shop.list_actions)
+    workspace.require_shop(run)
     with skipping(run.recipe.skip_bad_records) as skipped:
-        episodes = list(
-            read_experts(run.source.expert_file, run.source.tasks.read_dialogue if has_shop else read_dialogue, skipped)
-        )
+        episodes = list(run.source.read_experts(run.source.expert_file, skipped))
     kept, counts = workspace.training_episodes(run, episodes, run.source.expert_file)
     return kept, counts | {"skipped_bad_records": len(skipped or ())}
 

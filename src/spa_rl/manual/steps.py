@@ -1,22 +1,44 @@
 """A step of the manual, as a stage of the pipeline: its files become episodes, and its results become files."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from spa_rl.config.fingerprints import changed_keys
 from spa_rl.data.episode import Episode, write_episodes
-from spa_rl.data.stage_records import stage_folders, write_places
+from spa_rl.data.stage_records import read_record, stage_folders, write_places
 from spa_rl.manual.workspace import RUN_FOLDER
 from spa_rl.pipeline.doctor.checks import check_driver, check_packages
 from spa_rl.pipeline.execution import StageExecutor, announce_algorithm
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage
+from spa_rl.pipeline.resuming import begun_with, require_resumable
 from spa_rl.pipeline.run import Run
+from spa_rl.runtime.console import say
+from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json
 from spa_rl.runtime.log import Metrics
+
+# The parts of a recipe that only some steps read. A change to one of them outdates only those steps.
+_READ_BY = {
+    "sft.": ("sft",),
+    "rollout.": ("eval_baseline", "explore", "ppo", "eval"),
+    "eval.": ("eval_baseline", "eval"),
+    "explore.": ("explore",),
+    "prm.": ("prm",),
+    "rewards.credit": ("prm", "ppo"),
+    "rewards.": ("ppo",),
+    "ppo.": ("ppo",),
+    "guards.": ("ppo",),
+    "vllm.": (),
+    "hardware.": (),
+}
+# These cost hours and cannot be made again exactly. A merge can be, and a replaced evaluation is kept in `earlier/`.
+_PRECIOUS = (*TRAINERS, "explore")
 
 
 def run_stage(
@@ -26,8 +48,18 @@ def run_stage(
     export: Callable[[Path, Metrics], Metrics] = lambda out, summary: summary,
     inputs: Mapping[str, Sequence[Episode]] | None = None,
 ) -> None:
-    """`inputs` stand in for the stages of their names."""
+    """`inputs` stand in for the stages of their names. A step that is finished and unchanged is not run again."""
     run.folder.mkdir(parents=True, exist_ok=True)
+    folder = run.path(stage.name)
+    if is_finished(stage.name, folder, fingerprint):
+        write_places(run.folder, recorded_places() | {stage.name: folder})
+        say(f"{folder} is already finished, and nothing has changed. To make it again, set SPA_OVERWRITE=1.")
+        return
+    begun = begun_with(folder)
+    if begun is not None and not _changes(stage.name, begun, fingerprint, finished=False):
+        fingerprint = begun
+    if stage.name in _PRECIOUS and not _may_overwrite():
+        _require_nothing_to_lose(stage.name, folder, fingerprint)
     with tempfile.TemporaryDirectory(dir=run.folder, prefix=".inputs-") as scratch:
         for name, episodes in (inputs or {}).items():
             run.places[name] = Path(scratch, name)
@@ -38,7 +70,39 @@ def run_stage(
         if stage.name == "ppo":
             announce_algorithm(run.recipe)
         write_places(run.folder, recorded_places() | {stage.name: run.path(stage.name)})
-        StageExecutor(run, starts_ranks=stage.name not in TRAINERS, export=export).execute(stage, fingerprint)
+        executor = StageExecutor(run, starts_ranks=stage.name not in TRAINERS, export=export, overwrite=True)
+        executor.execute(stage, fingerprint)
+
+
+def is_finished(stage: str, folder: Path, fingerprint: dict[str, Any]) -> bool:
+    record = read_record(folder)
+    if not record or _may_overwrite() or _changes(stage, record.made_from, fingerprint):
+        return False
+    require_whole(folder, record.lengths, "Restore it from a copy, or make it again with SPA_OVERWRITE=1.")
+    return True
+
+
+def _may_overwrite() -> bool:
+    return os.environ.get("SPA_OVERWRITE", "").lower() in ("1", "true", "yes")
+
+
+def _require_nothing_to_lose(stage: str, folder: Path, fingerprint: dict[str, Any]) -> None:
+    require_resumable(folder, fingerprint, "set SPA_OVERWRITE=1")
+    if begun_with(folder) is None and folder.is_dir() and any(folder.iterdir()):
+        record = read_record(folder)
+        since = f", and this has changed since: {_changes(stage, record.made_from, fingerprint)}" if record else ""
+        raise UserError(f"{folder} holds an earlier result{since}. Move it, or set SPA_OVERWRITE=1 to replace it.")
+
+
+def _changes(stage: str, before: dict[str, Any], now: dict[str, Any], finished: bool = True) -> str:
+    def read_by_the_step(values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in values.items()
+            if stage in next((stages for start, stages in _READ_BY.items() if key.startswith(start)), (stage,))
+        }
+
+    return changed_keys(read_by_the_step(before), read_by_the_step(now), finished)
 
 
 def recorded_places() -> dict[str, Path]:
@@ -56,7 +120,7 @@ def with_summary_file(counts: Metrics) -> Callable[[Path, Metrics], Metrics]:
 
 
 def require_replaceable(folder: Path, *marks: str) -> Path:
-    """The manual's steps overwrite their earlier results, which are known by a file that matches one of `marks`."""
+    """A step may replace only its own earlier results. They are known by a file that matches one of `marks`."""
     is_ours = folder.is_dir() and (not any(folder.iterdir()) or any(any(folder.glob(mark)) for mark in marks))
     if folder.exists() and not is_ours:
         raise UserError(f"{folder} holds something other than this step's results. Move it, or name another folder.")
@@ -64,7 +128,7 @@ def require_replaceable(folder: Path, *marks: str) -> Path:
 
 
 def command_on(run: Run, *inputs: Path) -> dict[str, Any]:
-    """What must be the same for a step to continue where it was interrupted. Inputs count by size and time."""
+    """What must be the same for a step to count as finished, or to resume. Inputs count by size and time."""
     files = [
         file for path in inputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()
     ]

@@ -12,7 +12,7 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Episode
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime import world
-from spa_rl.runtime.console import format_metrics, say, warn
+from spa_rl.runtime.console import format_metrics, say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import new_folder
 from spa_rl.runtime.log import Metrics
@@ -100,28 +100,24 @@ def note_unused(names: list[str], reason: str) -> None:
         say(f"No effect here: {', '.join(names)}. {reason}")
 
 
-def find_shop(run: Run, required: bool = False) -> bool:
-    """Whether there is a shop. The official files are imported the first time that they are needed."""
-    settings = run.recipe.shop
+def require_shop(run: Run) -> None:
+    """Import or generate the recipe's shop, the first time that a step needs it."""
     if run.source.is_built:
-        return True
-    if settings.data is None:
-        if required:
-            raise UserError("The recipe has no shop. Set shop.data to WebShop's files, or shop.path to a shop.")
-        return False
-    if not required and not any(settings.data.glob("items_*.json")):
-        return False
+        return
+    data = run.recipe.shop.data
+    if data and not any(data.glob("items_*.json")):
+        raise UserError(
+            f"WebShop's files (items_*.json) are not in {data.absolute()}. Every step that trains needs the shop, "
+            f"to leave out the test tasks. Get the files with `spa-rl shop download --out {data}`, or set shop.path."
+        )
     with new_folder(run.path("shop")) as folder:
         counts = run.source.build(folder)
     say(f"Wrote {run.path('shop')}: {format_metrics(counts)}")
-    return True
 
 
 def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Metrics]:
-    """Those that are on no dev or test task."""
+    """The episodes that are on no dev or test task, and the counts of the others."""
     from spa_rl.pipeline.stages.experts import leave_out_held_out
 
-    if find_shop(run):
-        return leave_out_held_out(run, episodes, source)
-    warn(f"There is no shop here (step 3), so {source} could not be cleared of dev and test tasks.")
-    return episodes, {"records": len(episodes), "checked_for_test_tasks": False}
+    require_shop(run)
+    return leave_out_held_out(run, episodes, source)

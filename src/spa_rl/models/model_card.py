@@ -4,6 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from spa_rl.config.recipe import Recipe
+from spa_rl.config.sharing import shareable
 from spa_rl.models.vision import family_of
 from spa_rl.runtime.files import write_text
 
@@ -35,6 +36,10 @@ for turn in spa_rl.sample("MODEL", "MODEL/recipe.toml", tasks=1, temperature=0)[
     print(turn.observation, turn.reply, sep="\\n")
 ```
 """
+_LEFT_OUT = """
+`recipe.toml` holds nothing that runs code or lowers a guard on your machine. So it lacks the run's values for these
+keys: {keys}. Where it says `name-your-own`, add your own value to the command, as `key=value`.
+"""
 _FOR_TEXT = """
 With transformers alone, this gives its first reply. `prompt.json` has the messages that came before each task. In later
 turns, keep the earlier tokens exactly as they were sampled.
@@ -58,13 +63,15 @@ print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 def write_model_card(folder: Path, recipe: Recipe, tasks: str, stage: str) -> None:
     sees = family_of(folder)
-    card = (_CARD if sees else _CARD + _FOR_TEXT).format(
+    settings, left_out = shareable(recipe)
+    card = (_CARD + (_LEFT_OUT if left_out else "") + ("" if sees else _FOR_TEXT)).format(
+        keys=", ".join(f"`{key}`" for key in left_out),
         pipeline="image-text-to-text" if sees else "text-generation",
-        tasks=tasks,
+        tasks=Path(tasks).name,
         version=version("spa-rl"),
         stage=stage,
         reply=recipe.rollout.max_reply_tokens,
         base=f"{recipe.model.name}, whose licence applies" if recipe.model.name else "a tiny Qwen3 that the run built",
     )
     write_text(folder / "README.md", card)
-    write_text(folder / "recipe.toml", recipe.as_toml())
+    write_text(folder / "recipe.toml", settings)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from spa_rl.config.fingerprints import changed_keys
-from spa_rl.config.loading import read_layer, resolve
+from spa_rl.config.loading import load_for_evaluation
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.stage_records import read_record, stage_folders
 from spa_rl.models.adapters import ADAPTER_CONFIG, base_of
@@ -28,7 +28,7 @@ def open_run(folder: Path) -> Run:
         raise UserError(f"{folder} is not a run's folder: it has no {RECIPE_FILE}.")
     if read_record(folder):  # A merged model has a copy of the recipe.
         raise UserError(f"{folder} is not a run's folder, but one of its stages. Name the run.")
-    return Run(resolve([read_layer(folder / RECIPE_FILE)], str(folder / RECIPE_FILE)), folder, stage_folders(folder))
+    return Run(load_for_evaluation(folder / RECIPE_FILE), folder, stage_folders(folder))
 
 
 def enclosing_run(model: str | Path) -> Run | None:

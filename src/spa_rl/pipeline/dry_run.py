@@ -14,6 +14,7 @@ from spa_rl.pipeline.branching import borrow_stages
 from spa_rl.pipeline.doctor import checks
 from spa_rl.pipeline.execution import announce_algorithm
 from spa_rl.pipeline.plan import check_tasks, plan
+from spa_rl.pipeline.resuming import begun_with, changes_since_begun
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import (
     has_record,
@@ -26,7 +27,6 @@ from spa_rl.pipeline.runner import (
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.folders import RESUME
 
 
 def dry_run(
@@ -40,7 +40,7 @@ def dry_run(
     is_ready = _check_machine(run, own, built_in)
     if is_ready:
         borrow_stages(run, parent, redo)
-        require_sound_start(run, plan(recipe), own, (), redo)
+        require_sound_start(run, plan(recipe), own, (), overwrite, redo)
     with tempfile.TemporaryDirectory() as scratch:
         with_tasks = _with_tasks(run, Path(scratch)) if is_ready else None
         for stage, verdict in _verdicts(run, own, overwrite, redo, is_ready).items():
@@ -105,7 +105,9 @@ def _verdicts(run: Run, own: list[str], overwrite: bool, redo: Collection[str], 
             verdict = f"runs again, after {' and '.join(redone)}" if redone else "is finished, but cannot be checked"
         else:
             require_replaceable_stage(run, stage, changes, own, overwrite, redo)
-            is_begun = (folder.with_name(f"{folder.name}.partial") / RESUME).is_dir()
+            is_begun = is_ready and not redone and begun_with(folder) is not None
+            if is_begun:
+                changes = changes_since_begun(folder, stage_fingerprint(stage, run, current))
             verdict = f"runs again, after a change to {changes}" if changes else "resumes" if is_begun else "runs"
         if stage.name in own:
             verdicts[stage.name] = verdict

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from spa_rl.algorithms.shaping import idling_pays, why_credit_is_idle
+from spa_rl.algorithms.shaping import why_credit_is_idle
 from spa_rl.config.presets import describe_algorithm
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.stage_records import StageRecord
@@ -43,6 +43,8 @@ class StageExecutor:
     starts_ranks: bool = True
     # Adds files to a stage's folder before it is whole, and returns its summary.
     export: Callable[[Path, Metrics], Metrics] = lambda out, summary: summary
+    # Whether stopped work that was begun with other settings may be deleted.
+    overwrite: bool = False
     started: str = field(default_factory=lambda: time.strftime("%Y-%m-%d-%H%M%S"))
 
     def execute(
@@ -52,7 +54,7 @@ class StageExecutor:
         run = self.run
         say(stage.name, style="bold")
         started = time.monotonic()
-        with resumable_folder(run.path(stage.name), fingerprint) as out:
+        with resumable_folder(run.path(stage.name), fingerprint, self.overwrite) as out:
             if continues:
                 resume_from_last(run.path(stage.name), out)
             with (
@@ -90,7 +92,7 @@ def announce_algorithm(recipe: Recipe) -> None:
     say(describe_algorithm(recipe.flat()))
     if recipe.ppo.full_weights:
         say(f"RL trains all weights, at ppo.learning_rate={recipe.ppo.learning_rate:g}.")
-    if recipe.ppo.live_rounds and idling_pays(recipe.rewards):
+    if recipe.ppo.live_rounds and recipe.rewards.pays_for_idling:
         warn("These rewards pay for any valid step, so live rounds learn to idle. Set rewards.grounding_baseline=1.")
     if recipe.ppo.full_weights and recipe.model.name and recipe.ppo.learning_rate >= _RATE_OF_A_LORA:
         rate = recipe.ppo.learning_rate

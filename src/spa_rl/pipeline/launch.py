@@ -1,13 +1,9 @@
 """Starting a stage's ranks, or leading those that DeepSpeed's launcher or torchrun has started."""
 
 import gc
-import os
-import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,14 +15,11 @@ from spa_rl.pipeline.layout import count_ranks
 from spa_rl.pipeline.plan import Stage, stage_named
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime import ranks, world
-from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError, run_command
+from spa_rl.runtime.launcher import run_ranks
 from spa_rl.runtime.log import Metrics
-from spa_rl.runtime.processes import Child
 
 Result = TypeVar("Result")
-
-_SECONDS_TO_SAVE = 900
 
 
 class _Job(BaseModel):
@@ -90,28 +83,13 @@ def _no_job() -> _Job | None:
 
 
 def _on_new_ranks(job: _Job, n_ranks: int) -> Metrics:
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
-        children = []
-        for rank in range(n_ranks):
-            command = [sys.executable, "-m", __name__, scratch]
-            children.append(Child(command, rank_environment(rank, n_ranks, folder)))
-            stack.callback(children[-1].stop)
-        try:
-            while None in (statuses := [child.exit_status for child in children]) and not any(statuses):
-                time.sleep(0.1)
-        except KeyboardInterrupt:
-            for child in children:
-                child.ask_to_stop()
-            for child in children:
-                child.stop(_SECONDS_TO_SAVE)
-            raise
+        statuses = run_ranks([sys.executable, "-m", __name__, scratch], n_ranks)
         outcomes = [_Outcome.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("*.outcome"))]
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise UserError(errors[0])
-    if 128 + signal.SIGINT in statuses:
-        raise KeyboardInterrupt  # The ranks had the signal before us.
     if failed := next((status for status in statuses if status), None):
         cause = "It was killed, most often for want of RAM" if failed == -9 else "Its own message is above"
         raise UserError(
@@ -119,15 +97,6 @@ def _on_new_ranks(job: _Job, n_ranks: int) -> Metrics:
             "`spa-rl doctor` shows the memory that each stage needs."
         )
     return outcomes[0].summary
-
-
-def rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": max(own_cores() // n_ranks, 1), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-    if sys.platform == "linux":
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": n_ranks, "LOCAL_WORLD_SIZE": n_ranks}
-    rendezvous = {ranks.RENDEZVOUS_VARIABLE: (folder / "rendezvous").as_uri()}
-    return {name: str(value) for name, value in {**defaults, **os.environ, **place, **rendezvous}.items()}
 
 
 def _be_a_rank(folder: Path) -> None:

@@ -65,8 +65,8 @@ def evaluate_at_address(url: str, name: str, recipe: Recipe, out: Path) -> Metri
 def sample_model(
     model: str | Path, recipe: Recipe, tasks: int | Sequence[int], rollouts: int, temperature: float, seed: int
 ) -> list[Episode]:
-    if rollouts < 1 or not temperature >= 0:
-        raise UserError("rollouts must be 1 or more, and temperature 0 or more.")
+    if not 1 <= rollouts <= 4096 or not temperature >= 0:
+        raise UserError("rollouts must be from 1 to 4096, and temperature 0 or more.")
     with as_run(model, recipe) as run:
         dev = run.source.splits.dev
         if isinstance(tasks, int) and not 0 < tasks <= len(dev):

@@ -32,7 +32,9 @@ class Run:
 
     @property
     def eval_tasks(self) -> list[int]:
-        return _first(getattr(self.source.splits, self.recipe.eval.split), self.recipe.eval.tasks, "eval.tasks")
+        name = self.recipe.eval.split
+        split = self.source.test_tasks if name == "test" else getattr(self.source.splits, name)
+        return _first(split, self.recipe.eval.tasks, "eval.tasks")
 
     @property
     def dev_tasks(self) -> list[int]:

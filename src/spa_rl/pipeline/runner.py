@@ -15,6 +15,7 @@ from spa_rl.pipeline.execution import RECIPE_FILE, StageExecutor, announce_algor
 from spa_rl.pipeline.launch import lead
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage, plan
+from spa_rl.pipeline.resuming import begun_with, require_resumable
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.runtime import world
@@ -68,13 +69,14 @@ def run_stages(
     require_ready(run, own)
     if {"prm", "rewards", "ppo"}.intersection(own):
         announce_algorithm(run.recipe)
-    require_sound_start(run, stages, own, given, redo)
+    require_sound_start(run, stages, own, given, overwrite, redo)
     if run.places or (run.folder / PLACES_FILE).exists():
         write_places(run.folder, run.places)
         if not (run.folder / RECIPE_FILE).exists():
             write_text(run.folder / RECIPE_FILE, run.recipe.as_toml())
     executor = StageExecutor(run)
     for stage in stages:
+        executor.overwrite = overwrite or _is_redone(stage, stages, redo)
         folder = run.path(stage.name)
         record = None if stage.name in redo and not has_record(folder) else read_record(folder)
         if record and stage.name in given:
@@ -115,7 +117,7 @@ def run_stages(
 
 
 def require_sound_start(
-    run: Run, stages: list[Stage], own: list[str], given: Collection[str], redo: Collection[str]
+    run: Run, stages: list[Stage], own: list[str], given: Collection[str], overwrite: bool, redo: Collection[str]
 ) -> None:
     """Before any result is replaced: a command that could do only half of its job does none of it."""
     if unknown := [name for name in redo if name not in own]:
@@ -137,6 +139,31 @@ def require_sound_start(
                 is_waiting = any(record.made_from.get(f"the {name} stage") != current[name] for name in stage.needs)
                 if not is_waiting:
                     raise UserError(obstacle(stage, folder, changes))
+    if not overwrite:
+        _require_stopped_work_to_fit(run, stages, own, current, redo)
+
+
+def _require_stopped_work_to_fit(
+    run: Run, stages: list[Stage], own: list[str], current: dict[str, str], redo: Collection[str]
+) -> None:
+    """`current` has the id of each finished stage that fits the recipe."""
+    for stage in stages:
+        folder = run.path(stage.name)
+        if stage.name in current or _is_redone(stage, stages, redo):
+            continue
+        if stage.name in own and begun_with(folder) is not None and set(stage.needs) <= {*current, *own}:
+            if not run.source.is_built:
+                raise UserError(
+                    f"{folder} was stopped, and its tasks would be made anew. Pass --overwrite to allow it."
+                )
+            fingerprint = stage_fingerprint(stage, run, dict.fromkeys(stage.needs, "not yet made") | current)
+            require_resumable(folder, fingerprint, "pass --overwrite, or choose another --out")
+        if has_record(folder):
+            return  # This finished stage has changed, and the message about that is the more useful one.
+
+
+def _is_redone(stage: Stage, stages: list[Stage], redo: Collection[str]) -> bool:
+    return any(stage.name in depending_on(first, stages) for first in stages if first.name in redo)
 
 
 def has_record(folder: Path) -> bool:
@@ -182,7 +209,7 @@ def require_replaceable_stage(
     earlier = [first.name for first in stages if stage.name in depending_on(first, stages)[1:]]
     follows_more_rounds = "ppo" in earlier and (ppo := read_record(run.path("ppo"))) and ppo.continues
     is_only_outdated = all(change.endswith(" stage") for change in changes.split(", "))
-    if not (overwrite or set(earlier).intersection(redo) or (follows_more_rounds and is_only_outdated)):
+    if not (overwrite or _is_redone(stage, stages, redo) or (follows_more_rounds and is_only_outdated)):
         redone = [name for name in depending_on(stage, stages) if name in own and run.path(name).exists()]
         raise UserError(
             f"{folder} is finished, but this has changed since: {changes}. "

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from spa_rl.algorithms.shaping import samples_groups
-from spa_rl.config.fingerprints import BY_GROUP, MODEL_FILES, USER_MODULES
 from spa_rl.data.records import files_in
 from spa_rl.pipeline.plan import Stage
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.files import digest
+from spa_rl.runtime.migrations import BY_GROUP, MODEL_FILES, USER_MODULES
 from spa_rl.runtime.user_code import modules_beside
 
 

@@ -14,10 +14,13 @@ from spa_rl.data.renderer import Prompt
 from spa_rl.data.tool_calls import Schema
 from spa_rl.rollout.engine import Completion, Request
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.http_client import client_for, is_passing_failure
+from spa_rl.runtime.http_client import client_for, is_loopback, is_passing_failure
 from spa_rl.runtime.processes import allow_open_files
+from spa_rl.runtime.secrets import hide
 
 KEY_VARIABLE = "OPENAI_API_KEY"
+# Anyone on the network can read plain HTTP. A paid key that happens to be set must not be sent that way.
+PLAIN_HTTP_KEY_VARIABLE = "SPA_RL_HTTP_API_KEY"
 _PAUSES = (0.5, 2, 8, 30)
 _TIMEOUT_SECONDS = 600
 _END = 0
@@ -31,10 +34,8 @@ class ChatEndpoint:
     sees_images = True
 
     def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise UserError("--endpoint must be an address such as http://127.0.0.1:8000/v1.")
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        self._client = client_for(url, self._key, _TIMEOUT_SECONDS)
+        self._key_variable = KEY_VARIABLE if url.startswith("https://") or is_loopback(url) else PLAIN_HTTP_KEY_VARIABLE
+        self._client = client_for(url, os.environ.get(self._key_variable, "").strip(), _TIMEOUT_SECONDS)
         self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._model = model
         self._prompt = prompt
@@ -113,9 +114,9 @@ class ChatEndpoint:
 
     def _failure(self, cause: str) -> UserError:
         """Some servers repeat a key that they refuse."""
-        told = (cause.replace(self._key, "[the key]") if self._key else cause).strip()[:500]
         return UserError(
-            f"The endpoint failed ({told}). Check --endpoint, --model and {KEY_VARIABLE}. The same command continues."
+            f"The endpoint failed ({hide(cause).strip():.500}). Check its address, --model, and the key in "
+            f"{self._key_variable}. The same command continues."
         )
 
 

@@ -17,6 +17,7 @@ from spa_rl.rollout.engine import Codec, Completion, Engine, Request
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.secrets import hide
 from spa_rl.runtime.seeds import derive_seed
 
 _ATTEMPTS = 3
@@ -56,7 +57,7 @@ class _Rollout:
             self.env.close()
 
     def fail(self, error: OSError) -> None:
-        self.episode.error = repr(error)
+        self.episode.error = hide(repr(error))
         self.end("harness_error")
 
 
@@ -175,8 +176,14 @@ class RolloutWorker:
         )
         if episode.images and not getattr(self.engine, "sees_images", False):
             raise UserError("The tasks have images, and the engine does not say `sees_images = True`.")
-        if episode.n_tokens + len(rollout.context_ids) >= self.max_context:
+        if (length := episode.n_tokens + len(rollout.context_ids)) < self.max_context:
+            return
+        if episode.turns:
             rollout.end("context_full")
+        else:
+            # The agent has had no turn, so a score of 0 would not be its own.
+            limit = f"model.max_context ({self.max_context})"
+            rollout.fail(OSError(f"The prompt of task {episode.task} has {length} tokens, and fills {limit}. Raise it"))
 
     def _request(self, rollout: _Rollout, seed: int) -> Request:
         episode = rollout.episode

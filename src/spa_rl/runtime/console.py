@@ -9,6 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from spa_rl.runtime import world
+from spa_rl.runtime.secrets import hide
 
 Item = TypeVar("Item")
 
@@ -18,13 +19,13 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 def say(message: str, style: str | None = None) -> None:
     if world.IS_MAIN:
-        _console.print(message, style=style)
+        _console.print(hide(message), style=style)
 
 
 def complain(message: str) -> None:
     """Once on each machine, since a file may be missing on just one."""
     if world.LOCAL_RANK == 0:
-        _console.print(message, style="red")
+        _console.print(hide(message), style="red")
 
 
 def warn(message: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from spa_rl.runtime.console import complain
+from spa_rl.runtime.secrets import hide
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -19,6 +20,9 @@ _MOST_FINDINGS = 4
 
 class UserError(Exception):
     """A mistake in the input. It says what is wrong, where, and what to do. A command prints it and exits with 2."""
+
+    def __str__(self) -> str:
+        return hide(super().__str__())
 
 
 class NewerFormatError(Exception):

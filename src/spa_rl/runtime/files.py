@@ -1,6 +1,7 @@
 """Reading and writing JSON, with errors that name the file and the place."""
 
 import codecs
+import filecmp
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -122,12 +123,17 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """A draft, which takes the name only when it is complete."""
+    """A draft, which takes the name only when it is complete.
+
+    A file with the same content is left alone, so that later steps do not take it for a changed one.
+    """
     draft = path.with_name(path.name + ".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        draft.replace(path)
+        filecmp.clear_cache()
+        if not (path.is_file() and filecmp.cmp(draft, path, shallow=False)):
+            draft.replace(path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another path.") from error
     finally:

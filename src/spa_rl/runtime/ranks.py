@@ -4,6 +4,7 @@ Every rank holds the same episodes and draws the same batches, so the number of 
 """
 
 import os
+import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
@@ -31,8 +32,6 @@ else:
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
-# Our own launcher's ranks meet in a file, and so open no port to the network.
-RENDEZVOUS_VARIABLE = "SPA_RL_RENDEZVOUS"
 # The oldest driver for each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
 
@@ -67,15 +66,28 @@ def join(even_alone: bool = False) -> None:
         return
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
-    if world.LAUNCHED:
-        meeting: dict[str, Any] = {"init_method": os.environ.get(RENDEZVOUS_VARIABLE, "env://")}
-    else:
-        meeting = {"store": dist.HashStore()}
+    if world.SIZE == world.LOCAL_SIZE:
+        os.environ.update(world.LOOPBACK_ONLY)
+    if not world.LAUNCHED:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    meeting = _meeting_place()
     backend = "nccl" if DEVICE.type == "cuda" else "gloo"
     # NCCL's own 10 minutes are too few for the others to wait while a slow disk takes an 8B checkpoint.
     dist.init_process_group(backend, rank=world.RANK, world_size=world.SIZE, timeout=timedelta(minutes=30), **meeting)
     _patient_group()
+
+
+def _meeting_place() -> dict[str, Any]:
+    if not world.LAUNCHED:
+        return {"store": dist.HashStore()}
+    if file := os.environ.get(world.RENDEZVOUS_VARIABLE):
+        return {"init_method": file}
+    if os.environ.get("MASTER_ADDR") != "127.0.0.1" or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return {"init_method": "env://"}
+    # Under DeepSpeed's launcher, rank 0 opens the port. torch alone would open it on every interface.
+    address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+    listening = socket.create_server(address).detach() if world.IS_MAIN else None
+    return {"store": dist.TCPStore(*address, world.SIZE, world.IS_MAIN, master_listen_fd=listening)}
 
 
 def leave() -> None:

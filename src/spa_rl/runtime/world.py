@@ -1,6 +1,7 @@
 """This process's place among the ranks, as DeepSpeed's launcher, torchrun or our own describes it."""
 
 import os
+import sys
 
 # Some clusters set RANK and WORLD_SIZE for whole machines. Only a launcher sets LOCAL_RANK.
 LAUNCHED = "LOCAL_RANK" in os.environ
@@ -11,6 +12,10 @@ SIZE = int(_environment.get("WORLD_SIZE", 1))
 LOCAL_RANK = int(_environment.get("LOCAL_RANK", 0))
 LOCAL_SIZE = int(_environment.get("LOCAL_WORLD_SIZE") or _environment.get("LOCAL_SIZE", "1"))
 IS_MAIN = RANK == 0
+
+# Our own launcher's ranks meet in the file that this variable names.
+RENDEZVOUS_VARIABLE = "SPA_RL_RENDEZVOUS"
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "CROSS_", "MASTER_", "TORCHELASTIC_")
 

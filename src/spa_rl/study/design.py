@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,16 +12,15 @@ from spa_rl.config.layers import Layer, flatten
 from spa_rl.config.loading import (
     known_layer,
     override_layer,
-    read_layer,
+    read_layers,
     read_toml,
     resolve,
-    with_checked_parts,
+    resolve_for_training,
 )
-from spa_rl.config.presets import ALGORITHM_KEY, describe_algorithm
+from spa_rl.config.presets import ALGORITHM_KEY
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.section import Share
 from spa_rl.pipeline.run import Run
-from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import validate
 from spa_rl.study.folder_names import folder_name
@@ -63,8 +63,8 @@ class Design(BaseModel):
 @dataclass(frozen=True)
 class Study:
     design: Design
-    # Of the shared stages.
-    recipe: Recipe
+    # The settings that all variants share.
+    layers: Sequence[Layer]
     folder: Path
 
     @classmethod
@@ -74,21 +74,20 @@ class Study:
         if not path.is_file():
             raise UserError(f"There is no study {name_or_path}. Give a TOML file or one of: {', '.join(names)}.")
         design = validate(Design, read_toml(path), str(path))
-        layers = [read_layer(design.recipe), known_layer(design.settings, str(path)), override_layer(overrides)]
-        recipe = resolve(layers[:1], f"Recipe {design.recipe}").changed(*map(dict, layers[1:]))
-        study = cls(design, recipe, folder)
-        surprised = {}
+        layers = [*read_layers(design.recipe), known_layer(design.settings, str(path)), override_layer(overrides)]
+        study = cls(design, layers, folder)
         for name, variant in design.variants.items():
             for candidate in variant.candidates:
                 own = [known_layer(settings, f"{path}, variant {name},") for settings in (variant.settings, candidate)]
                 if shared := [key for layer in own for key, _ in layer if not key.startswith(_VARIABLE)]:
                     raise UserError(f"{path}: {shared[0]} shapes what the variants share. Move it to [settings].")
-                ours = study.run_of(name, candidate, recipe.seed).recipe
-                if _means_otherwise_alone(ours, layers + own):
-                    surprised[name] = describe_algorithm(ours.flat())
-        for name, algorithm in surprised.items():
-            say(f"Note: {name} names no algorithm, and its keys mean another one to `spa-rl run`. Here: {algorithm}")
+                study.run_of(name, candidate, study.recipe.seed)  # A bad variant is refused before any work.
         return study
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The recipe of the shared stages."""
+        return resolve(self.layers, f"Recipe {self.design.recipe}")
 
     @property
     def shared(self) -> Run:
@@ -96,19 +95,11 @@ class Study:
 
     def run_of(self, name: str, candidate: Settings, seed: int) -> Run:
         """Folders are named by their settings, so a changed study redoes only what is new."""
-        layers = [flatten(self.design.variants[name].settings), flatten(candidate), {"seed": seed}]
-        recipe = with_checked_parts(self.recipe.changed(*layers))
-        # Released estimators' folders are named without the credit method.
+        own = [flatten(self.design.variants[name].settings), flatten(candidate), {"seed": seed}]
+        recipe = resolve_for_training([*self.layers, *(list(layer.items()) for layer in own)], f"The variant {name}")
+        # The usual estimator's folder is named without the credit method.
         method = () if recipe.rewards.credit == "progress" else ("rewards.credit",)
         estimator = self.folder / "estimators" / folder_name(recipe, ("prm.", "explore.used", *method))
         places = {stage: self.shared.path(stage) for stage in SHARED_STAGES}
         places |= {stage: estimator / stage for stage in ESTIMATOR_STAGES}
         return Run(recipe, self.folder / "variants" / name / folder_name(recipe, _VARIABLE), places)
-
-
-def _means_otherwise_alone(recipe: Recipe, layers: Sequence[Layer]) -> bool:
-    """Released studies lay their keys over a recipe that is already resolved, and must keep their meaning."""
-    try:
-        return describe_algorithm(with_checked_parts(resolve(layers, "")).flat()) != describe_algorithm(recipe.flat())
-    except UserError:
-        return True

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from spa_rl.runtime.console import warn
-
 Dialect = Literal["put", "move"]
 
 # Of each domain and grammar under which the engine was shown to equal the original, less comments and spacing.
@@ -33,7 +31,7 @@ def read_rules(domain: str, grammar: str) -> Rules:
     if not putting or putting[1] not in _PUTTING:
         raise ValueError("its grammar has neither `put X in/on Y` nor `move X to Y`")
     if not {_digest(domain), _digest(grammar)} <= _CHECKED:
-        warn("These games have rules that our engine was not checked against. It plays ALFWorld's usual ones.")
+        raise ValueError("its domain or grammar is from no release of ALFWorld that our engine can play")
     help_text = re.search(r'"help\.feedback": \[\s*\{\s*"rhs": (".*")', grammar)
     return Rules(
         dialect=_PUTTING[putting[1]],

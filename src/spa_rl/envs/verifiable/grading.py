@@ -12,13 +12,15 @@ from spa_rl.envs.verifiable.code.programs import Tester
 from spa_rl.envs.verifiable.code.sandbox import Failed
 from spa_rl.envs.verifiable.maths.comparing import Comparer
 from spa_rl.envs.verifiable.maths.finding import find_answer
+from spa_rl.envs.verifiable.maths.restating import restates
 from spa_rl.envs.verifiable.own_rewards import OwnReward
 from spa_rl.envs.verifiable.task_files import Task
 from spa_rl.runtime import user_code
-from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
+# Up to this share of the tasks may have a passage for a truth. Their episodes are counted as harness errors.
+_MOST_PASSAGES = 0.1
 
 
 class Grade(NamedTuple):
@@ -38,8 +40,7 @@ class Grader:
         self._comparer = Comparer()
         self._names = [self._choose(task) for task in tasks]
         self._own = {name: OwnReward(name, settings.step_seconds) for name in set(self._names) - {"maths", "code"}}
-        self._faults: set[str] = set()
-        unmarked = []
+        self._passages: set[int] = set()
         needs_pytest = False
         for number, (task, name) in enumerate(zip(tasks, self._names, strict=True)):
             truth = task.reward_model.ground_truth
@@ -48,11 +49,11 @@ class Grader:
             elif name != "maths":
                 self._own[name].check(task, self._describe(number))
             elif len(str(truth)) > 60 and _PROSE.search(maths_truth(truth)):
-                unmarked.append(number)
-        if unmarked:
-            warn(
-                f"{len(unmarked)} maths tasks have a passage for a truth, with no \\boxed{{}} or #### in it, so only "
-                f"a copy of it earns 1. The first is {self._describe(unmarked[0])}."
+                self._passages.add(number)
+        if len(self._passages) > _MOST_PASSAGES * len(tasks):
+            raise UserError(
+                f"{len(self._passages)} of {len(tasks)} tasks cannot be graded. {self._passage(min(self._passages))} "
+                "Name the column of final answers with tasks.answer_column, or a reward of your own with tasks.rewards."
             )
         if self.runs_code:
             self._tester = Tester(settings, needs_pytest)
@@ -65,8 +66,16 @@ class Grader:
     def fingerprints(self) -> list[str]:
         return sorted(user_code.fingerprint(name) if name in self._own else name for name in set(self._names))
 
+    def require_gradable(self, number: int) -> None:
+        if number in self._passages:
+            raise OSError(self._passage(number))
+
+    def _passage(self, number: int) -> str:
+        return f"The truth of {self._describe(number)} is a passage, with no \\boxed{{}} or #### to mark its answer."
+
     def grade(self, number: int, reply: str) -> Grade:
-        """From any thread. A failure of the sandbox, or a user's reward that takes too long, is an `OSError`."""
+        """From any thread. A failure that is not the reply's, such as the sandbox's or a checker's, is an `OSError`."""
+        self.require_gradable(number)
         name = self._names[number]
         if name in self._own:
             reward, returned = self._own[name].score(self._tasks[number], reply, self._describe(number))
@@ -77,6 +86,8 @@ class Grader:
         if (answer := find_answer(reply)) is None:
             return self._format_error(reply, "closed \\boxed{}, #### line, Answer: line or <answer>")
         truth = maths_truth(self._tasks[number].reward_model.ground_truth)
+        if restates(answer, truth, self._tasks[number].prompt[-1].content):
+            return Grade(0.0, answer, "wrong answer", f"`{answer:.80}` is not worked out")
         try:
             if self._comparer.equal(answer, truth):
                 return Grade(1.0, answer)
@@ -92,9 +103,8 @@ class Grader:
             self._tester.test(code, tests, self._tasks[number])
         except Failed as failure:
             detail = failure.detail + ". tasks.packages can allow a package" * ("ModuleNotFound" in failure.detail)
-            if failure.shortfall == "faulty checker" and detail not in self._faults:
-                self._faults.add(detail)
-                warn(f"The checker of {self._describe(number)} pays no reply: {detail}.")
+            if failure.shortfall == "faulty checker":
+                raise OSError(f"The checker of {self._describe(number)} is faulty: {detail}") from failure
             return Grade(0.0, code, failure.shortfall, detail)
         return Grade(1.0, code)
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,16 +26,19 @@ _QUESTIONS = ("problem", "question")
 _PROMPTS = (*_QUESTIONS, "prompt", "messages")
 _ANSWERS = ("answer", "label", "ground_truth", "solution")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](?:role|content|from|value)["']\s*:""")
+_LONGEST_LITERAL = 1_000_000
 _DEFAULTS = TaskConfig()
 
 
 def _parsed(text: str) -> Any:
     """A table's cell holds a structure as JSON or, if pandas wrote it, as Python."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    # Python's parser needs several hundred bytes of memory for each character.
+    if len(text) > _LONGEST_LITERAL:
+        raise ValueError(f"{text[:40]!r}... is not JSON, and the limit for Python is {_LONGEST_LITERAL:,} characters")
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(text.strip())
     raise ValueError(f"{text[:40]!r}... is neither valid JSON nor a Python literal")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
+from spa_rl.envs.wording import QuestionFinder, without_shared_instruction
 from spa_rl.runtime.files import digest
 
 _SAMPLED = 32
@@ -54,7 +56,12 @@ class TaskFiles(TaskSource):
 
     def tasks_worded_like(self, episode: Episode) -> list[int]:
         """A task's question may follow worked examples."""
-        return [task for turn in episode.turns for task in self.tasks.tasks_matching(turn.observation)]
+        texts = [turn.observation for turn in episode.turns]
+        return [task for text in texts for task in self.tasks.tasks_matching(text) + self._held_out.asked_in(text)]
+
+    @cached_property
+    def _held_out(self) -> QuestionFinder:
+        return self.tasks.finder([*self.splits.test, *self.splits.dev])
 
 
 class VerifiableTasks:
@@ -63,17 +70,19 @@ class VerifiableTasks:
     read_dialogue = staticmethod(plain_dialogue)
 
     def __init__(self, settings: TaskConfig, skip_bad: bool) -> None:
-        test = read_tasks(settings.test, skip_bad, settings)
-        self._tasks = test + read_tasks(settings.train, skip_bad, settings)
+        files = [read_tasks([path], skip_bad, settings) for path in (*settings.test, *settings.train)]
+        test = [task for file in files[: len(settings.test)] for task in file]
+        self._tasks = [task for file in files for task in file]
+        self._questions = [question for file in files for question in _questions_in(file)]
         self._n_test = len(test)
         self._n_dev = settings.dev_tasks
         self._grader = Grader(self._tasks, settings)
         self.waits = self._grader.runs_code
         self._by_wording = defaultdict(list)
         for number, task in enumerate(self._tasks):
-            self._by_wording[_wording(task.prompt[-1].content)].append(number)
+            for wording in {_wording(task.prompt[-1].content), _wording(self._questions[number])}:
+                self._by_wording[wording].append(number)
         asked = [(task.data_source, task.prompt, task.reward_model.ground_truth) for task in test]
-        # A key at its default adds nothing, so that runs from before it still resume.
         packages = [f"packages {' '.join(sorted(settings.packages))}"] if settings.packages else []
         self.identity = {
             "test_set": hashlib.sha256(repr(asked).encode()).hexdigest()[:16],
@@ -94,7 +103,15 @@ class VerifiableTasks:
         return self._by_wording.get(_wording(first_observation), [])
 
     def splits(self) -> Splits:
-        return Splits.sampling_dev(self, self._n_test, self._n_dev)
+        return Splits.sampling_dev(self, self._n_test, self._n_dev, self._without_twins)
+
+    def finder(self, tasks: Sequence[int]) -> QuestionFinder:
+        return QuestionFinder({task: self._questions[task] for task in tasks})
+
+    def _without_twins(self, held_out: Sequence[int], candidates: Sequence[int]) -> list[int]:
+        finder = self.finder(held_out)
+        same = {twin for task in held_out for twin in self.tasks_matching(self._tasks[task].prompt[-1].content)}
+        return [task for task in candidates if task not in same and not finder.asked_in(self._questions[task])]
 
 
 class _Question:
@@ -108,6 +125,7 @@ class _Question:
         self._images = task.shown_images
 
     def reset(self) -> str:
+        self._grader.require_gradable(self._number)
         return Content(self._question.content, self._images)
 
     def step(self, reply: str) -> Step:
@@ -117,6 +135,23 @@ class _Question:
 
     def close(self) -> None:
         """It holds nothing but memory."""
+
+
+def _questions_in(file: list[Task]) -> list[str]:
+    """What each task asks, without the instruction that its data set adds to every question."""
+    by_source = defaultdict(list)
+    for number, task in enumerate(file):
+        by_source[task.data_source].append(number)
+    questions = {}
+    for numbers in by_source.values():
+        prompts = [bare_question(file[number].prompt[-1].content) for number in numbers]
+        questions |= dict(zip(numbers, without_shared_instruction(prompts), strict=True))
+    for number, task in enumerate(file):
+        # verl keeps the bare question. Beside an image, the same words may ask something else.
+        declared = task.extra_info.get("question") if isinstance(task.extra_info, dict) else None
+        if isinstance(declared, str) and declared and declared in task.prompt[-1].content and not task.shown_images:
+            questions[number] = declared
+    return [questions[number] for number in range(len(file))]
 
 
 def _wording(question: str) -> str:

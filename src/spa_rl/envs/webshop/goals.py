@@ -1,6 +1,7 @@
 """Goals, made with the original's random draws in the original's order."""
 
 import itertools
+import math
 import random
 import re
 from array import array
@@ -10,6 +11,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from spa_rl.envs.webshop.catalogue import Annotations, HumanInstruction, Product
+from spa_rl.runtime.errors import UserError
 
 GoalKind = Literal["human", "synthetic"]
 
@@ -17,6 +19,9 @@ _PRICE_LIMITS = [10.0 * step for step in range(1, 100)]
 _NO_LIMIT = 1_000_000.0
 _PRICE_CLAUSE = re.compile(r", and price lower than [\d.]+ dollars$")
 _SHUFFLE_SEED = 233
+# WebShop's real products have 7 synthetic goals on average.
+_GOALS_FOR_EACH_PRODUCT = 100
+_SPARE_GOALS = 100_000
 
 
 class Goal(BaseModel):
@@ -45,12 +50,21 @@ def human_goals(
 
 
 def synthetic_goals(products: Iterable[Product], annotations: Annotations, rng: random.Random) -> Iterator[Goal]:
+    allowed = _SPARE_GOALS
     for product in products:
+        allowed += _GOALS_FOR_EACH_PRODUCT
         template = annotations.of(product.asin)
         if template.instruction is None:
             continue
         limit, clause = _draw_limit(product.price, rng)
         names = sorted(product.options)
+        n_goals = math.prod(len(product.options[name]) for name in names)
+        allowed -= n_goals
+        if allowed < 0:
+            raise UserError(
+                f"The options of product {product.asin} combine into {n_goals:,} synthetic goals. The limit for a shop "
+                f"is {_SPARE_GOALS:,}, and {_GOALS_FOR_EACH_PRODUCT} more for each product. Remove some options."
+            )
         for values in itertools.product(*(product.options[name] for name in names)):
             options = dict(zip(names, values, strict=True))
             wanted = ", and ".join(f"{name}: {value}" for name, value in options.items())

@@ -4,6 +4,8 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
+from spa_rl.config.layers import PROTOCOL_TURNS
+from spa_rl.config.recipe import Recipe
 from spa_rl.config.tasks import ShopConfig
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits, read_ids, without_twins
@@ -36,6 +38,18 @@ _GOALS_OF_A_HELD_OUT_PRODUCT = 4
 _GOALS_OF_A_TRAINING_PRODUCT = 16
 
 
+def departure_from_protocol(recipe: Recipe, shop: Storefront) -> str | None:
+    """Why this run's scores cannot be set beside others of the protocol that it names, or None if they can."""
+    name = recipe.shop.protocol_name
+    published = _PUBLISHED.get(name)
+    if published and shop.about.n_tasks != published.n_tasks:
+        return f"The {name} protocol has {published.n_tasks} tasks, and this shop has {shop.about.n_tasks}."
+    turns = recipe.rollout.max_turns
+    if PROTOCOL_TURNS.get(name, turns) != turns:
+        return f"The {name} protocol has {PROTOCOL_TURNS[name]} turns, and this run has {turns}."
+    return None
+
+
 def cut_splits(settings: ShopConfig, tasks: TaskSet, shop: Storefront) -> Splits:
     about = shop.about
     n_dev = settings.dev_tasks
@@ -45,11 +59,6 @@ def cut_splits(settings: ShopConfig, tasks: TaskSet, shop: Storefront) -> Splits
             raise UserError(
                 f"The {name} protocol has {published.goals} goals, and this shop has {about.goals} ones. "
                 f"Import it with --goals {published.goals}, or change shop.protocol."
-            )
-        if about.n_tasks != published.n_tasks:
-            warn(
-                f"The {name} protocol has {published.n_tasks} tasks, and this shop has {about.n_tasks}. "
-                "Its scores cannot be set beside published ones."
             )
         n_dev = published.n_dev or n_dev
     if name == "1k-unseen":

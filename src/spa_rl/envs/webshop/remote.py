@@ -13,6 +13,7 @@ from spa_rl.envs.webshop.pages import Page
 from spa_rl.envs.webshop.reward import Score
 from spa_rl.envs.webshop.storefront import About
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import validate
 from spa_rl.runtime.http_client import client_for
 
 TOKEN_VARIABLE = "SPA_RL_SHOP_TOKEN"
@@ -83,7 +84,7 @@ class RemoteVisit:
                 self._shop.ask("close", session=self._session)
 
     def _take(self, body: object) -> bool:
-        answer = _Answer.model_validate(body)
+        answer = validate(_Answer, body, "The shop's server answered in a form of another version of spa-rl")
         self._session = answer.session
         self.reward = answer.reward
         self.page: Page = answer.page

@@ -32,8 +32,8 @@ class Score:
     options_matched: int
     options_wanted: int
     within_price: bool
-    # The names, such as `size`, of the options that were not met. An older server sends none.
-    options_missed: tuple[str, ...] = ()
+    # The names, such as `size`, of the options that were not met.
+    options_missed: tuple[str, ...]
 
     @property
     def shortfalls(self) -> list[str]:

@@ -19,12 +19,12 @@ from spa_rl.envs.webshop.generator import generate_shop
 from spa_rl.envs.webshop.importing import check_official_files, import_shop
 from spa_rl.envs.webshop.lucene import check_lucene_index
 from spa_rl.envs.webshop.pages import Style
-from spa_rl.envs.webshop.protocols import cut_splits
+from spa_rl.envs.webshop.protocols import cut_splits, departure_from_protocol
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.storefront import Storefront, open_storefront
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.envs.webshop.truth import true_progress
-from spa_rl.runtime.console import track
+from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import digest, write_json
 from spa_rl.runtime.log import Metrics
@@ -57,11 +57,20 @@ class WebShop(TaskSource):
 
     @cached_property
     def splits(self) -> Splits:
-        return cut_splits(self.recipe.shop, self.tasks, self.shop)
+        splits = cut_splits(self.recipe.shop, self.tasks, self.shop)
+        if departure := departure_from_protocol(self.recipe, self.shop):
+            warn(f"{departure} So its results name the protocol `custom`.")
+        return splits
 
     @property
     def identity(self) -> dict[str, str]:
         return self.tasks.identity | {"protocol": self.recipe.shop.protocol_name}
+
+    @property
+    def result_labels(self) -> dict[str, str]:
+        name = self.recipe.shop.protocol_name
+        is_followed = not departure_from_protocol(self.recipe, self.shop)
+        return self.identity | {"protocol": name if is_followed else "custom", "splits": name}
 
     @property
     def rules(self) -> str:

@@ -9,6 +9,7 @@ from spa_rl.envs.webshop.goals import GoalKind
 from spa_rl.envs.webshop.pages import Page
 from spa_rl.envs.webshop.reward import Score
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.secrets import expand
 
 
 class About(BaseModel):
@@ -61,4 +62,4 @@ def open_storefront(place: str | Path, lucene_index: Path | None = None) -> Stor
         raise UserError(f"The server at {place} does its own searching. Give it the Lucene index instead.")
     from spa_rl.envs.webshop.remote import RemoteShop
 
-    return RemoteShop(str(place))
+    return RemoteShop(expand(str(place)))

@@ -15,7 +15,7 @@ from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.doctor.workload import image_token_counts
 from spa_rl.pipeline.layout import TRAINERS, check_trainer
 from spa_rl.pipeline.run import Run
-from spa_rl.rollout.engines.vllm.servers import Server, find_program, free_port
+from spa_rl.rollout.engines.vllm.servers import Server, find_program
 from spa_rl.rollout.placement import count_servers
 from spa_rl.runtime import world
 from spa_rl.runtime.cards import find_gpus
@@ -24,9 +24,6 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import why_cuda_fails
 
 Stages = Collection[str]
-
-_TORCHRUN_PORT = 6603
-_DEEPSPEED_PORT = 29500
 
 
 def check_gpus(run: Run, stages: Stages) -> str:
@@ -127,19 +124,9 @@ def check_ports(run: Run, stages: Stages) -> str:
             if not server.check_health():
                 raise UserError(server.describe_failure())
     try:
-        free_port()
+        socket.create_server(("127.0.0.1", 0)).close()
     except OSError as error:
         raise UserError(f"No port can be opened on 127.0.0.1 ({error.strerror}). Bring the loopback up.") from error
-    chosen = os.environ.get("SPA_PORT", "")
-    ports = [int(chosen)] if chosen.isdigit() else [_TORCHRUN_PORT, _DEEPSPEED_PORT]
-    for port in ports if run.recipe.hardware.devices > 1 else ():
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError as error:
-            raise UserError(
-                f"Port {port}, where the scripts' ranks meet, is taken. Stop the run that has it, or set SPA_PORT. "
-                "`spa-rl run` does not use it."
-            ) from error
     return "free"
 
 

@@ -17,13 +17,13 @@ from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.doctor.needs import Planner, training_of
 from spa_rl.pipeline.doctor.rates import Rates, Update
 from spa_rl.pipeline.doctor.workload import Workload
-from spa_rl.pipeline.launch import rank_environment
 from spa_rl.pipeline.layout import count_ranks
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
+from spa_rl.runtime.launcher import rank_environment
 from spa_rl.runtime.processes import Child
 
 MEASURED_FILE = "measured.json"

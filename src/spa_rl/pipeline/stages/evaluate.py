@@ -57,7 +57,7 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt)
         include={"min_pixels", "max_pixels", "processor_options"}, exclude_defaults=True
     )
     notes = {"model": model, "split": settings.split, "sampling": sampling}
-    metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.identity | notes))
+    metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.result_labels | notes))
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps
 
 

@@ -14,7 +14,7 @@ from spa_rl.runtime.log import Metrics
 def evaluate_reference(run: Run, name: str, tasks: Sequence[int], out: Path | None) -> Metrics:
     episodes = run.source.play_reference(name, tasks, out)
     if out:
-        write_metrics(out, episodes, run.source.identity)
+        write_metrics(out, episodes, run.source.result_labels)
         write_episodes(out, episodes)
     return compute_metrics(episodes)
 

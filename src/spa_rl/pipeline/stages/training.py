@@ -37,7 +37,7 @@ def reinforce(run: Run, out: Path) -> Metrics:
         samplers=samplers_of(run, run.baseline_model),
         offline=read_episodes(run.path("rewards")) if run.recipe.ppo.stored_epochs else [],
         pool=ranks.run_on_rank_zero(lambda: task_pool(run)) if run.recipe.ppo.live_rounds else [],
-        dev_tasks=ranks.run_on_rank_zero(lambda: run.dev_tasks if run.source.is_built else []),
+        dev_tasks=ranks.run_on_rank_zero(lambda: run.dev_tasks),
         credit_folder=run.path("prm"),
     )
     metrics = train_rl(inputs, out)

@@ -28,6 +28,7 @@ from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import progress, warn
 from spa_rl.runtime.folders import RESUME
 from spa_rl.runtime.log import Metrics, log_metrics
+from spa_rl.runtime.migrations import upgrade_rl_state
 from spa_rl.trainers.rl.clock import RoundClock
 from spa_rl.trainers.rl.dev_checks import DevChecks
 from spa_rl.trainers.rl.guards import Guards
@@ -191,6 +192,8 @@ class _Training:
         }
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
+        budget = self._settings.live_rounds * self._settings.episodes_per_round
+        state = upgrade_rl_state(state, self.dev.temperature, budget)
         self._learner.optimizer.load(folder)
         if self._online and self._credit and state["live"]:
             self._credit.load(folder / "estimator")
@@ -199,7 +202,7 @@ class _Training:
         self.number, self.n_seen, self._n_online = state["counts"]
         self._learner.kl_weight = state["kl_weight"]
         self.dev.scores = dict(state["dev"])
-        self.dev.temperature = state.get("dev_temperature", self.dev.temperature)
+        self.dev.temperature = state["dev_temperature"]
         self._guards.history = self._guards.history.model_validate(state["guards"])
 
     def conclude(self) -> Metrics:

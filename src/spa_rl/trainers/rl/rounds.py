@@ -111,9 +111,9 @@ class OnlineRounds:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._unspent = state["unspent"] + self._budget - state.get("budget", self._budget)
+        self._unspent = state["unspent"] + self._budget - state["budget"]
         self._n_samplings = state["samplings"]
-        images = {image.hash: image for image in map(Image.of, map(base64.b64decode, state.get("images", ())))}
+        images = {image.hash: image for image in map(Image.of, map(base64.b64decode, state["images"]))}
         ahead = (with_images(list(map(Episode.model_validate, episodes)), images) for episodes in state["ahead"])
         self._ahead = deque(partial(list, episodes) for episodes in ahead)
 

@@ -36,7 +36,7 @@ def train_sft(
     """`trainer_options` are arguments of trl's `SFTConfig`, and override the recipe's."""
     settings = recipe.sft
     renderer = Renderer.load(base, prompt, load_vision(base, recipe.model))
-    fitting = tokenize_fitting(experts, renderer, recipe.model.max_context)
+    fitting = tokenize_fitting(experts, renderer, recipe.model.max_context, recipe.skip_bad_records)
     episodes = recipe.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
 
     options = {**_trainer_options(recipe, out), **trainer_options}

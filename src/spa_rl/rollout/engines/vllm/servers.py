@@ -3,8 +3,8 @@
 import json
 import os
 import shutil
-import socket
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ from spa_rl.runtime import world
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.processes import Child
+from spa_rl.runtime.secrets import expand
 
 _MAX_RESTARTS = 3
 _LOG_LINES_SHOWN = 20
@@ -30,14 +31,15 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 class Server:
     """One that somebody else runs."""
 
-    def __init__(self, url: str, settings: VllmConfig) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+    def __init__(self, url: str, settings: VllmConfig, socket_file: Path | None = None) -> None:
+        self.url = expand(url).rstrip("/").removesuffix("/v1")
         key = os.environ.get("VLLM_API_KEY")
+        # vLLM closes a connection that idles for 5 seconds, so we let go of it sooner.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2)
         self.client = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(settings.patience_seconds, connect=5),
-            # vLLM closes a connection that idles for 5 seconds, so we let go of it sooner.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2),
+            transport=httpx.HTTPTransport(uds=str(socket_file) if socket_file else None, limits=limits),
             trust_env=False,  # A proxy meant for downloads must not be asked for 127.0.0.1.
         )
         self.up = False
@@ -101,8 +103,12 @@ class Server:
 
 
 class OwnServer(Server):
+    """It listens on a socket file in a private folder. On a port, any local user could replace its weights."""
+
     def __init__(self, command: list[str], environment: dict[str, str], log: Path, settings: VllmConfig) -> None:
-        super().__init__("", settings)
+        self._private = tempfile.TemporaryDirectory(prefix="vllm-")
+        self._socket_file = Path(self._private.name, "socket")
+        super().__init__(f"http://{log.stem.replace('_', '-')}", settings, self._socket_file)
         self._command = command
         self._environment = environment
         self._log = log
@@ -135,14 +141,14 @@ class OwnServer(Server):
     def close(self) -> None:
         self.process.stop()
         super().close()
+        self._private.cleanup()
 
     def _start(self) -> None:
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        self._socket_file.unlink(missing_ok=True)
         self.adapter = self.weights = None
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as log:
-            self.process = Child([*self._command, "--host", "127.0.0.1", "--port", str(port)], self._environment, log)
+            self.process = Child([*self._command, "--uds", str(self._socket_file)], self._environment, log)
 
 
 @contextmanager
@@ -171,19 +177,13 @@ def open_servers(setup: EngineSetup) -> Iterator[list[Server]]:
 
 def find_program(settings: VllmConfig) -> str:
     """Looks beside this Python too, since its environment need not be activated."""
-    name = settings.command[0]
+    name = expand(settings.command[0])
     if program := shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
         return program
     raise UserError(
         f"There is no program {name}. Use the SPA environment, name another's vLLM in vllm.command, "
         "attach to servers with vllm.urls, or set rollout.engine=local."
     )
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _command(setup: EngineSetup) -> list[str]:
@@ -210,7 +210,14 @@ def _command(setup: EngineSetup) -> list[str]:
         switches.append("--enable-sleep-mode")
     flags = [str(word) for option in options.items() for word in option]
     model = str(setup.model.resolve())
-    return [find_program(settings), *settings.command[1:], model, *flags, *switches, *settings.arguments]
+    return [
+        find_program(settings),
+        *expand(settings.command[1:]),
+        model,
+        *flags,
+        *switches,
+        *expand(settings.arguments),
+    ]
 
 
 def _environment(setup: EngineSetup, gpu: str, program: str) -> dict[str, str]:

@@ -13,6 +13,10 @@ def compile_with_notes(checker: str) -> CodeType:
     return compile(ast.fix_missing_locations(_NoteAssertions().visit(ast.parse(checker))), "<checker>", "exec")
 
 
+def has_assertion(checker: str) -> bool:
+    return NOTE in ast.unparse(_NoteAssertions().visit(ast.parse(checker)))
+
+
 class _NoteAssertions(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Try) and any(map(_swallows, node.handlers)):

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
-from .assertions import NOTE, compile_with_notes
+from .assertions import NOTE, compile_with_notes, has_assertion
 from .values import CannotCross, decode, encode
 
 _CANDIDATE_NAMES = {"candidate", "f", "fn", "func", "function", "solution"}
@@ -35,6 +35,9 @@ def run_checker(job: dict[str, Any], names: dict[str, Any], results: TextIO, cal
         lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is names]
         where = f", at `{job['checker'].splitlines()[lines[-1] - 1].strip()}`" if lines else ""
         program.end("error" if error is program.raised else "wrong answer", f"{error!r:.200}{where}")
+    if not assertions and program.called and has_assertion(job["checker"]):
+        # A reply must not escape its 0 by returning, say, an empty list for the checker to loop over.
+        program.end("wrong answer", "its results reached no assertion")
     if not assertions:
         program.end("faulty checker", "it ran no assertion")
     if not program.called:

@@ -1,0 +1,62 @@
+"""Finding a held-out question in a text that may have an instruction around it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+
+from spa_rl.data.images import MARK
+
+# A shorter question, such as "2 + 2", may be a part of many others. Only an equal text counts as asking it.
+SHORTEST_CONTAINED = 12
+_FIRST_WORDS = 2
+_UP_TO_A_SENTENCES_END = re.compile(r".*(?:[.:?!]\s|[\n\u3002\uff1a])", re.DOTALL)
+_A_SENTENCES_START = re.compile(r"\n|(?<=[.?!])\s|(?<=[\u3002\uff1f])|\s(?=[A-Z])")
+# Chinese has no spaces, so each of its characters is a word.
+_WORD = re.compile(r"[\u3000-\u9fff\uff00-\uffef]|[^\s\u3000-\u9fff\uff00-\uffef]+")
+
+Words = tuple[str, ...]
+
+
+def words_of(text: str) -> Words:
+    """Spacing, letter case and the marks that end a sentence do not count."""
+    words = _WORD.findall(MARK.sub(r" \g<0> ", text).casefold())
+    return tuple(word.rstrip(".?") or word for word in words)
+
+
+def without_shared_instruction(prompts: Sequence[str]) -> list[str]:
+    """Remove the whole sentences that all these prompts begin or end with."""
+    if len(set(prompts)) < 2:
+        return list(prompts)
+    opening = _UP_TO_A_SENTENCES_END.match(commonprefix(list(prompts)))
+    rests = [prompt[opening.end() if opening else 0 :] for prompt in prompts]
+    ending = commonprefix([rest[::-1] for rest in rests])[::-1]
+    closing = _A_SENTENCES_START.search(ending)
+    n_closing = len(ending) - closing.start() if closing else 0
+    questions = [rest[: len(rest) - n_closing].strip() for rest in rests]
+    # "Double this: 5" and "Halve this: 5" differ in their instruction alone.
+    return [
+        question if len(question) >= SHORTEST_CONTAINED else prompt
+        for question, prompt in zip(questions, prompts, strict=True)
+    ]
+
+
+class QuestionFinder:
+    def __init__(self, questions: Mapping[int, str]) -> None:
+        """`questions` has the text of each task that is to be found."""
+        self._tasks: dict[Words, list[int]] = defaultdict(list)
+        self._lengths_by_start: dict[Words, set[int]] = defaultdict(set)
+        for task, question in questions.items():
+            words = words_of(question)
+            self._tasks[words].append(task)
+            if len(question) >= SHORTEST_CONTAINED:
+                self._lengths_by_start[words[:_FIRST_WORDS]].add(len(words))
+
+    def asked_in(self, text: str) -> list[int]:
+        words = words_of(text)
+        found = set(self._tasks.get(words, ()))
+        for start in range(len(words)):
+            for n_first in range(1, _FIRST_WORDS + 1):
+                for length in self._lengths_by_start.get(words[start : start + n_first], ()):
+                    found.update(self._tasks.get(words[start : start + length], ()))
+        return sorted(found)

@@ -1,0 +1,67 @@
+"""All that we know about files that earlier versions wrote. The rest of the code sees only today's formats.
+
+`tests/stored` has a stopped run of each released version.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from spa_rl.runtime.secrets import hide
+
+MODEL_FILES = "the model's files"
+USER_MODULES = "the modules beside your code"
+BY_GROUP = "sampling by group"
+# An older record lacks these, or has one that its stage no longer depends on. They count where both sides have them.
+NOT_IN_EVERY_RECORD = {MODEL_FILES, USER_MODULES, BY_GROUP, "eval.temperature", "tasks.check_overlap"}
+# `qwen3-8b` was released with another value. It shapes a checkpoint, and not a finished adapter.
+ONLY_IN_CHECKPOINTS = {"sft.zero_stage"}
+
+_TRAINER = "learning_rate batch_size schedule warmup_share warmup_steps weight_decay max_grad_norm zero_stage offload"
+_STUDY_KEYS = {
+    "explore": "used_episodes",
+    "prm": f"{_TRAINER} epochs validation_share prefix_weight lora lora.rank lora.alpha lora.modules",
+    "rewards": """credit progress_weight grounding_weight grounding_baseline invalid_action_penalty match_outcome
+        max_episodes""",
+    "ppo": f"""{_TRAINER} value_learning_rate stored_epochs live_rounds episodes_per_round passes temperature advantage
+        gamma gae_lambda group_size divide_by_std gigpo_gamma gigpo_weight loss clip clip_high kl_weight kl_target
+        dynamic_sampling task_pool estimator_learning_rate staleness importance_cap lora.rank lora.alpha lora.modules
+        dev_every dev_tasks""",
+    "guards": "stop window kl mismatch",
+}
+# The first studies named their folders by all of these keys, even at their defaults. Never add to them.
+ALWAYS_IN_A_STUDYS_FOLDER_NAME = {f"{table}.{name}" for table, names in _STUDY_KEYS.items() for name in names.split()}
+
+
+def upgrade_recipe(values: dict[str, Any]) -> dict[str, Any]:
+    """Take a recipe file's dotted keys. Only the `recipe.toml` that a run wrote is changed."""
+    was_written_by_a_run = values.keys() >= {"guards.window", "pretrain.copy_steps", "tasks.code_memory_mb"}
+    if was_written_by_a_run and values.get("tasks.environment"):
+        # That run did not look for tasks that are the same. It must keep the splits that it began with.
+        return {"tasks.check_overlap": False} | values
+    return values
+
+
+def upgrade_fingerprint(made_from: Mapping[str, Any]) -> dict[str, Any]:
+    """An older record may hold an API key, where we now write the name of its variable."""
+    return {key: hide(value) if isinstance(value, str) else value for key, value in made_from.items()}
+
+
+def upgrade_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Take the contents of a `metrics.json`."""
+    upgraded = {"finish_rate": metrics.get("purchase_rate")} | metrics
+    if "protocol" in metrics:
+        upgraded.setdefault("splits", metrics["protocol"])
+    if "environment" in metrics:
+        upgraded["environment"] = hide(metrics["environment"])
+    return upgraded
+
+
+def upgrade_rl_state(state: dict[str, Any], dev_temperature: float, budget: int) -> dict[str, Any]:
+    """Take the state in a checkpoint of RL. An older one lacks two settings, which were then the recipe's."""
+    live = state["live"] and {"budget": budget, "images": []} | state["live"]
+    return {"dev_temperature": dev_temperature} | state | {"live": live}
+
+
+def episodes_counted_in(summary: Mapping[str, Any]) -> int | None:
+    """An older `stage.json` has no lengths of files, but its summary counts the episodes."""
+    return summary.get("episodes", summary.get("kept"))
