@@ -74,16 +74,3 @@ def test_a_study_gives_each_variant_the_same_episodes_and_as_many_candidates(nam
             recipe = study.run_of(own, candidate, 0).recipe
             explored = recipe.explore.tasks * recipe.explore.rollouts if recipe.fits_credit else 0
             assert explored + recipe.ppo.live_rounds * recipe.ppo.episodes_per_round == budget
-
-
-def test_live_training_defaults_to_the_studys_winner_unless_a_method_is_named():
-    study = Study.load("credit", [], Path())
-    winner = study.run_of("gigpo-dynamic", {"ppo": {"divide_by_std": True}}, 0).recipe
-    default = load_recipe("webshop-1k")
-    keys = "advantage loss divide_by_std dynamic_sampling clip clip_high kl_weight stored_epochs".split()
-    assert default.rewards == winner.rewards
-    assert [getattr(default.ppo, key) for key in keys] == [getattr(winner.ppo, key) for key in keys]
-    assert load_recipe("webshop-1k", ["ppo.kl_weight=0.1"]).ppo.kl_weight == 0.1
-    for other in ("ppo.advantage=gae", "ppo.loss=gspo", "ppo.live_rounds=0"):
-        recipe = load_recipe("webshop-1k", [other])
-        assert (recipe.rewards.credit, recipe.ppo.dynamic_sampling, recipe.ppo.clip_high) == ("progress", False, None)

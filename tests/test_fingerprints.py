@@ -15,7 +15,7 @@ from spa_rl.study.folder_names import folder_name
 
 def interrupt(folder, made_from):
     """Returns whether an earlier attempt's checkpoint was there."""
-    with pytest.raises(KeyboardInterrupt), resumable_folder(folder, made_from) as scratch:
+    with pytest.raises(KeyboardInterrupt), resumable_folder(folder, made_from, overwrite=True) as scratch:
         found = (scratch / RESUME / "step-1").exists()
         (scratch / RESUME / "step-1").mkdir(exist_ok=True)
         raise KeyboardInterrupt

@@ -10,6 +10,7 @@ import base64
 import io
 import json
 import os
+import socket
 import sys
 import threading
 from contextlib import suppress
@@ -45,8 +46,11 @@ class StandIn(ThreadingHTTPServer):
         self.has_old_image_features = False
         self.adapters, self.loaded, self.prompts = {}, set(), []
         self.lock = threading.Lock()
+        if isinstance(port, str):  # The path of a socket file.
+            self.address_family = socket.AF_UNIX
+            self.server_bind = lambda: self.socket.bind(port)
         super().__init__(("127.0.0.1", port), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http://127.0.0.1:{getattr(self, 'server_port', None)}"
 
     def answer(self, route, body):
         if route == "/health":
@@ -178,7 +182,7 @@ class Handler(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
-    parser.add_argument("--port", type=int)
+    parser.add_argument("--uds")
     parser.add_argument("--max-model-len", type=int)
     parser.add_argument("--enable-lora", action="store_true")
     parser.add_argument("--max-lora-rank", type=int, default=16)
@@ -191,4 +195,4 @@ if __name__ == "__main__":
     StandIn.processor_options = flags.mm_processor_kwargs
     lora = flags.enable_lora and os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "True"
     options = flags.logprobs_mode == "processed_logprobs", os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
-    StandIn(flags.model, flags.port, flags.max_model_len, lora * flags.max_lora_rank, *options).serve_forever()
+    StandIn(flags.model, flags.uds, flags.max_model_len, lora * flags.max_lora_rank, *options).serve_forever()

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,7 +20,6 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.rollout.engine import EngineSetup
 from spa_rl.rollout.engines.vllm import Vllm
-from spa_rl.rollout.engines.vllm.servers import free_port
 from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime.errors import UserError
 
@@ -35,6 +35,11 @@ def connect(model_folder, renderer, tasks, tmp_path):
             yield worker, engine._servers
 
     return open_worker
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def is_running(pid):
@@ -74,6 +79,15 @@ def test_a_server_killed_mid_run_loses_no_episode_and_changes_none(
     assert [(episode.ending, episode.error) for episode in episodes] == [("max_turns", None)] * 12
     assert not any(map(is_running, pids))
     assert len(list(tmp_path.glob("model_worker*.log"))) == n_servers
+
+
+def test_our_own_server_opens_no_port_and_only_we_can_reach_its_socket(connect, server_command):
+    with connect(gpus=["0"], command=server_command) as (worker, [server]):
+        assert len(play(worker)) == 4
+        process = psutil.Process(server.process.pid)
+        assert not [one for one in process.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
+        folder = os.path.dirname(process.cmdline()[-1])
+        assert os.stat(folder).st_mode & 0o777 == 0o700
 
 
 def test_a_server_that_stays_down_stops_the_run_and_no_episode_takes_the_blame(connect, serve):

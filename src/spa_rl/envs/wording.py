@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 
 from spa_rl.data.images import MARK
 
@@ -28,9 +27,9 @@ def without_shared_instruction(prompts: Sequence[str]) -> list[str]:
     """Remove the whole sentences that all these prompts begin or end with."""
     if len(set(prompts)) < 2:
         return list(prompts)
-    opening = _UP_TO_A_SENTENCES_END.match(commonprefix(list(prompts)))
+    opening = _UP_TO_A_SENTENCES_END.match(_shared_start(prompts))
     rests = [prompt[opening.end() if opening else 0 :] for prompt in prompts]
-    ending = commonprefix([rest[::-1] for rest in rests])[::-1]
+    ending = _shared_start([rest[::-1] for rest in rests])[::-1]
     closing = _A_SENTENCES_START.search(ending)
     n_closing = len(ending) - closing.start() if closing else 0
     questions = [rest[: len(rest) - n_closing].strip() for rest in rests]
@@ -39,6 +38,11 @@ def without_shared_instruction(prompts: Sequence[str]) -> list[str]:
         question if len(question) >= SHORTEST_CONTAINED else prompt
         for question, prompt in zip(questions, prompts, strict=True)
     ]
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    first, last = min(texts), max(texts)
+    return next((first[:at] for at, character in enumerate(first) if character != last[at]), first)
 
 
 class QuestionFinder:

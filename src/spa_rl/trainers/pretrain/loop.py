@@ -65,7 +65,7 @@ def pretrain(recipe: Recipe, tasks: TaskSet, prompt: Prompt, experts: list[Episo
     )
     vision = tiny_vision.save_processor(tokenizer, recipe.model, out) if has_images else None
     renderer = Renderer(vision.tokenizer if vision else tokenizer, prompt, vision)
-    episodes = tokenize_fitting(experts, renderer, max_context)
+    episodes = tokenize_fitting(experts, renderer, max_context, recipe.skip_bad_records)
 
     set_seed(recipe.seed_for("base"))
     config = tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)
