@@ -86,8 +86,8 @@ def test_our_own_server_opens_no_port_and_only_we_can_reach_its_socket(connect, 
         assert len(play(worker)) == 4
         process = psutil.Process(server.process.pid)
         assert not [one for one in process.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
-        folder = os.path.dirname(process.cmdline()[-1])
-        assert os.stat(folder).st_mode & 0o777 == 0o700
+        folder = Path(process.cmdline()[-1]).parent
+        assert folder.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_server_that_stays_down_stops_the_run_and_no_episode_takes_the_blame(connect, serve):
