@@ -58,7 +58,9 @@ def paired_difference(
     n_units = len(residuals)
     # One task or cluster has no spread to resample, so its interval means nothing.
     error = float(residuals.std(ddof=1)) * math.sqrt(n_units) / n_tasks if n_units > 1 else None
-    over_tasks = {"n_clusters": n_units, "over_tasks": paired_intervals(*totals)[0].tolist()} if clusters else {}
+    over_tasks = {}
+    if clusters:
+        over_tasks = {"n_clusters": n_units, "over_tasks": paired_intervals(totals[0], totals[1])[0].tolist()}
     return {
         "n_tasks": n_tasks,
         **over_tasks,

@@ -142,7 +142,7 @@ def _questions_in(file: list[Task]) -> list[str]:
     by_source = defaultdict(list)
     for number, task in enumerate(file):
         by_source[task.data_source].append(number)
-    questions = {}
+    questions: dict[int, str] = {}
     for numbers in by_source.values():
         prompts = [bare_question(file[number].prompt[-1].content) for number in numbers]
         questions |= dict(zip(numbers, without_shared_instruction(prompts), strict=True))
