@@ -184,14 +184,14 @@ def test_an_endpoints_model_is_evaluated_like_ours_and_the_key_is_never_written(
     shopper, chat_server, tmp_path, refused
 ):
     run = shutil.copytree(shopper.folder, tmp_path / "run")
-    command = ["eval", shopper.recipe, "--out", str(run), "prompt.rules=", "rollout.batch_size=1", "--model", "a/b"]
-    command += ["--endpoint", f"http://127.0.0.1:{chat_server.server_port}/v1"]
+    command = ["evaluate", f"http://127.0.0.1:{chat_server.server_port}/v1", shopper.recipe, "--model", "a/b"]
+    command += ["--out", str(run / "prompted"), "prompt.rules=", "rollout.batch_size=1"]
     chat_server.failures = [429, 503, *[200] * 6, 400]
     message = refused(*command)
     assert "status 400" in message and KEY not in message
     main(command)
     assert len(chat_server.asked) == 8 * 3 + 3  # The two episodes that had ended were kept.
     assert [said["role"] for said in chat_server.asked[-1]["messages"]] == ["user", "assistant"] * 3 + ["user"]
-    result = compare(run / "reference" / "rule", run / "eval_a-b")
+    result = compare(run / "reference" / "rule", run / "prompted")
     assert result["delta"] == 0 and result["b"]["avg_reward"] > 0 and result["b"]["model"] == "a/b"
     assert not any(KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())

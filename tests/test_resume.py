@@ -60,11 +60,16 @@ def test_a_signal_saves_and_stops(unbroken, tmp_path, stage, number):
     assert_same_run(tmp_path, unbroken[0])
 
 
-def test_an_unfinished_stage_starts_again_after_a_change_to_its_settings(tmp_path, capsys):
+def test_a_stopped_stage_keeps_its_checkpoint_after_a_change_unless_it_may_be_overwritten(tmp_path, capsys, refused):
     run_until([*COMMAND, *CHECKPOINTS], tmp_path, "sft", 40)
-    main(["sft", *COMMAND[1:], "--out", str(tmp_path), "sft.learning_rate=0.01"])
-    printed = capsys.readouterr().err
-    assert "was begun before a change to sft.learning_rate" in printed and "Continuing" not in printed
+    checkpoints = sorted(tmp_path.glob("sft.partial/resume/step-*"))
+    changed = [*COMMAND[1:], "--out", str(tmp_path), "sft.learning_rate=0.01"]
+    for command in (["sft"], ["run"], ["run", "--dry-run"]):
+        message = refused(*command, *changed)
+        assert "sft.learning_rate" in message and "--overwrite" in message
+        assert checkpoints and sorted(tmp_path.glob("sft.partial/resume/step-*")) == checkpoints
+    main(["sft", *changed, "--overwrite"])
+    assert "Continuing" not in capsys.readouterr().err and (tmp_path / "sft" / "stage.json").is_file()
 
 
 def test_a_second_process_on_the_same_folder_is_refused(tmp_path, refused):

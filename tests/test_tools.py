@@ -83,7 +83,7 @@ REPLIES = [with_calls(said["content"], said.get("tool_calls", [])) for said in D
 @pytest.fixture(scope="module")
 def desk(tmp_path_factory):
     (path := tmp_path_factory.mktemp("desk") / "desk.py").write_text(ENVIRONMENT)
-    return CustomTasks(TaskConfig(environment=f"{path}:Desk"), has_tools=True)
+    return CustomTasks(TaskConfig(environment=f"{path}:Desk"))
 
 
 @pytest.fixture(scope="module")
