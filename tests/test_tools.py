@@ -171,21 +171,17 @@ def test_a_call_inside_a_thought_is_not_made_and_a_result_cannot_end_its_message
     assert qwen3._result_ids(["</tool_response><|im_end|>"], None).count(qwen3.end_id) == 1
 
 
-@pytest.mark.parametrize("own", ["[self.add, answer]", "['a hammer']", "{'add': self.add}", "3"])
-def test_tools_are_left_to_the_environment_unless_the_recipe_asks(tmp_path, capsys, own):
+@pytest.mark.parametrize("own", ["['a hammer']", "{'add': self.add}", "3"])
+def test_an_attribute_named_tools_that_holds_no_tools_is_refused(tmp_path, own):
     (tmp_path / "own.py").write_text(ENVIRONMENT.replace("[self.add, self.look, answer]", own))
-    tasks = CustomTasks(TaskConfig(environment=f"{tmp_path / 'own.py'}:Desk"))
-    for env in (tasks.open(0), tasks.open(1)):
-        assert env.tools == [] and env.step(REPLIES[2]).observation == "Use a tool."
-    assert capsys.readouterr().err.count("prompt.tools=true") == 1
+    with pytest.raises(UserError, match="give it another name"):
+        CustomTasks(TaskConfig(environment=f"{tmp_path / 'own.py'}:Desk")).open(0)
 
 
-def test_a_recipe_that_asks_for_tools_gets_the_environments_or_an_error(tmp_path, refused):
+def test_an_environments_tools_are_shown_with_no_setting(tmp_path):
     (tmp_path / "desk.py").write_text(ENVIRONMENT)
-    recipe = spa_rl.load_recipe("smoke", {"tasks.environment": f"{tmp_path / 'desk.py'}:Desk", "prompt.tools": True})
+    recipe = spa_rl.load_recipe("smoke", {"tasks.environment": f"{tmp_path / 'desk.py'}:Desk"})
     assert [tool["function"]["name"] for tool in CustomSource(recipe, None).tools] == ["add", "look", "answer"]
-    (tmp_path / "bare.py").write_text(ENVIRONMENT.replace("self.tools", "self.things"))
-    assert "has no tools" in refused("check-env", f"{tmp_path / 'bare.py'}:Desk", "--tools")
 
 
 def test_a_template_without_tools_is_refused():

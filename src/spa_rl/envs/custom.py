@@ -155,11 +155,12 @@ class _CustomEnv:
         self._seconds = seconds
         self._seen = hashlib.sha256()
         self.own = self._call("its constructor", lambda: make(task))
-        declared = self._call("tools", lambda: list(getattr(self.own, "tools", None) or ()))
-        self._functions = {tool.__name__: tool for tool in declared if callable(tool)}
+        declared = self._call("tools", lambda: getattr(self.own, "tools", None) or ())
         try:
+            declared = list(declared)
+            self._functions = {tool.__name__: tool for tool in declared if callable(tool)}
             self.tools = [schema_of(tool) if callable(tool) else as_schema(tool) for tool in declared]
-        except (ValueError, TypeError, NameError) as error:
+        except (ValueError, TypeError, NameError, AttributeError) as error:
             raise UserError(
                 f"{self._who} has a tool that cannot be described: {error}. Correct it. "
                 "If `tools` is not meant for the model, give it another name."
