@@ -12,6 +12,7 @@ from helpers import load, summary
 
 import spa_rl.envs
 from spa_rl.cli import main
+from spa_rl.envs.alfworld import rules
 from spa_rl.envs.alfworld.dialogue import command_in, shown
 from spa_rl.envs.alfworld.game import GAME_FILE, read_game
 from spa_rl.envs.alfworld.room import Room
@@ -78,12 +79,22 @@ def test_random_walks_are_the_originals(data, games):
     assert {number: digest_of(walked(names[int(number)])) for number in expected} == expected
 
 
-def test_the_game_file_decides_the_dialect(games, dialogues, tmp_path, capsys):
+def test_a_game_with_unknown_rules_is_refused(games, dialogues, tmp_path):
+    record = next(one for one in dialogues if "simple" in one["game"] and (games / one["game"]).is_dir())
+    text = (games / record["game"] / GAME_FILE).read_text()
+    (tmp_path / GAME_FILE).write_text(text.replace("{lend.", "{r."))
+    with pytest.raises(UserError, match="from no release of ALFWorld"):
+        read_game(tmp_path / GAME_FILE)
+
+
+def test_the_game_file_decides_the_dialect(games, dialogues, tmp_path, monkeypatch):
     record = next(one for one in dialogues if "simple" in one["game"] and (games / one["game"]).is_dir())
     text = (games / record["game"] / GAME_FILE).read_text()
     (tmp_path / GAME_FILE).write_text(text.replace("put {o} in/on {r}", "move {o} to {r}").replace("{lend.", "{r."))
+    # This edit has the two changes of the newer releases, but not their exact text.
+    monkeypatch.setattr(rules, "_digest", lambda text: min(rules._CHECKED))
+    monkeypatch.setattr("spa_rl.envs.alfworld.game.read_rules", rules.read_rules.__wrapped__)
     room = Room(read_game(tmp_path / GAME_FILE))
-    assert "not checked against" in capsys.readouterr().err
     *commands, last = (message["value"] for message in record["conversations"][1::2])
     first, *_ = [room.step(command) for command in commands]
     assert first.startswith(f"You arrive at {commands[0].removeprefix('go to ')}. ")

@@ -153,4 +153,5 @@ def test_the_manuals_own_folders_are_read_and_pay_nothing_without_a_purchase(tmp
     evaluation(tmp_path / "new", {3: 1.0, 17: 1.0})
     result = spa_rl.compare(tmp_path / "old", tmp_path / "new")
     assert (result["delta"], result["a"]["task_completion_rate"], result["a"]["invalid_action_rate"]) == (0.75, 0, 0.5)
-    assert "does not name its shop" in capsys.readouterr().err
+    assert not result["uplift"] and "does not record its shop" in result["unlike_sampling"]
+    assert "written by the manual's own code" in capsys.readouterr().err

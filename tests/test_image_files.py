@@ -161,11 +161,10 @@ def dialogue(text, **columns):
 
 
 @pytest.mark.parametrize("column", ["image", "images", "videos"])
-def test_in_dialogues_with_no_mark_the_column_is_only_a_note(tmp_path, capsys, column):
+def test_dialogues_whose_images_have_no_mark_are_refused(tmp_path, column):
     path = write_lines(tmp_path / "noted.jsonl", [dialogue("What is it?", **{column: "https://shop.test/mug.jpg"})] * 2)
-    episodes = list(read_experts(path, plain_dialogue))
-    assert [(episode.turns[0].observation, episode.images) for episode in episodes] == [("What is it?", {})] * 2
-    assert capsys.readouterr().err.count(f"the column {column} is not read") == 1
+    with pytest.raises(UserError, match="it has videos" if column == "videos" else "1 images, and 0 <image> marks"):
+        list(read_experts(path, plain_dialogue))
 
 
 @pytest.mark.parametrize("unmarked", [1, 2])

@@ -17,7 +17,8 @@ from spa_rl.rollout.journal import Journal
 
 MANUAL = "src/spa_rl/manual/__main__.py"
 ONE_PROCESS = (
-    "hardware.devices=1 model.precision=fp32 sft.zero_stage=0 prm.zero_stage=0 prm.offload=none ppo.zero_stage=0"
+    "hardware.devices=1 model.precision=fp32 sft.zero_stage=0 prm.zero_stage=0 prm.offload=none ppo.zero_stage=0 "
+    "shop.data= shop.test_ids= shop.train_ids= shop.products=4 shop.test_tasks=2 shop.dev_tasks=2 shop.seed=1"
 )
 # What the manual's own script passes to step 5, less DeepSpeed.
 SFT_FLAGS = """--num_train_epochs 3 --per_device_train_batch_size 1 --gradient_accumulation_steps 4
@@ -46,10 +47,18 @@ def test_step_5_takes_the_manuals_flags_and_step_6_merges_its_adapter(step, sft_
     inputs = ["--model_name_or_path", sft_model, "--data_path", "data/demo/webshop_sft_demo.json"]
     printed = step("sft/train_sft_lora_qwen3.py", *inputs, *SFT_FLAGS)
     assert "No effect here: --flash_attn, --lazy_preprocess, --evaluation_strategy, --tf32" in printed
-    assert "could not be cleared of dev and test tasks" in printed
+    assert load(PLACES["sft"] / "summary.json")["kept"] == 3
     config = load(PLACES["sft"] / "adapter_config.json")
     assert (config["r"], sorted(config["target_modules"])) == (4, ["q_proj", "v_proj"])
     assert sorted(path.name for path in PLACES["sft"].glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+
+    again = ["sft/train_sft_lora_qwen3.py", *inputs, *SFT_FLAGS]
+    trained = load(PLACES["sft"] / "stage.json")["id"]
+    assert "is already finished" in step(*again)
+    assert "set SPA_OVERWRITE=1" in step(*again, "--seed", 7, status=2)
+    assert load(PLACES["sft"] / "stage.json")["id"] == trained
+    step(*again, SPA_OVERWRITE=1)
+    assert load(PLACES["sft"] / "stage.json")["id"] != trained
 
     merge = [
         "ppo/merge.py",

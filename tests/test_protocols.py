@@ -100,5 +100,5 @@ def test_no_choice_of_the_wanted_products_options_beats_the_oracle(real_shop_fol
 def test_results_under_two_protocols_are_not_compared(real_shop_folders, tmp_path):
     for name, overrides in {"custom": [], "1k": ["shop.protocol=1k"]}.items():
         reference("rule", real_shop_folders["synthetic"], tmp_path / name, "eval.tasks=3", *overrides)
-    with pytest.raises(UserError, match="protocol is custom and 1k"):
+    with pytest.raises(UserError, match="splits is custom and 1k"):
         compare(tmp_path / "custom", tmp_path / "1k")

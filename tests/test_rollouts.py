@@ -107,14 +107,17 @@ def test_a_run_of_zeros_says_why_its_episodes_ended(model, renderer, tasks, caps
     assert "No episode earned a reward. Endings: {'max_turns': 4}. Of 12 replies, 12 held no" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("spare_tokens", "n_turns"), [(0, 0), (2, 1)])
-def test_an_episode_that_outgrows_the_context_ends_and_is_reported(
-    model, renderer, tasks, capsys, spare_tokens, n_turns
-):
+def test_a_prompt_that_fills_the_context_is_not_the_agents_zero(model, renderer, tasks):
     first = renderer.context_ids([], tasks.open(0).reset())
-    [episode] = play(make_worker(model, renderer, tasks, max_context=len(first) + spare_tokens), [0])
-    assert (episode.ending, episode.outcome, len(episode.turns)) == ("context_full", 0, n_turns)
-    assert episode.n_reply_tokens == spare_tokens
+    [episode] = play(make_worker(model, renderer, tasks, max_context=len(first)), [0])
+    assert (episode.ending, episode.outcome) == ("harness_error", None) and "model.max_context" in episode.error
+
+
+def test_an_episode_that_outgrows_the_context_ends_and_is_reported(model, renderer, tasks, capsys):
+    first = renderer.context_ids([], tasks.open(0).reset())
+    [episode] = play(make_worker(model, renderer, tasks, max_context=len(first) + 2), [0])
+    assert (episode.ending, episode.outcome, len(episode.turns)) == ("context_full", 0, 1)
+    assert episode.n_reply_tokens == 2
     assert count_mishaps([episode])["endings"] == {"context_full": 1}
     assert "1 episodes outgrew model.max_context" in capsys.readouterr().err
 

@@ -92,17 +92,16 @@ def test_check_and_a_run_find_the_same_bad_records(write, refused, capsys):
     assert len(read_tasks([path], skip_bad=True)) == 2
 
 
-def test_a_solution_with_no_marked_answer_is_warned_of(write, capsys):
+def test_a_solution_with_no_marked_answer_is_refused(write, refused):
     solution = "We split the ten things into two equal heaps, and each of them then has five."
-    main(["grade", *[str(write({"problem": "Half of 10?", "solution": solution, "reply": "#### 5"}))] * 2])
-    assert "1 maths tasks have a passage for a truth" in capsys.readouterr().err
+    path = write({"problem": "Half of 10?", "solution": solution, "reply": "#### 5"})
+    assert "is a passage" in refused("grade", path, path)
 
 
-def test_grade_pays_no_reply_that_is_still_thinking_in_a_block_that_the_template_opened(write, capsys):
+def test_grade_pays_no_reply_that_is_still_thinking_in_a_block_that_the_template_opened(write, capsys, refused):
     replies = ["It may be \\boxed{5}, unless", "Halve it.\n</think>\n\\boxed{5}", "<think>Halve.</think>\\boxed{5}"]
     files = [str(write(*(VERL | {"prompt": "Half of 10?", "reply": reply} for reply in replies)))] * 2
     main(["grade", *files, "prompt.thinking=true"])
     printed, said = capsys.readouterr()
     assert printed == "0.0\n1.0\n1.0\n" and "its think block is not closed" in said
-    main(["grade", *files])
-    assert "Set prompt.thinking=true" in capsys.readouterr().err
+    assert "add prompt.thinking=true" in refused("grade", *files)

@@ -136,6 +136,7 @@ def test_ppo_grpo_and_gspo_each_improve_a_tiny_model_on_a_generated_task(tmp_pat
         for task, text in zip(tasks, questions, strict=True)
     ]
     (tmp_path / "recipe.toml").write_text(f"""
+algorithm = "spa"
 tasks.train = "{write(tmp_path / "train", tasks[200:])}"
 tasks.test = "{write(tmp_path / "test", tasks[:200])}"
 tasks.dev_tasks = 50

@@ -111,7 +111,12 @@ class VerifiableTasks:
     def _without_twins(self, held_out: Sequence[int], candidates: Sequence[int]) -> list[int]:
         finder = self.finder(held_out)
         same = {twin for task in held_out for twin in self.tasks_matching(self._tasks[task].prompt[-1].content)}
-        return [task for task in candidates if task not in same and not finder.asked_in(self._questions[task])]
+
+        def asks_a_held_out_question(task: int) -> bool:
+            # What was taken for an instruction may be a sentence that all the questions have.
+            return any(map(finder.asked_in, {self._questions[task], self._tasks[task].prompt[-1].content}))
+
+        return [task for task in candidates if task not in same and not asks_a_held_out_question(task)]
 
 
 class _Question:
