@@ -9,13 +9,16 @@ ifneq ($(MICROMAMBA),)
 test-backends: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
 endif
 
-.PHONY: install taggers demo test lint test-install test-backends test-floors test-slow bench bench-quick environments
+.PHONY: install taggers demo rehearse test lint test-install test-backends test-floors test-slow bench bench-quick environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
 
 demo: install
 	$(BIN)/spa-rl run demo --out runs/demo
+
+rehearse: .venv/.deepspeed
+	PATH="$(CURDIR)/$(BIN):$$PATH" SPA_CONDA=none bash scripts/rehearse.sh
 
 # Only the tests on real data need spaCy's models.
 test: install $(if $(wildcard $(SPA_RL_TEST_DATA)/webshop-1k),taggers)
@@ -65,6 +68,10 @@ environments:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/dev.txt
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.deepspeed: requirements/backends.txt .venv/.installed
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint requirements/backends.txt deepspeed
 	touch $@
 
 .venv/.backends: requirements/backends.txt .venv/.installed

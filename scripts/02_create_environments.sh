@@ -35,6 +35,14 @@ install() {
     } >"$hooks/spa-rl.sh"
 }
 
+# A recipe for CPUs needs no CUDA, so an environment that already has spa-rl will do.
+if (use_environment SPA && [[ -z "$FOR_GPUS" ]]) 2>/dev/null; then
+    use_environment SPA
+    python -m spa_rl.manual check_packages
+    verify
+    exit
+fi
+
 choose_pins
 export CONDA_PKGS_DIRS="${CONDA_PKGS_DIRS:-$SPA_STORE/cache/conda}"
 for name in SPA RL_train; do

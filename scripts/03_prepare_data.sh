@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Step 3: check the shop's files, the task lists and the expert episodes, and import the shop.
+# Step 3: fetch those of WebShop's files that are missing, import the shop, and check the expert episodes.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 use_environment SPA

@@ -3,7 +3,7 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 use_environment SPA
-require 01 "$SPA_MODEL/config.json"
+require 01 "$MODEL_FOLDER/config.json"
 python "$ROOT/scripts/make_demo_data.py"
 python "$ROOT/tests/run_all.py"
 python -m spa_rl.manual doctor

@@ -3,7 +3,9 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 use_environment SPA
-require 01 "$SPA_MODEL/config.json"
-python "$ROOT/envs/webshop/import_shop.py"
+require 01 "$MODEL_FOLDER/config.json"
+require_gpus
+# The ranks would wait for the import, and might time out.
+[[ -d envs/webshop/shop ]] || python "$ROOT/envs/webshop/import_shop.py"
 bash "$ROOT/sft/qwen3_8b_webshop_lora.sh" "$@"
 verify "$SFT/adapter_model.safetensors"

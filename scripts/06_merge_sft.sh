@@ -4,5 +4,5 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 use_environment SPA
 require 05 "$SFT/adapter_model.safetensors"
-python "$ROOT/ppo/merge.py" --base_model_path "$SPA_MODEL" --adapter_path "$SFT" --output_dir "$SFT_MERGED"
+python "$ROOT/ppo/merge.py" --base_model_path "$MODEL_FOLDER" --adapter_path "$SFT" --output_dir "$SFT_MERGED"
 verify "$SFT_MERGED/config.json"

@@ -4,6 +4,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 use_environment SPA
 require 07 "$BASELINE/metrics.json" "$BASELINE/episodes.jsonl"
+require_gpus
 checkpoint="${1:-$(python -m spa_rl.manual print_checkpoint)}"
 echo "Checkpoint: $checkpoint"
 python "$ROOT/ppo/merge.py" --base_model_path "$SFT_MERGED" --adapter_path "$checkpoint" --output_dir "$MERGED"

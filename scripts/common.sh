@@ -1,7 +1,6 @@
 # Sourced by the numbered scripts: environments, and checks before and after a step.
 source "$(dirname "${BASH_SOURCE[0]}")/settings.sh"
 
-export SPA_MODEL="${SPA_MODEL:-$SPA_WORK/models/Qwen3-8B}"
 SFT=ckt/qwen3_8b_webshop_sft
 SFT_MERGED=ckt/qwen3_8b_webshop_sft_merged
 PRM=ckt/qwen3_8b_webshop_prm
@@ -35,10 +34,10 @@ verify() {
 
 # Sets CUDA to the newest that the driver runs, and PINS to the ending of its files in requirements/.
 choose_pins() {
-    local driver reason
+    local driver reason first_gpu="${SPA_GPUS%%,*}"
     if [[ -n "${SPA_CUDA:-}" ]]; then
         CUDA="$SPA_CUDA" reason="as SPA_CUDA says"
-    elif ! driver="$(nvidia-smi --id="${GPU_LIST[0]}" --query-gpu=driver_version --format=csv,noheader 2>&1)"; then
+    elif ! driver="$(nvidia-smi --id="${first_gpu:-0}" --query-gpu=driver_version --format=csv,noheader 2>&1)"; then
         # Machines are often set up before their GPUs are attached, and newer drivers run CUDA 12 too.
         CUDA=12 reason="since no driver answers. They run on driver 525 or newer"
     elif [[ ! "$driver" =~ ^[0-9]+\. ]]; then
@@ -84,7 +83,26 @@ activate() {
     command -v spa-rl >/dev/null || PATH="$ROOT/.venv/bin:$PATH"
 }
 
+# Also sets what the recipe decides: the variables of `describe_recipe` in src/spa_rl/manual/preparation.py.
 use_environment() {
+    local facts
     activate "$@"
     command -v spa-rl >/dev/null || fail "spa-rl is not installed here. Run scripts/02_create_environments.sh first."
+    facts="$(python -m spa_rl.manual describe_recipe)"
+    eval "$facts"
+    # The tiny model has no name. The steps find it where step 1 builds it.
+    MODEL_FOLDER="${SPA_MODEL:-$MODEL_FOLDER}"
+    [[ -z "$MODEL_SOURCE${SPA_MODEL_SOURCE:-}" ]] || export SPA_MODEL="$MODEL_FOLDER"
+}
+
+require_gpus() {
+    [[ -z "$FOR_GPUS" ]] || nvidia-smi ${SPA_GPUS:+--id="$SPA_GPUS"} --query-gpu=name --format=csv >/dev/null 2>&1 ||
+        fail "This step needs the recipe's GPUs, and nvidia-smi cannot see them. Attach them, or check SPA_GPUS."
+}
+
+# skip_unless VALUE REASON: end the step at once if the value is empty.
+skip_unless() {
+    [[ -z "$1" ]] || return 0
+    echo "Skipped: $(basename "$0" .sh), because $2."
+    exit 0
 }

@@ -14,12 +14,12 @@ export SPA_WORK="$PWD"
 export SPA_STORE="${SPA_STORE:-$SPA_WORK/store}"
 source "$ROOT/scripts/caches.sh"
 
-export SPA_GPUS="${SPA_GPUS:-${CUDA_VISIBLE_DEVICES:-0,1,2,3}}"
-export CUDA_VISIBLE_DEVICES="$SPA_GPUS"
-IFS=, read -ra GPU_LIST <<<"$SPA_GPUS"
+# With neither variable, the recipe says how many devices to use.
+export SPA_GPUS="${SPA_GPUS:-${CUDA_VISIBLE_DEVICES:-}}"
+[[ -z "$SPA_GPUS" ]] || export CUDA_VISIBLE_DEVICES="$SPA_GPUS"
 export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-expandable_segments:True}"
 
-# with_ranks N SCRIPT...: torchrun would open its port on every interface, so our own launcher starts the ranks.
+# with_ranks STAGE SCRIPT...: torchrun would open its port on every interface, so our own launcher starts the ranks.
 with_ranks() {
-    python -m spa_rl.runtime.launcher "$@"
+    python -m spa_rl.manual launch_ranks "$@"
 }

@@ -16,6 +16,7 @@ from spa_rl.envs.alfworld import rules
 from spa_rl.envs.alfworld.dialogue import command_in, shown
 from spa_rl.envs.alfworld.game import GAME_FILE, read_game
 from spa_rl.envs.alfworld.room import Room
+from spa_rl.runtime.errors import UserError
 
 # Of walks in the original, as `benchmarks/alfworld_check/replay.py` prints them.
 ORIGINAL = """

@@ -18,7 +18,7 @@ from spa_rl.rollout.journal import Journal
 MANUAL = "src/spa_rl/manual/__main__.py"
 ONE_PROCESS = (
     "hardware.devices=1 model.precision=fp32 sft.zero_stage=0 prm.zero_stage=0 prm.offload=none ppo.zero_stage=0 "
-    "shop.data= shop.test_ids= shop.train_ids= shop.products=4 shop.test_tasks=2 shop.dev_tasks=2 shop.seed=1"
+    "shop.data= shop.test_ids=test.json shop.train_ids=train.json shop.products=4 shop.dev_tasks=1 shop.seed=1"
 )
 # What the manual's own script passes to step 5, less DeepSpeed.
 SFT_FLAGS = """--num_train_epochs 3 --per_device_train_batch_size 1 --gradient_accumulation_steps 4
@@ -32,6 +32,8 @@ SFT_FLAGS = """--num_train_epochs 3 --per_device_train_batch_size 1 --gradient_a
 def sft_model(step, renderer, monkeypatch):
     """As the manual's own code leaves it: with no saved prompt."""
     monkeypatch.setenv("SPA_SET", ONE_PROCESS)
+    put([40, 41], Path("test.json"))
+    put(list(range(30)), Path("train.json"))
     untrained_model(renderer, max_position_embeddings=8192).save_pretrained(PLACES["sft_merged"])
     renderer.tokenizer.save_pretrained(PLACES["sft_merged"])
     return PLACES["sft_merged"]

@@ -29,6 +29,7 @@ RESUMING = [f"{stage}.checkpoint_minutes=1e-9" for stage in WEIGHTS]
 PASSES = [f"{stage}.micro_batch_tokens=1" for stage in WEIGHTS]
 # 9 episodes in batches of 4 leave one rank with nothing at the end of each epoch. Clipping is always in force.
 RECIPE = """
+algorithm = "spa"
 model = { max_context = 2048, precision = "fp32", gradient_checkpointing = true }
 prompt = { rules = "Go shopping." }
 rollout = { max_turns = 3, max_reply_tokens = 5 }

@@ -104,8 +104,12 @@ def compare(
         say(lineup.verdicts)
     elif markdown:
         print(lineup.as_text("markdown"), lineup.verdicts, sep="\n\n")
-    else:
+    elif more or name:
         show(lineup)
+    else:
+        # A path is too wide for a column's heading.
+        print(f"Baseline: {a}\nFinal: {b}")
+        show(Lineup(["Baseline", "Final"], lineup.evaluations))
 
 
 def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:

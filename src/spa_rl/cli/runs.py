@@ -69,7 +69,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
 
         if run_pipeline(settings, folder, stage_command, overwrite, redo, parent):
             evaluations = [Evaluation.read(stage_folders(folder)[stage]) for stage in ("eval_baseline", "eval")]
-            show(Lineup(["Baseline (SFT)" if settings.uses_sft else "Baseline", "Final (PPO)"], evaluations))
+            show(Lineup(["Baseline", "Final"], evaluations))
 
     return command
 

@@ -44,6 +44,7 @@ class EvalConfig(Section):
     top_k: Size | None = None
     seed: Seed | None = None
     split: Literal["test", "dev", "train"] = "test"
+    timed_episodes: Annotated[int, Field(ge=0, le=1000)] = 4
 
     @model_validator(mode="after")
     def _rollouts_differ(self) -> Self:

@@ -9,7 +9,8 @@ from typing import Any
 
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
-from spa_rl.eval.tables import small_print, verdict
+from spa_rl.eval.metrics import COMPLETION_TIME
+from spa_rl.eval.tables import small_print, table_note, verdict
 from spa_rl.eval.yardsticks import table_rows
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_text
@@ -36,7 +37,7 @@ class Lineup:
         sizes = [
             k for k in dict.fromkeys(k for one in self.evaluations for k in one.metrics.get("pass_at", {})) if k != "1"
         ]
-        rows = [["", "Score", "Change", "95% interval", "Success %", *(f"pass@{k} %" for k in sizes)]]
+        rows = [["", "Score", "Change", "95% interval", "Task completion %", *(f"pass@{k} %" for k in sizes)]]
         for name, evaluation, comparison in zip(self.names, self.evaluations, [None, *self.comparisons], strict=True):
             metrics = evaluation.metrics
             change = ["", ""]
@@ -50,7 +51,7 @@ class Lineup:
 
     @property
     def verdicts(self) -> str:
-        lines = []
+        lines = [table_note(self.comparisons[0])] if len(self.comparisons) == 1 else []
         for name, comparison in zip(self.names[1:], self.comparisons, strict=True):
             if len(self.comparisons) > 1:
                 lines.append(f"{name}, against {self.names[0]}:")
@@ -84,7 +85,7 @@ class Lineup:
         """A line for each evaluation and metric, unrounded."""
         rows: list[list[object]] = [["name", "metric", "value", "change", "ci_low", "ci_high"]]
         for name, evaluation, comparison in zip(self.names, self.evaluations, [None, *self.comparisons], strict=True):
-            for key in self.comparisons[0]["changes"]:
+            for key in (*self.comparisons[0]["changes"], COMPLETION_TIME):
                 change = comparison["changes"].get(key, {}) if comparison else {}
                 rows.append([name, key, evaluation.metrics.get(key), *map(change.get, ("delta", "ci_low", "ci_high"))])
             for k, rate in evaluation.metrics.get("pass_at", {}).items():

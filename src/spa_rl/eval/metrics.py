@@ -12,6 +12,8 @@ from spa_rl.runtime.files import write_json
 
 METRICS_FILE = "metrics.json"
 ENVIRONMENT_PREFIX = "env/"
+# `rollout/timing.py` measures it. It moves with the machine's load, so a comparison gives it no change and no interval.
+COMPLETION_TIME = "avg_task_duration_sec"
 
 
 def _checks(episode: Episode) -> list[Grounding]:
@@ -26,7 +28,7 @@ _GENERAL: dict[str, Metric] = {
     "task_completion_rate": lambda episode: [episode.succeeded],
     "finish_rate": lambda episode: [episode.ending == "finished"],
     "avg_steps": lambda episode: [len(episode.turns)],
-    "avg_task_duration_sec": lambda episode: [episode.seconds],
+    "avg_generated_tokens": lambda episode: [episode.n_reply_tokens or None],
     "action_anchoring_accuracy": lambda episode: [check.valid for check in _checks(episode)],
     "invalid_action_rate": lambda episode: [not check.valid for check in _checks(episode)],
     "user_intervention_rate": lambda episode: [
@@ -86,7 +88,7 @@ def metrics_with_sources(episodes: Sequence[Episode], in_shop: bool = False) -> 
 
 
 def write_metrics(out: Path, episodes: Sequence[Episode], notes: dict[str, Any]) -> dict[str, Any]:
-    metrics = {"version": 1} | metrics_with_sources(episodes, "shop" in notes) | notes
+    metrics = {"version": 1, COMPLETION_TIME: None} | metrics_with_sources(episodes, "shop" in notes) | notes
     write_json(out / METRICS_FILE, metrics)
     return metrics
 

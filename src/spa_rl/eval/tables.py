@@ -2,26 +2,30 @@
 
 from typing import Any
 
-from spa_rl.eval.metrics import ENVIRONMENT_PREFIX
+from spa_rl.eval.metrics import COMPLETION_TIME, ENVIRONMENT_PREFIX
 from spa_rl.eval.statistics import SMALLEST_GAIN
 
 _INTERVAL = "95% interval"
+_TIME_LABEL = "Mean completion time (s)"
+# The four figures of the SPA-RL manual come first.
 _ROWS = {
+    "task_completion_rate": ("Task completion %", 100),
+    "action_anchoring_accuracy": ("Action grounding %", 100),
+    COMPLETION_TIME: (_TIME_LABEL, 1),
+    "user_intervention_rate": ("User intervention %", 100),
+    "avg_generated_tokens": ("Generated tokens", 1),
     "avg_reward": ("Score", 100),
-    "task_completion_rate": ("Success %", 100),
     "finish_rate": ("Finished %", 100),
-    "action_anchoring_accuracy": ("Valid actions %", 100),
-    "user_intervention_rate": ("Needed intervention %", 100),
     "cut_off_rate": ("Replies cut off %", 100),
     "avg_steps": ("Turns", 1),
-    "avg_task_duration_sec": ("Seconds a task", 1),
 }
 _ONE_TURN_ROWS = {
     "avg_reward": ("Score", 100),
     "task_completion_rate": ("pass@1 %", 100),
     "action_anchoring_accuracy": ("Readable answers %", 100),
     "cut_off_rate": ("Replies cut off %", 100),
-    "avg_task_duration_sec": ("Seconds a task", 1),
+    COMPLETION_TIME: (_TIME_LABEL, 1),
+    "avg_generated_tokens": ("Generated tokens", 1),
 }
 
 
@@ -38,6 +42,8 @@ def comparison_rows(
         a, b, *rest = (_find(metrics, path) for metrics in (*sides, *others.values()))
         change = comparison["changes"].get(path[0])
         delta = change["delta"] if change else None if a is None or b is None else b - a
+        if path == (COMPLETION_TIME,):
+            delta, digits = None, 3
         interval = (
             f"{scale * change['ci_low']:+.{digits}f} to {scale * change['ci_high']:+.{digits}f}" if change else ""
         )
@@ -56,11 +62,21 @@ def comparison_rows(
 
 
 def split_references(rows: list[list[str]]) -> tuple[list[list[str]], list[list[str]]]:
-    """The comparison alone, and the other agents' scores and success, if there are any."""
+    """The comparison alone, and the other agents' scores and task completion, if there are any."""
     width = rows[0].index(_INTERVAL) + 1
-    scores = [row for row in rows[1:] if row[0].startswith(("Score", "Success"))]
+    scores = [row for row in rows[1:] if row[0].startswith(("Score", "Task completion"))]
     references = [[row[0], *row[width:]] for row in (rows[0], *scores) if row[width:]]
     return [row[:width] for row in rows], references
+
+
+def table_note(comparison: dict[str, Any]) -> str:
+    """What a reader could mistake in the table of two evaluations."""
+    note = (
+        "Completion time is for one finished episode at a time. It moves with the machine's load, so it has no change."
+    )
+    if "test_set" in comparison["a"]:
+        return note
+    return f"{note} User intervention is a proxy: no person took part."
 
 
 def verdict(comparison: dict[str, Any]) -> str:
@@ -79,7 +95,8 @@ def small_print(comparison: dict[str, Any]) -> str:
     test = comparison["success_test"]
     smallest = comparison["detectable_gain"]
     p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
-    text = f"Success rose on {test['better']} of {comparison['n_tasks']} tasks and fell on {test['worse']} (exact {p})."
+    text = f"Task completion rose on {test['better']} of {comparison['n_tasks']} tasks"
+    text += f" and fell on {test['worse']} (exact {p})."
     if n_products := comparison.get("n_clusters"):
         low, high = (100 * end for end in comparison["over_tasks"])
         text += f" The intervals resample the {n_products} products, each with all its tasks."

@@ -43,7 +43,7 @@ def _new_product_rows(tasks: set[int], sides: list[Evaluation]) -> list[list[str
     if not all(own["n_tasks"] for own in metrics):
         return []
     rows = []
-    for key, label in (("avg_reward", "Score"), ("task_completion_rate", "Success %")):
+    for key, label in (("avg_reward", "Score"), ("task_completion_rate", "Task completion %")):
         values = [100 * own[key] for own in metrics]
         cells = [f"{value:.1f}" for value in values]
         change = f"{values[1] - values[0]:+.1f}"

@@ -7,8 +7,11 @@ from spa_rl.runtime.errors import run_command
 _MODULES = {
     "make_demo_data": "toy",
     "doctor": "preparation",
-    "import_shop": "preparation",
-    "print_ranks": "preparation",
+    "describe_recipe": "preparation",
+    "launch_ranks": "preparation",
+    "build_tiny_model": "preparation",
+    "check_packages": "preparation",
+    "import_shop": "shop",
     "train_sft": "sft",
     "merge": "merging",
     "print_checkpoint": "ppo_folders",

@@ -10,7 +10,7 @@ from spa_rl.data.episode import Episode
 from spa_rl.data.renderer import tokenize_fitting
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import Dialogue, extras, messages_of, read_dialogues
-from spa_rl.manual.steps import command_on, require_replaceable, run_stage, with_summary_file
+from spa_rl.manual.steps import command_on, require_replaceable, run_stage, training_episodes, with_summary_file
 from spa_rl.models.hubs import require_model
 from spa_rl.pipeline.launch import lead
 from spa_rl.pipeline.plan import stage_named
@@ -65,7 +65,7 @@ def _with_an_estimator(run: Run) -> Run:
 
 def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Metrics]:
     """No task is on both sides, even when the validation file is a slice of the training file."""
-    episodes, counts = workspace.training_episodes(run, _read_tokenized(run, train_path), train_path)
+    episodes, counts = training_episodes(run, _read_tokenized(run, train_path), train_path)
     validation = _read_tokenized(run, val_path)
     held_out = {episode.task_key for episode in validation}
     training = [episode for episode in episodes if episode.task_key not in held_out]

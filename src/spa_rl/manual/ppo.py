@@ -12,7 +12,8 @@ from spa_rl.data.renderer import tokenize_fitting
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import read_dialogues, read_training_file
 from spa_rl.manual.ppo_folders import choose_run_folder
-from spa_rl.manual.steps import command_on, run_stage, with_summary_file
+from spa_rl.manual.shop import require_shop
+from spa_rl.manual.steps import command_on, run_stage, training_episodes, with_summary_file
 from spa_rl.models.checks import check_model
 from spa_rl.models.hubs import require_model
 from spa_rl.pipeline.launch import lead
@@ -83,7 +84,8 @@ def _reinforce(run: Run, flags: Namespace) -> None:
     settings = run.recipe.ppo
     if settings.live_rounds and run.recipe.rewards.part("credit").says("holds_a_model"):
         require_model(run.path("prm"))
-    offline, counts = _read_stored(run, flags.data_file)
+    require_shop(run)
+    offline, counts = _read_stored(run, flags.data_file) if settings.stored_epochs else ([], {})
     inputs = {"rewards": offline}
     if settings.live_rounds and settings.task_pool != "all" and not (run.path("explore") / EPISODES_FILE).exists():
         # Step 8 was run by the manual's own code.
@@ -95,8 +97,7 @@ def _reinforce(run: Run, flags: Namespace) -> None:
 
 
 def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Metrics]:
-
-    episodes, counts = workspace.training_episodes(run, read_training_file(path), path)
+    episodes, counts = training_episodes(run, read_training_file(path), path)
     fitting = tokenize_fitting(
         episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context, run.recipe.skip_bad_records
     )

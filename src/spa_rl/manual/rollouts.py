@@ -9,6 +9,7 @@ from spa_rl.data.episode import Message, read_episodes
 from spa_rl.eval.metrics import METRICS_FILE
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import evaluated_record, explored_record
+from spa_rl.manual.shop import require_shop
 from spa_rl.manual.steps import command_on, recorded_places, require_replaceable, run_stage, with_summary_file
 from spa_rl.models.batches import chunks
 from spa_rl.models.hubs import require_model
@@ -34,7 +35,7 @@ def evaluate() -> None:
     stage = stage_named(run.recipe, "eval_baseline" if is_baseline else "eval")
     run.places["sft_merged" if is_baseline else "merged"] = model
     run.places[stage.name] = require_replaceable(folder, METRICS_FILE, "logs/model_worker.log")
-    workspace.require_shop(run)
+    require_shop(run)
     run_stage(
         run, stage, command_on(run, model), partial(_export_evaluation, load_renderer(run, model).prompt.preamble)
     )
@@ -69,7 +70,7 @@ def explore() -> None:
     run = workspace.enter()
     model = require_model(run.path("sft_merged"))
     require_replaceable(run.path("explore"), "explore", "logs")
-    workspace.require_shop(run)
+    require_shop(run)
     export = partial(_export_exploration, load_renderer(run, model).prompt.preamble)
     run_stage(run, stage_named(run.recipe, "explore"), command_on(run, model), export)
 

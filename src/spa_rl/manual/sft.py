@@ -4,14 +4,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from spa_rl.data.episode import Episode
-from spa_rl.data.records import skipping
 from spa_rl.manual import workspace
+from spa_rl.manual.shop import require_shop
 from spa_rl.manual.steps import command_on, require_replaceable, run_stage, with_summary_file
 from spa_rl.pipeline.launch import lead
 from spa_rl.pipeline.plan import stage_named
 from spa_rl.pipeline.run import Run
-from spa_rl.runtime.log import Metrics
+from spa_rl.pipeline.stages.experts import gather_experts
 
 _KEYS = {
     "model_name_or_path": "model.name",
@@ -67,17 +66,11 @@ def train_sft() -> None:
 def _fine_tune(run: Run, folder: Path) -> None:
     stage = stage_named(run.recipe, "sft")
     stage.check(run)
-    experts, counts = _read_experts(run)
+    require_shop(run)
+    experts, counts = gather_experts(run)
+    files = [run.source.expert_file] if run.recipe.reads_expert_file else []
     run.places["sft"] = require_replaceable(folder, "adapter_config.json", "checkpoint-*")
-    run_stage(run, stage, command_on(run, run.source.expert_file), with_summary_file(counts), {"experts": experts})
-
-
-def _read_experts(run: Run) -> tuple[list[Episode], Metrics]:
-    workspace.require_shop(run)
-    with skipping(run.recipe.skip_bad_records) as skipped:
-        episodes = list(run.source.read_experts(run.source.expert_file, skipped))
-    kept, counts = workspace.training_episodes(run, episodes, run.source.expert_file)
-    return kept, counts | {"skipped_bad_records": len(skipped or ())}
+    run_stage(run, stage, command_on(run, *files), with_summary_file(counts), {"experts": experts})
 
 
 def _trainer_options(words: list[str]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.data.stage_records import read_record, stage_folders, write_places
+from spa_rl.manual.shop import require_shop
 from spa_rl.manual.workspace import RUN_FOLDER
 from spa_rl.pipeline.doctor.checks import check_driver, check_packages
 from spa_rl.pipeline.execution import StageExecutor, announce_algorithm
@@ -17,6 +18,7 @@ from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage
 from spa_rl.pipeline.resuming import begun_with, require_resumable
 from spa_rl.pipeline.run import Run
+from spa_rl.pipeline.stages.experts import leave_out_held_out
 from spa_rl.runtime.console import say
 from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
@@ -25,7 +27,9 @@ from spa_rl.runtime.log import Metrics
 
 # The parts of a recipe that only some steps read. A change to one of them outdates only those steps.
 _READ_BY = {
+    "sft.data": ("base", "sft"),
     "sft.": ("sft",),
+    "teacher.": ("base", "sft"),
     "rollout.": ("eval_baseline", "explore", "ppo", "eval"),
     "eval.": ("eval_baseline", "eval"),
     "explore.": ("explore",),
@@ -103,6 +107,12 @@ def _changes(stage: str, before: dict[str, Any], now: dict[str, Any], finished: 
         }
 
     return changed_keys(read_by_the_step(before), read_by_the_step(now), finished)
+
+
+def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Metrics]:
+    """The episodes that are on no dev or test task, and the counts of the others."""
+    require_shop(run)
+    return leave_out_held_out(run, episodes, source)
 
 
 def recorded_places() -> dict[str, Path]:

@@ -9,16 +9,14 @@ from typing import Any
 
 from spa_rl.config.loading import load_recipe, recipe_names, with_checked_parts
 from spa_rl.config.recipe import Recipe
-from spa_rl.data.episode import Episode
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime import world
-from spa_rl.runtime.console import format_metrics, say
+from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.folders import new_folder
-from spa_rl.runtime.log import Metrics
 
 PLACES = {
     "shop": Path("envs/webshop/shop"),
+    "base": Path("models/tiny"),
     "sft": Path("ckt/qwen3_8b_webshop_sft"),
     "sft_merged": Path("ckt/qwen3_8b_webshop_sft_merged"),
     "explore": Path("exploration/webshop/exploration_outputs"),
@@ -34,19 +32,19 @@ SCORED = Path("prm/exploration_inference_results_webshop.json")
 TRAINING_FILE = Path("prm/sampled_data_rl_training_webshop_qwen3.json")
 
 
-def enter() -> Run:
+def enter(with_model: bool = True) -> Run:
     """Move to `SPA_WORK`, and read the recipe that `SPA_RECIPE`, `SPA_GPUS`, `SPA_MODEL` and `SPA_SET` describe."""
     overrides = []
     if gpus := os.environ.get("SPA_GPUS"):
         overrides.append(f"hardware.devices={len(gpus.split(','))}")
-    if model := os.environ.get("SPA_MODEL"):
-        overrides.append(f"model.name={model}")
     name = os.environ.get("SPA_RECIPE") or "qwen3-8b"
     recipe = name if name in recipe_names() else Path(name).absolute()
     if work := os.environ.get("SPA_WORK"):
         Path(work).mkdir(parents=True, exist_ok=True)
         os.chdir(work)
     overrides += shlex.split(os.environ.get("SPA_SET", ""))
+    if with_model and (model := os.environ.get("SPA_MODEL")):
+        overrides.append(f"model.name={model}")
     return Run(load_recipe(recipe, overrides), RUN_FOLDER, PLACES | {"trackers": Path("trackers")})
 
 
@@ -98,26 +96,3 @@ def choose_device(name: str | None) -> None:
 def note_unused(names: list[str], reason: str) -> None:
     if names:
         say(f"No effect here: {', '.join(names)}. {reason}")
-
-
-def require_shop(run: Run) -> None:
-    """Import or generate the recipe's shop, the first time that a step needs it."""
-    if run.source.is_built:
-        return
-    data = run.recipe.shop.data
-    if data and not any(data.glob("items_*.json")):
-        raise UserError(
-            f"WebShop's files (items_*.json) are not in {data.absolute()}. Every step that trains needs the shop, "
-            f"to leave out the test tasks. Get the files with `spa-rl shop download --out {data}`, or set shop.path."
-        )
-    with new_folder(run.path("shop")) as folder:
-        counts = run.source.build(folder)
-    say(f"Wrote {run.path('shop')}: {format_metrics(counts)}")
-
-
-def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Metrics]:
-    """The episodes that are on no dev or test task, and the counts of the others."""
-    from spa_rl.pipeline.stages.experts import leave_out_held_out
-
-    require_shop(run)
-    return leave_out_held_out(run, episodes, source)

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 
 _OF_TABLE = {
     "Score": "The environment's reward for an episode, times 100. Scores, rewards and credit all use this scale.",
-    "Success": "The share of episodes that earned the full reward, or that the environment called a success.",
+    "Task completion": "The share of episodes that earned the full reward, or that the environment called a success.",
     "Finished": "The share of episodes that ended before the limits on turns and context.",
-    "Valid actions": "The share of replies that the environment could use.",
-    "Needed intervention": "The share of episodes in which a person would have had to step in: "
-    "they had an invalid action, or never finished.",
+    "Action grounding": "The share of replies that the environment could use.",
+    "Mean completion time": "The seconds that a finished episode takes when it has the machine to itself. "
+    "It moves with the machine's load, so the table gives it no change.",
+    "User intervention": "A proxy, with no person involved: the share of episodes that had an invalid action, "
+    "or never finished.",
+    "Generated tokens": "The tokens that the model wrote in an episode. They do not depend on the machine.",
     "Readable answers": "The share of replies in which an answer was found, right or wrong.",
     "pass@": "With a number k: the chance that k rollouts of a task hold a success.",
 }
@@ -21,9 +24,9 @@ _OF_TURNS = {
     "It is not on the scale of scores.",
 }
 _ON_SHOP = {
-    "Valid actions": "The share of replies that were a search or a click which the page offered.",
-    "Needed intervention": "The share of episodes in which a person would have had to step in: "
-    "they had an invalid action, or bought nothing.",
+    "Action grounding": "The share of replies that were a search or a click which the page offered.",
+    "User intervention": "A proxy, with no person involved: the share of episodes that had an invalid action, "
+    "or bought nothing.",
     "grounding": "From 0 to 1: whether the action was well formed, was offered by the page, and changed anything.",
 }
 

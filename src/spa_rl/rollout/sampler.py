@@ -10,10 +10,12 @@ from pathlib import Path
 
 from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.rollout.journal import Journal
+from spa_rl.rollout.timing import measure_completion_time
 from spa_rl.rollout.weight_sync import Capture, nothing_to_capture
 from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import say, track
+from spa_rl.runtime.log import Metrics
 
 # Every rank calls it once, and gets all the episodes.
 Pending = Callable[[], list[Episode]]
@@ -81,6 +83,15 @@ class Sampler:
         episodes = in_task_order(kept + self._from_all_ranks(sample))
         ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
         return episodes
+
+    def time_alone(self, episodes: Sequence[Episode], count: int, seed: int) -> Metrics:
+        """The mean completion time of these episodes. Rank 0 measures it, while the other ranks wait."""
+
+        def measure() -> Metrics:
+            assert self._worker
+            return measure_completion_time(self._worker, episodes, count, seed)
+
+        return ranks.run_on_rank_zero(measure)
 
     def start(self, starts: Sequence[Episode], seed: int, group_size: int = 1, spare_groups: int = 0) -> Pending:
         """With overlap, the policy as it now stands samples while the caller trains on.

@@ -154,7 +154,9 @@ class RolloutWorker:
             rollout.episode.source = rollout.env.source
             rollout.episode.preamble = list(rollout.env.preamble)
             rollout.episode.tools = list(getattr(rollout.env, "tools", ()))
-            self._show(rollout, rollout.env.reset())
+            observation = rollout.env.reset()
+            self.environment_seconds += time.monotonic() - rollout.started
+            self._show(rollout, observation)
         except OSError as error:
             rollout.fail(error)
         for turn in rollout.start.turns:

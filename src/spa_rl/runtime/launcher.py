@@ -1,7 +1,4 @@
-"""Starting ranks on this machine. They meet in a file and talk over loopback, so no port faces the network.
-
-python -m spa_rl.runtime.launcher N_RANKS SCRIPT ARGUMENTS...
-"""
+"""Starting ranks on this machine. They meet in a file and talk over loopback, so no port faces the network."""
 
 import os
 import signal
@@ -14,7 +11,6 @@ from pathlib import Path
 
 from spa_rl.runtime import world
 from spa_rl.runtime.cores import own_cores
-from spa_rl.runtime.errors import run_command
 from spa_rl.runtime.processes import Child
 
 _SECONDS_TO_SAVE = 900
@@ -50,11 +46,8 @@ def rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
-def _main() -> None:
-    statuses = run_ranks([sys.executable, *sys.argv[2:]], int(sys.argv[1]))
+def run_script(arguments: Sequence[str], n_ranks: int) -> None:
+    """Run a Python script on each rank, and exit with the status of the first that failed."""
+    statuses = run_ranks([sys.executable, *arguments], n_ranks)
     failed = next((status for status in statuses if status), 0)
     sys.exit(128 - failed if failed < 0 else failed)
-
-
-if __name__ == "__main__":
-    run_command(_main)

@@ -49,6 +49,9 @@ def upgrade_fingerprint(made_from: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
     """Take the contents of a `metrics.json`."""
     upgraded = {"finish_rate": metrics.get("purchase_rate")} | metrics
+    if "timing" not in metrics and metrics.get("avg_task_duration_sec") is not None:
+        # That time held the wait for other episodes, so it cannot stand beside a completion time.
+        upgraded |= {"avg_task_duration_sec": None, "avg_wall_time_sec": metrics["avg_task_duration_sec"]}
     if "protocol" in metrics:
         upgraded.setdefault("splits", metrics["protocol"])
     if "environment" in metrics:
@@ -60,6 +63,12 @@ def upgrade_rl_state(state: dict[str, Any], dev_temperature: float, budget: int)
     """Take the state in a checkpoint of RL. An older one lacks two settings, which were then the recipe's."""
     live = state["live"] and {"budget": budget, "images": []} | state["live"]
     return {"dev_temperature": dev_temperature} | state | {"live": live}
+
+
+def settings_of_an_unrecorded_shop(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The manual's step 3 once wrote no `stage.json`. A generated shop lists its own nouns in place of a tagger."""
+    is_imported = isinstance(manifest.get("tagger"), str)
+    return {"shop.data": is_imported} | {f"shop.{key}": manifest.get(key) for key in ("goals", "tagger", "seed")}
 
 
 def episodes_counted_in(summary: Mapping[str, Any]) -> int | None:

@@ -102,7 +102,7 @@ def _curve(run: Run) -> Curve:
 def _table(
     results: Mapping[str, Sequence[dict[str, Any]]], untrained: Mapping[str, dict[str, Any]], targets: Sequence[float]
 ) -> list[list[str]]:
-    headings = ["Variant", "Episodes", "Dev score", "Test score", "Each seed", "Success %", "Least paired gain"]
+    headings = ["Variant", "Episodes", "Dev score", "Test score", "Each seed", "Task completion %", "Least paired gain"]
     headings += [f"Episodes to {100 * target:g}" for target in targets]
     sizes = _pass_sizes(results)
     headings += [f"pass@{k} %" for k in sizes]

@@ -10,6 +10,7 @@ from typing import Literal
 from huggingface_hub import hf_hub_url
 
 from spa_rl.envs.webshop.catalogue import ATTRIBUTES_FILE, HUMAN_GOALS_FILE, PRODUCTS_FILE, small_twin
+from spa_rl.envs.webshop.goals import GoalKind
 from spa_rl.envs.webshop.storefront import is_url
 from spa_rl.runtime.console import say, warn
 from spa_rl.runtime.downloading import SourceError, download, forget
@@ -18,9 +19,9 @@ from spa_rl.runtime.files import first_and_last
 
 Size = Literal["full", "1k"]
 
-_ID_LISTS = ("test_indices.json", "train_indices.json")
+ID_LISTS = ("test_indices.json", "train_indices.json")
 _FILES: dict[Size, tuple[str, ...]] = {
-    "full": (PRODUCTS_FILE, ATTRIBUTES_FILE, HUMAN_GOALS_FILE, *_ID_LISTS),
+    "full": (PRODUCTS_FILE, ATTRIBUTES_FILE, HUMAN_GOALS_FILE, *ID_LISTS),
     "1k": (small_twin(PRODUCTS_FILE), small_twin(ATTRIBUTES_FILE), HUMAN_GOALS_FILE),
 }
 _DATA_SET = "YWZBrandon/webshop-data"
@@ -28,20 +29,35 @@ _ID_LIST_SOURCE = "https://raw.githubusercontent.com/WangHanLinHenry/SPA-RL-Agen
 
 
 def gather_files(out: Path, size: Size, sources: Sequence[str]) -> None:
+    gather_named([out / name for name in _FILES[size]], sources)
+
+
+def gather_item_files(out: Path, size: Size, goals: GoalKind) -> None:
+    """Fetch those that a shop with these goals needs, unless the folder has them in either size."""
+    products, attributes, *_ = _FILES[size]
+    wanted = {products: PRODUCTS_FILE, attributes: ATTRIBUTES_FILE}
+    names = [name for name, full in wanted.items() if not ((out / full).exists() or (out / small_twin(full)).exists())]
+    gather_named([out / name for name in names + [HUMAN_GOALS_FILE] * (goals == "human")], [])
+
+
+def gather_named(targets: Sequence[Path], sources: Sequence[str]) -> None:
     """With no sources, the public ones. Each file appears whole or not at all."""
+    if not targets:
+        return
+    out = targets[0].parent
     for source in sources:
         if not is_url(source) and not Path(source).exists():
             raise UserError(f"There is no {source}. Give a folder, a zip, or an address that starts with http.")
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        problems = [problem for name in _FILES[size] if (problem := _gather(out / name, sources))]
+        problems = [problem for target in targets if (problem := _gather(target, sources))]
     except OSError as error:
         raise UserError(f"Cannot gather the files in {out}: {error}. Mend that, and run this again.") from error
     if problems:
         raise UserError(
             f"These files are missing. Put them in {out}, or name a folder, zip or address that has them with "
-            "--source. The item files come from the WebShop project (princeton-nlp/WebShop), and the id lists from "
-            "SPA-RL's (WangHanLinHenry/SPA-RL-Agent).\n" + "\n".join(problems)
+            "`spa-rl shop download --source`. The item files come from the WebShop project (princeton-nlp/WebShop), "
+            "through Hugging Face or its mirror in HF_ENDPOINT. The id lists come from SPA-RL's repository "
+            "(WangHanLinHenry/SPA-RL-Agent).\n" + "\n".join(problems)
         )
 
 
@@ -50,6 +66,7 @@ def _gather(target: Path, sources: Sequence[str]) -> str | None:
     if target.is_file():
         say(f"  {target.name}: already here")
         return None
+    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f"{target.name}.partial")
     failures = []
     # Its own folder comes first: the user may have put a zip there.
@@ -70,7 +87,7 @@ def _gather(target: Path, sources: Sequence[str]) -> str | None:
 
 
 def _public_source(name: str) -> str:
-    if name in _ID_LISTS:
+    if name in ID_LISTS:
         return _ID_LIST_SOURCE
     return hf_hub_url(_DATA_SET, name, repo_type="dataset").rpartition("/")[0]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from spa_rl.data.episode import Episode, read_episodes, write_episodes
+from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.data.renderer import Prompt
 from spa_rl.eval.metrics import write_metrics
 from spa_rl.pipeline.rendering import build_prompt, samplers_of
@@ -40,13 +40,16 @@ def _label(run: Run, model: Path) -> str:
     return str(model) if run.recipe.uses_sft else run.base_model
 
 
-def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt) -> Metrics:
+def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt, has_tokens: bool = True) -> Metrics:
     recipe = run.recipe
     settings = recipe.eval
     seed = recipe.seed if settings.seed is None else settings.seed
     tasks = [task for task in run.eval_tasks for _ in range(settings.rollouts)]
     sampler.limit_to_likeliest(settings.top_p, settings.top_k)
     episodes = sampler.rollout_into(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
+    timing = sampler.time_alone(episodes, settings.timed_episodes, derive_seed(seed, "eval"))
+    if not has_tokens:
+        _forget_token_ids(episodes, timing)
     ranks.run_on_rank_zero(lambda: _write_with_rewards(run, out, episodes))
     ranks.run_on_rank_zero(lambda: run.source.write_beside(out, episodes, model))
     mishaps = count_mishaps(episodes)
@@ -56,9 +59,17 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt)
     sampling |= recipe.model.model_dump(
         include={"min_pixels", "max_pixels", "processor_options"}, exclude_defaults=True
     )
-    notes = {"model": model, "split": settings.split, "sampling": sampling}
+    notes = timing | {"model": model, "split": settings.split, "sampling": sampling}
     metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.result_labels | notes))
     return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps
+
+
+def _forget_token_ids(episodes: Sequence[Episode], timing: Metrics) -> None:
+    """An endpoint's ids stand for whole messages. So it has no count of tokens, and no time for each."""
+    timing["timing"].pop("model_seconds_a_token", None)
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        turn.context_ids = []
+        turn.reply_ids = []
 
 
 def _write_with_rewards(run: Run, out: Path, episodes: Sequence[Episode]) -> None:
@@ -79,10 +90,4 @@ def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Metrics:
         # The endpoint counts tokens, so the context has no limit of ours.
         worker = RolloutWorker(chat, chat, run.source.tasks, run.recipe.rollout, max_context=1 << 60)
         with resumable_folder(out, fingerprint) as folder:
-            summary = _evaluate(run, folder, Sampler(worker, shared=False), model, build_prompt(run))
-            episodes = read_episodes(folder)
-            for turn in (turn for episode in episodes for turn in episode.turns):
-                turn.context_ids = []
-                turn.reply_ids = []
-            write_episodes(folder, episodes)
-    return summary
+            return _evaluate(run, folder, Sampler(worker, shared=False), model, build_prompt(run), has_tokens=False)

@@ -13,6 +13,15 @@ from spa_rl.runtime.log import Metrics
 
 
 def select_experts(run: Run, out: Path) -> Metrics:
+    episodes, counts = gather_experts(run)
+    write_episodes(out, episodes)
+    splits = run.source.splits
+    sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
+    return {**counts, "tasks": sizes | {"overlap_left_out": splits.n_left_out}}
+
+
+def gather_experts(run: Run) -> tuple[list[Episode], Metrics]:
+    """Those of the recipe's file, and those of its teacher."""
     kept: list[Episode] = []
     counts: Metrics = {}
     if run.recipe.reads_expert_file:
@@ -27,10 +36,7 @@ def select_experts(run: Run, out: Path) -> Metrics:
     tools = list(run.source.tools)
     for episode in kept:
         episode.tools = episode.tools or tools
-    write_episodes(out, kept)
-    splits = run.source.splits
-    sizes = {"test": len(splits.test), "dev": len(splits.dev), "train": len(splits.train)}
-    return {**counts, "tasks": sizes | {"overlap_left_out": splits.n_left_out}}
+    return kept, counts
 
 
 def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Metrics]:
