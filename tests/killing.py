@@ -55,7 +55,7 @@ def assert_same_run(folder, unbroken, tolerance=0.0):
             ours, theirs = load_file(folder / name), load_file(unbroken / name)
             assert all((ours[key] - theirs[key]).norm() <= tolerance * theirs[key].norm() for key in theirs), name
         elif name.endswith("metrics.json"):
-            ours, theirs = (load(run / name) | {"avg_task_duration_sec": 0} for run in (folder, unbroken))
+            ours, theirs = (load(run / name) | {"avg_task_duration_sec": 0, "timing": 0} for run in (folder, unbroken))
             assert ours == theirs, name
         elif name.endswith(".jsonl"):
             ours, theirs = (

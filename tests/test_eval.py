@@ -59,7 +59,7 @@ def test_each_metric_equals_a_worked_example():
             "purchase_rate": 2 / 4,
             "finish_rate": 2 / 4,
             "avg_steps": 3,
-            "avg_task_duration_sec": 3,
+            "avg_generated_tokens": None,
             "action_anchoring_accuracy": 9 / 12,
             "invalid_action_rate": 3 / 12,
             "user_intervention_rate": 3 / 4,

@@ -50,7 +50,7 @@ def pins(name):
         ({"smi": "echo 525.60.13"}, 12),
         ({"smi": "echo 579.99"}, 12),
         ({"smi": "echo 580.65.06"}, 13),
-        ({"smi": NO_DRIVER, "SPA_RECIPE": "smoke"}, 12),
+        ({"smi": NO_DRIVER}, 12),
         ({"smi": "echo 535.104.05", "SPA_CUDA": "13"}, 13),
     ],
 )

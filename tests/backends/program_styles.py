@@ -166,9 +166,5 @@ PROGRAMS = [
         for name, checker in CHECKERS.items()
         for code, reward in ((ADDS, 1), (SUBTRACTS, 0))
     ),
-    *(
-        (f"checker with {name}", {"entry_point": "add", "test": checker}, fenced(ADDS), 0)
-        for name, checker in FAULTY_CHECKERS.items()
-    ),
     *((name, {"fn_name": "f", "checker": checker}, fenced(code), reward) for name, checker, code, reward in EXCHANGES),
 ]

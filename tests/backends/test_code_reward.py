@@ -89,18 +89,23 @@ def test_a_recipe_allows_packages_and_no_others(tmp_path):
     assert usual.identity["reward"] == "code, format error 0" != other.identity["reward"]
 
 
-def test_grade_says_why_and_warns_of_a_faulty_checker(tmp_path, capsys):
+@pytest.mark.parametrize("fault", FAULTY_CHECKERS)
+def test_a_faulty_checker_neither_pays_nor_gives_the_agent_a_zero(fault):
+    with pytest.raises(OSError, match=r"The checker of task 0 .* is faulty"):
+        rewards(task({"entry_point": "add", "test": FAULTY_CHECKERS[fault]}), ADDS)
+
+
+def test_grade_says_why(tmp_path, capsys):
     rows = {
         "test 1 returned -1, and not 3": (ADD, fenced(SUBTRACTS)),
         "No module named 'numpy'. tasks.packages": (ONE_SUM, fenced("import numpy")),
         "at `assert add(1, 2) == 3`": ({"fn_name": "add", "test": "assert add(1, 2) == 3"}, fenced(SUBTRACTS)),
-        "it ran no assertion": ({"fn_name": "add", "test": FAULTY_CHECKERS["no assertion"]}, fenced(ADDS)),
         "no closed block of Python": (ADD, ADDS),
     }
     main(["grade", *with_replies(tmp_path / "tasks", *rows.values())])
     printed, said = capsys.readouterr()
     reasons = [line for line in said.splitlines() if line.startswith("Reply")]
-    assert printed == "0.0\n" * len(rows) and "Warning: The checker of task 3" in said
+    assert printed == "0.0\n" * len(rows)
     assert all(part in reason for part, reason in zip(rows, reasons, strict=True))
 
 

@@ -4,6 +4,8 @@ import hashlib
 import json
 import math
 import os
+import re
+import shlex
 import subprocess
 import sys
 import threading
@@ -12,9 +14,11 @@ from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import pytest
-from launching import run
+from helpers import load
+from launching import ENVIRONMENT, ROOT, run
 
 COMMIT = "a" * 40
+GUIDES = ("server.zh.md", "server.md")
 
 
 @pytest.fixture
@@ -110,3 +114,29 @@ def test_a_download_that_stopped_between_shards_is_not_taken_for_a_model(model, 
     lost = sorted(tmp_path.glob("*.safetensors"))[-1]
     lost.unlink()
     assert f"has no {lost.name}" in refused("download", tmp_path, "--out", tmp_path)
+
+
+def test_the_chinese_guide_prepares_with_no_gpu_and_only_a_mirror(mirror, files, data, server_command, tmp_path):
+    """A tiny model and the 1,000 products stand in for the large files. Each product gets two goals."""
+    attributes = load(data / "webshop-1k" / "items_ins_v2_1000.json")
+    goal = {"instruction_attributes": ["sturdy"], "instruction_options": []}
+    goals = {asin: [goal | {"instruction": f"i need {asin} in size {size}"} for size in (1, 2)] for asin in attributes}
+    model_files = dict(files)
+    files |= {
+        "items_shuffle.json": (data / "webshop-1k" / "items_shuffle_1000.json").read_bytes(),
+        "items_ins_v2.json": json.dumps(attributes).encode(),
+        "items_human_ins.json": json.dumps(goals).encode(),
+    }
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "vllm").write_text(f'#!/bin/sh\nexec {shlex.join(server_command)} "$@"\n')
+    (programs / "vllm").chmod(0o755)
+
+    blocks = [re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL) for name in GUIDES]
+    chinese, english = (next(block for block in own if "shop.protocol=original" in block) for own in blocks)
+    assert chinese == english
+    variables = {"HF_ENDPOINT": mirror, "HF_HOME": tmp_path, "SPA_WORK": tmp_path, "SPA_CONDA": "none"}
+    variables["PATH"] = f"{programs}{os.pathsep}{ENVIRONMENT['PATH']}"
+    printed = run(["bash", "-ec", chinese], cwd=ROOT, **variables)
+    assert printed.count("Done: ") == 5 and "When the GPUs are attached" in printed and "500 test, 1000 dev" in printed
+    assert (tmp_path / "models" / "Qwen3-8B" / "model.safetensors").read_bytes() == model_files["model.safetensors"]
+    assert "needs the recipe's GPUs" in run(["bash", "scripts/05_sft.sh"], cwd=ROOT, status=2, **variables)

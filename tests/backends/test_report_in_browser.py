@@ -65,7 +65,7 @@ def test_the_report_filters_and_steps_through_an_episode_with_no_request(page, s
     wait_for_viewer(page)
     look(page, "report")
     assert all(image.evaluate("image => image.naturalWidth") for image in page.locator("img").all())
-    assert {"Needed intervention", "credit", "grounding", "advantage"} <= set(page.locator("dt").all_inner_texts())
+    assert {"User intervention", "credit", "grounding", "advantage"} <= set(page.locator("dt").all_inner_texts())
 
     baseline = read_episodes(run / "eval_baseline")
     cause = next(name for one in baseline for name in one.shortfalls if name.startswith("missing option: "))

@@ -71,9 +71,7 @@ def split_references(rows: list[list[str]]) -> tuple[list[list[str]], list[list[
 
 def table_note(comparison: dict[str, Any]) -> str:
     """What a reader could mistake in the table of two evaluations."""
-    note = (
-        "Completion time is for one finished episode at a time. It moves with the machine's load, so it has no change."
-    )
+    note = "The machine's load moves the completion time, so no change is given for it. Compare the generated tokens."
     if "test_set" in comparison["a"]:
         return note
     return f"{note} User intervention is a proxy: no person took part."

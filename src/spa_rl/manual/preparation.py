@@ -1,6 +1,5 @@
 """Steps 1, 2 and 4, and what the scripts ask about the recipe before they start a step."""
 
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -62,7 +61,7 @@ def check_packages() -> None:
     from spa_rl.pipeline.layout import TRAINERS
 
     found = checks.check_packages(enter(), TRAINERS)
-    say(f"The recipe needs no GPU, so the environment of {os.path.dirname(sys.executable)} will do: {found}")
+    say(f"The recipe needs no GPU, so the environment in {sys.prefix} will do: {found}")
 
 
 def doctor() -> None:
