@@ -121,7 +121,7 @@ def test_the_chinese_guide_prepares_with_no_gpu_and_only_a_mirror(mirror, files,
     attributes = load(data / "webshop-1k" / "items_ins_v2_1000.json")
     goal = {"instruction_attributes": ["sturdy"], "instruction_options": []}
     goals = {asin: [goal | {"instruction": f"i need {asin} in size {size}"} for size in (1, 2)] for asin in attributes}
-    model_files = dict(files)
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"max_position_embeddings": 8192}).encode()
     files |= {
         "items_shuffle.json": (data / "webshop-1k" / "items_shuffle_1000.json").read_bytes(),
         "items_ins_v2.json": json.dumps(attributes).encode(),
@@ -138,5 +138,5 @@ def test_the_chinese_guide_prepares_with_no_gpu_and_only_a_mirror(mirror, files,
     variables["PATH"] = f"{programs}{os.pathsep}{ENVIRONMENT['PATH']}"
     printed = run(["bash", "-ec", chinese], cwd=ROOT, **variables)
     assert printed.count("Done: ") == 5 and "When the GPUs are attached" in printed and "500 test, 1000 dev" in printed
-    assert (tmp_path / "models" / "Qwen3-8B" / "model.safetensors").read_bytes() == model_files["model.safetensors"]
+    assert (tmp_path / "models" / "Qwen3-8B" / "model.safetensors").read_bytes() == files["model.safetensors"]
     assert "needs the recipe's GPUs" in run(["bash", "scripts/05_sft.sh"], cwd=ROOT, status=2, **variables)

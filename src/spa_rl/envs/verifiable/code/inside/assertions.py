@@ -14,7 +14,14 @@ def compile_with_notes(checker: str) -> CodeType:
 
 
 def has_assertion(checker: str) -> bool:
-    return NOTE in ast.unparse(_NoteAssertions().visit(ast.parse(checker)))
+    tree = ast.parse(checker)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+    def never_runs(node: ast.stmt) -> bool:
+        return isinstance(node, ast.FunctionDef) and not (node.name in used or node.name.startswith(("check", "test")))
+
+    tree.body = [node for node in tree.body if not never_runs(node)]
+    return NOTE in ast.unparse(_NoteAssertions().visit(tree))
 
 
 class _NoteAssertions(ast.NodeTransformer):
