@@ -21,7 +21,6 @@ from spa_rl.eval.compare import compare
 from spa_rl.eval.tables import verdict
 from spa_rl.report.findings import find_common
 from spa_rl.report.guards import describe_guards
-from spa_rl.rollout import endpoint
 
 
 def viewer_data(page):
@@ -165,6 +164,8 @@ def chat_server(monkeypatch):
             )
             answer = {"choices": [{"message": {"content": f"**Action:** {action}"}, "finish_reason": "stop"}]}
             self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "10")
             self.end_headers()
             self.wfile.write(json.dumps(answer if status == 200 else {"error": self.headers["Authorization"]}).encode())
 
@@ -172,7 +173,6 @@ def chat_server(monkeypatch):
             pass
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(endpoint, "_PAUSES", (0.01, 0.01))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.failures = [], []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -185,7 +185,7 @@ def test_an_endpoints_model_is_evaluated_like_ours_and_the_key_is_never_written(
 ):
     run = shutil.copytree(shopper.folder, tmp_path / "run")
     command = ["evaluate", f"http://127.0.0.1:{chat_server.server_port}/v1", shopper.recipe, "--model", "a/b"]
-    command += ["--out", str(run / "prompted"), "prompt.rules=", "rollout.batch_size=1"]
+    command += ["--out", str(run / "prompted"), "prompt.rules=", "rollout.batch_size=1", "eval.timed_episodes=0"]
     chat_server.failures = [429, 503, *[200] * 6, 400]
     message = refused(*command)
     assert "status 400" in message and KEY not in message

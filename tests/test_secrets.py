@@ -96,7 +96,7 @@ def test_a_key_is_hidden_however_a_server_escapes_it():
 def test_the_openai_key_goes_over_plain_http_only_to_this_machine(url, sent):
     os.environ.update(OPENAI_API_KEY="paid", SPA_RL_HTTP_API_KEY="plain")
     with closing(ChatEndpoint(url, "model", Prompt(preamble=[]), 1)) as endpoint:
-        assert endpoint._client.headers["Authorization"] == f"Bearer {sent}"
+        assert endpoint._client.api_key == sent
 
 
 def test_a_shared_recipe_runs_no_code_and_lowers_no_guard(tmp_path, smoke_run):

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from spa_rl.data.episode import Episode, Message
-from spa_rl.data.tool_calls import Schema, as_schema, with_calls
+from spa_rl.data.message_layouts import as_texts, has_calls, without_nulls
+from spa_rl.data.tool_calls import Schema, as_schema
 from spa_rl.runtime.files import checked
 
 # In characters, of a page or a reply.
@@ -22,32 +23,18 @@ def _role(name: Any) -> Any:
     return _ROLES.get(name.strip().lower(), name) if isinstance(name, str) else name
 
 
-def _text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("it has a part that is not text. Put <image> in the text, and the image in a column, images")
-    return "".join(part["text"] for part in content)
-
-
 def _number_or_null(value: Any) -> Any:
     return None if isinstance(value, str) and value.strip().lower() in ("", "null", "none") else value
-
-
-def without_nulls(fields: Any) -> Any:
-    """Parquet fills in every column that a row lacks."""
-    return {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
 
 
 class Utterance(BaseModel):
     role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(_role)] = Field(
         validation_alias=AliasChoices("from", "role")
     )
-    text: Annotated[str, Field(max_length=LONGEST_MESSAGE), BeforeValidator(_text)] = Field(
-        validation_alias=AliasChoices("value", "content")
-    )
+    text: Annotated[str, Field(max_length=LONGEST_MESSAGE)] = Field(validation_alias=AliasChoices("value", "content"))
     trained: bool = Field(True, validation_alias=AliasChoices("loss", "weight"))
     tool_results: list[str] = []
+    after_results: str = ""
 
     _present = model_validator(mode="before")(without_nulls)
 
@@ -56,42 +43,27 @@ class Utterance(BaseModel):
         return Message(role=self.role, content=self.text)
 
 
-def _has_calls(messages: Any) -> bool:
-    return isinstance(messages, list) and any(isinstance(one, dict) and one.get("tool_calls") for one in messages)
-
-
-def _with_calls_as_text(messages: Any) -> Any:
-    """A reply's calls join its text, and their results become one message. With no call, `tool` is only the user."""
-    if not _has_calls(messages):
-        return messages
-    said: list[Any] = []
-    for message in map(without_nulls, messages):
-        if not isinstance(message, dict):
-            return messages
-        if message.get("tool_calls"):
-            message = message | {"content": with_calls(_text(message.get("content", "")), message["tool_calls"])}
-        elif message.get("role") == "tool":
-            earlier = said.pop()["tool_results"] if said and "tool_results" in said[-1] else []
-            content = message.get("content", "")
-            results = [*earlier, _text(content) if isinstance(content, str | list) else json.dumps(content)]
-            message = {"role": "tool", "content": "\n".join(results), "tool_results": results}
-        said.append(message)
-    return said
-
-
 def _schemas(given: Any) -> Any:
     tools = json.loads(given or "[]") if isinstance(given, str) else given
     return [as_schema(tool) for tool in tools] if isinstance(tools, list) else tools
+
+
+def _with_system(messages: Any, system: Any) -> Any:
+    """ShareGPT keeps the system message in a column. One among the messages takes its place, as in LLaMA-Factory."""
+    if not (isinstance(messages, list) and isinstance(system, str) and system.strip()):
+        return messages
+    has_own = any(isinstance(one, dict) and _role(one.get("from") or one.get("role")) == "system" for one in messages)
+    return messages if has_own else [{"role": "system", "content": system}, *messages]
 
 
 class Recorded(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     id: int | str | None = Field(None, validation_alias=AliasChoices("id", "item_id", "task"))
-    said: Annotated[list[Utterance], BeforeValidator(_with_calls_as_text)] = Field(
-        validation_alias=AliasChoices(*_LISTS)
+    said: Annotated[list[Utterance], BeforeValidator(as_texts)] = Field(validation_alias=AliasChoices(*_LISTS))
+    tools: Annotated[list[Schema], BeforeValidator(_schemas)] = Field(
+        [], validation_alias=AliasChoices("tools", "functions")
     )
-    tools: Annotated[list[Schema], BeforeValidator(_schemas)] = []
     agent_final_reward: Annotated[float | None, BeforeValidator(_number_or_null)] = Field(
         None, validation_alias=AliasChoices("agent_final_reward", "reward", "outcome")
     )
@@ -100,14 +72,16 @@ class Recorded(BaseModel):
     @classmethod
     def _in_one_layout(cls, given: Any) -> Any:
         fields = {key: value for key, value in without_nulls(given).items() if value != [] or key not in _LISTS}
-        if any(key in fields for key in _LISTS):
+        if key := next((key for key in _LISTS if key in fields), None):
+            fields[key] = _with_system(fields[key], fields.get("system"))
             # Beside calls in another form, or none, a column of that name may mean anything.
-            return fields if any(_has_calls(fields.get(key)) for key in _LISTS) else fields | {"tools": []}
+            return fields if has_calls(fields[key]) else fields | {"tools": []}
         if "turns" in fields:
             episode = checked(Episode, given)
             said: list[dict[str, Any]] = [message.model_dump() for message in episode.preamble]
             for turn in episode.turns:
-                said.append({"role": "user", "content": turn.observation, "tool_results": turn.tool_results})
+                results = turn.model_dump(include={"tool_results", "after_results"})
+                said.append({"role": "user", "content": turn.observation, **results})
                 said.append({"role": "assistant", "content": turn.reply, "loss": turn.trained})
             return fields | {"messages": said}
         if "start" in fields and "steps" in fields:

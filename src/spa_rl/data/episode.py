@@ -46,6 +46,8 @@ class Turn(BaseModel):
     reply: str
     # If the observation answers tool calls, its part for each. The model is shown them as the tool's messages.
     tool_results: list[str] = []
+    # In a recorded dialogue: what the user said after those results. It is the end of the observation.
+    after_results: str = ""
     # Equal for two turns of a task that start from the same state. The observation may hide part of that.
     state: str | None = None
     # Every token between the last reply and this one, the template's included.

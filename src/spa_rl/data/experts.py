@@ -47,6 +47,7 @@ def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, 
         said.text = text
         marks = iter([found[0] for found in MARK.finditer(text)])
         said.tool_results = [with_marks(result, marks) for result in said.tool_results] if images else said.tool_results
+        said.after_results = with_marks(said.after_results, marks) if images else said.after_results
     return record, images
 
 
@@ -56,6 +57,7 @@ def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:
     for turn, (before, said) in zip(reversed(turns), reversed(exchanges), strict=False):
         turn.trained = said.trained
         turn.tool_results = before.tool_results or turn.tool_results
+        turn.after_results = before.after_results
     if not any(turn.trained for turn in turns):
         raise ValueError("every reply is marked as not to be trained on")
     return turns

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from spa_rl.data.images import BARE_MARK, FOLDER, MARK, USUAL_MOST_PIXELS, Image, stored_images, with_marks
+from spa_rl.data.images import (
+    BARE_MARK,
+    FOLDER,
+    MARK,
+    USUAL_MOST_PIXELS,
+    Image,
+    stored_images,
+    with_marks,
+    without_false_marks,
+)
 from spa_rl.data.records import files_in, read_records
 from spa_rl.runtime.errors import UserError
 
@@ -45,6 +54,8 @@ class ImageColumn:
             )
         if not entries:
             self._first_bare = self._first_bare or (self.number if n_marks else 0)
+            if "turns" not in record:  # Only our own episodes have marks that name stored images.
+                texts = [without_false_marks(text, self._stored) for text in texts]
             return list(texts), self._named_in(texts)
         self._has_images = True
         if self._first_bare:

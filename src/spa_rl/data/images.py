@@ -6,9 +6,11 @@ Pillow is imported only when an image is opened.
 import base64
 import hashlib
 import io
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -74,11 +76,34 @@ class Image:
         import PIL.Image
         from PIL import ImageOps
 
-        upright = ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(self.data)))
-        if upright.mode.startswith("I;16"):
-            upright = upright.convert("I").point(lambda level: level / 257)
+        upright: Any = PIL.Image.open(io.BytesIO(self.data))
+        with suppress(Exception):  # A viewer ignores broken EXIF, for which Pillow has many kinds of error.
+            upright = ImageOps.exif_transpose(upright)
+        if upright.mode.startswith(("I", "F")):
+            upright = _with_8_bits(upright)
         paper = PIL.Image.new("RGBA", upright.size, "white")
         return PIL.Image.alpha_composite(paper, upright.convert("RGBA")).convert("RGB")
+
+
+def _with_8_bits(picture: Any) -> Any:
+    """Floats and 32-bit levels have no fixed white. It is the first of 1, 255 and 65,535 that holds them all."""
+    levels = picture.convert("F")
+    highest = levels.getextrema()[1]
+    white = next((top for top in (1, 255, 65_535) if highest <= top), highest)
+    scale = 255 / (65_535 if picture.mode.startswith("I;16") else white)
+    return levels.point(lambda level: level * scale).convert("L")
+
+
+def padded(picture: Any) -> Any:
+    """A Pillow image that is too thin a strip for a model is put on white paper that is just wide enough."""
+    import PIL.Image
+
+    least = max(math.ceil(max(picture.size) / _MOST_ASPECT), 1)
+    if min(picture.size) >= least:
+        return picture
+    paper = PIL.Image.new("RGB", (max(picture.width, least), max(picture.height, least)), "white")
+    paper.paste(picture)
+    return paper
 
 
 # By their hashes.
@@ -114,6 +139,11 @@ def content_of(parts: Any) -> Content:
     return Content("".join(texts), images)
 
 
+def is_image(part: Any) -> bool:
+    """Whether `content_of` would take it for one."""
+    return isinstance(part, bytes | Path) or len(getattr(part, "shape", ())) > 1 or hasattr(part, "getbands")
+
+
 def _file_of(part: Any) -> bytes:
     """An environment may draw over its array, or its file, in the next step."""
     import PIL.Image
@@ -123,7 +153,7 @@ def _file_of(part: Any) -> bytes:
     try:
         if isinstance(part, Path):
             return part.read_bytes()
-        return as_png(part if isinstance(part, PIL.Image.Image) else PIL.Image.fromarray(part))
+        return as_png(padded(part if isinstance(part, PIL.Image.Image) else PIL.Image.fromarray(part)))
     except (AttributeError, TypeError, OSError, IndexError) as error:
         raise ValueError("is no Pillow image, array of bytes in rows of RGB, or file") from error
 
@@ -139,6 +169,11 @@ def images_in(texts: Iterable[str], known: Images) -> list[Image]:
 def with_marks(text: str, marks: Iterator[str]) -> str:
     """Each bare mark takes the next of these."""
     return re.sub(BARE_MARK, lambda _: next(marks), text)
+
+
+def without_false_marks(text: str, images: Images) -> str:
+    """A user's text may happen to look like a mark. A space after the colon keeps it text."""
+    return MARK.sub(lambda found: found[0] if found[1] in images else f"<image: {found[1]}>", text)
 
 
 def with_bare_marks(text: str) -> str:

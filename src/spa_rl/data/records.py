@@ -131,9 +131,20 @@ def _rows(stream: Any, head: bytes, longest: float, packed: int) -> Iterator[Any
             _require_usual_expansion(unpacked, packed)
             batch.validate(full=True)
             for row in (batch.slice(number, 1) for number in range(len(batch))):
-                yield row.to_pylist()[0] if row.nbytes <= longest else _Unreadable(too_long(longest))
+                yield _without_filler(row.to_pylist()[0]) if row.nbytes <= longest else _Unreadable(too_long(longest))
     except pyarrow.ArrowException as error:
         raise ValueError(f"it is damaged Parquet or Arrow ({str(error).splitlines()[0]})") from error
+
+
+def _without_filler(row: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives every call the arguments of all the others, as nulls. It does the same to the tools' schemas."""
+
+    def present(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: present(inner) for key, inner in value.items() if inner is not None}
+        return list(map(present, value)) if isinstance(value, list) else value
+
+    return row | {key: present(row[key]) for key in ("messages", "conversations", "tools", "functions") if key in row}
 
 
 def _json_values(text: TextIO, longest: float) -> Iterator[Any]:

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -29,6 +30,7 @@ _PROMPT_FILE = "prompt.json"
 _MOST_TOO_LONG = 0.1
 _FIRST_PAGE = "\ue000first\ue000"
 _REPLY = "\ue000reply\ue000"
+_FENCE = "\ue000text\ue000"
 _NEXT_PAGE = "\ue000next\ue000"
 
 
@@ -72,10 +74,11 @@ class Renderer:
         self.prompt = prompt
         self.vision = vision
         self._plain = _without_added_tokens(tokenizer)
+        self._special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
         self._around_first = lru_cache(1024)(self._markup_around_first)
         self._around_results = lru_cache(16)(self._markup_around_results)
-        self._encode_opening = lru_cache(1024)(self._encode_markup)
+        self._encode_opening = lru_cache(1024)(self._encode_fenced)
         first = Message(role="user", content=_FIRST_PAGE)
         two_turns = self._render(
             first, Message(role="assistant", content=_REPLY), Message(role="user", content=_NEXT_PAGE)
@@ -119,11 +122,12 @@ class Renderer:
         preamble: Sequence[Message] = (),
         images: Images | None = None,
         tools: Sequence[Schema] = (),
+        after_results: str = "",
     ) -> list[int]:
         """The tokens to append after the earlier turns, up to where the next reply starts."""
         closing = [self.end_id] if earlier and earlier[-1].reply_ids[-1] != self.end_id else []
         if earlier and (results := getattr(observation, "tool_results", ())):
-            return closing + self._result_ids(results, images)
+            return closing + self._result_ids(results, images, after_results)
         if earlier:
             before, after = closing + self._around_next[0], self._around_next[1]
         else:
@@ -144,7 +148,8 @@ class Renderer:
         turns: list[Turn] = []
         for turn in written.turns:
             shown = Content(turn.observation, tool_results=turn.tool_results)
-            ids = {"context_ids": self.context_ids(turns, shown, written.preamble, written.images, written.tools)}
+            around = written.preamble, written.images, written.tools, turn.after_results
+            ids = {"context_ids": self.context_ids(turns, shown, *around)}
             if not sampled:
                 text = self._reply_gap + turn.reply.removeprefix(self._reply_gap)
                 reply = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
@@ -167,24 +172,26 @@ class Renderer:
     def _encode_page(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def _result_ids(self, results: Sequence[str], images: Images | None) -> list[int]:
+    def _result_ids(self, results: Sequence[str], images: Images | None, after_results: str = "") -> list[int]:
         """Plain markup that touches a result is encoded with it, since one token may span the two."""
         token_ids: list[int] = []
         text = ""
-        for number, markup in enumerate(self._around_results(len(results))):
+        texts = [*results, after_results] if after_results else results
+        for number, markup in enumerate(self._around_results(len(results), bool(after_results))):
             for piece in markup:
                 if isinstance(piece, str):
                     text += piece
                 else:
                     token_ids += [*self._with_images(text, images, self._encode_page), piece]
                     text = ""
-            text += results[number] if number < len(results) else ""
+            text += texts[number] if number < len(texts) else ""
         return token_ids + self._with_images(text, images, self._encode_page)
 
-    def _markup_around_results(self, count: int) -> list[list[str | int]]:
+    def _markup_around_results(self, count: int, then_user: bool) -> list[list[str | int]]:
         """Before, between and after them, from the reply's end marker on: plain texts, and control tokens' ids."""
         reply = {"role": "assistant", "content": _REPLY}
         results = [{"role": "tool", "content": _NEXT_PAGE} for _ in range(count)]
+        results += [{"role": "user", "content": _NEXT_PAGE}] * then_user
         text = self._render(Message(role="user", content=_FIRST_PAGE), more=[reply, *results]).split(_REPLY)[1]
         added = self.tokenizer.get_added_vocab()
         markers = re.compile(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True)))})")
@@ -206,8 +213,19 @@ class Renderer:
         if tools:
             self._require_tool_calls()
         first = Message(role="user", content=_FIRST_PAGE)
-        before, after = self._render(*preamble, first, tools=json.loads(tools or "null")).split(_FIRST_PAGE)
+        fenced = [Message(role=said.role, content=self._fence_special_tokens(said.content)) for said in preamble]
+        before, after = self._render(*fenced, first, tools=json.loads(tools or "null")).split(_FIRST_PAGE)
         return before.removesuffix(self._page_gap), self._encode_markup(after)
+
+    def _fence_special_tokens(self, text: str) -> str:
+        """A task's own messages pass through the template, but a special token in them must stay text."""
+        for token in self._special_tokens:
+            text = text.replace(token, f"{_FENCE}{token}{_FENCE}")
+        return text
+
+    def _encode_fenced(self, text: str) -> list[int]:
+        encoders = cycle((self._encode_markup, self._encode_page))
+        return [token for piece, encode in zip(text.split(_FENCE), encoders, strict=False) for token in encode(piece)]
 
     def _render(self, *messages: Message, more: Sequence[Any] = (), tools: list[Schema] | None = None) -> str:
         dialogue = [*(message.model_dump() for message in self.prompt.followed_by(messages)), *more]

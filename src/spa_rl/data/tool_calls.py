@@ -7,11 +7,13 @@ from typing import Any
 
 # In OpenAI's layout: {"type": "function", "function": {"name", "description", "parameters"}}.
 Schema = dict[str, Any]
+Call = tuple[str, dict[str, Any]]
 
 OPENING = "<tool_call>"
-# Calls are read as vLLM's `hermes` parser reads them, so that a trained model works the same when it is served.
-# The last call may lack its closing tag, and every call needs `arguments`.
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_TAG = re.compile(r"<tool_call>\s*|</?think>")
+# As in vLLM's `hermes` parser, the last call may lack its closing tag, and every call needs `arguments`.
+_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
+_ARGUMENT_KEYS = ("arguments", "args", "parameters")
 
 
 def with_calls(text: str, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -21,15 +23,52 @@ def with_calls(text: str, calls: Sequence[Mapping[str, Any]]) -> str:
         function = call.get("function") or call if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise ValueError("one of its tool calls has no name")
-        arguments = function.get("arguments") or {}
-        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        parts.append(f'{OPENING}\n{{"name": "{function["name"]}", "arguments": {written}}}\n</tool_call>')
+        name = json.dumps(function["name"], ensure_ascii=False)
+        arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+        parts.append(f'{OPENING}\n{{"name": {name}, "arguments": {_as_json_object(arguments, name)}}}\n</tool_call>')
     return "\n".join(parts)
 
 
-def calls_in(reply: str) -> list[tuple[str, dict[str, Any]] | None]:
-    """Each one's name and arguments, or None where it is malformed."""
-    return [_parsed(body) for body in _CALL.findall(reply)]
+def _as_json_object(arguments: Any, name: str) -> str:
+    """Text that is an object already stays as it was written, as it does in a chat template."""
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    try:
+        decoded = json.loads(written)
+    except ValueError as error:
+        raise ValueError(f"the arguments of its call of {name} are not JSON") from error
+    if isinstance(decoded, str):
+        return _as_json_object(decoded, name)
+    if not isinstance(decoded, dict):
+        raise ValueError(f"the arguments of its call of {name} are not a JSON object")
+    return written
+
+
+def calls_in(reply: str) -> list[Call | None]:
+    """The calls after the last think block, with None for each malformed one. A tag inside an argument is only text."""
+    calls: list[Call | None] = []
+    thinking = False
+    position = 0
+    while tag := _TAG.search(reply, position):
+        position = tag.end()
+        if tag[0] == "</think>":
+            calls, thinking = [], False
+        elif tag[0] == "<think>":
+            thinking = True
+        elif not thinking:
+            call, position = _call_at(reply, position)
+            calls.append(call)
+    return calls
+
+
+def _call_at(reply: str, start: int) -> tuple[Call | None, int]:
+    """Also returns where to read on."""
+    try:
+        call, end = json.JSONDecoder().raw_decode(reply, start)
+        json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair could be neither run nor stored.
+    except (ValueError, RecursionError):
+        return None, start
+    is_call = isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments"), dict)
+    return (call["name"], call["arguments"]) if is_call and _CLOSING.match(reply, end) else None, end
 
 
 def as_schema(given: Any) -> Schema:
@@ -38,14 +77,3 @@ def as_schema(given: Any) -> Schema:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError("a tool's schema needs a name")
     return dict(given) if "function" in given else {"type": "function", "function": dict(given)}
-
-
-def _parsed(body: str) -> tuple[str, dict[str, Any]] | None:
-    try:
-        call = json.loads(body)
-        json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair could be neither run nor stored.
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments"), dict):
-        return call["name"], call["arguments"]
-    return None

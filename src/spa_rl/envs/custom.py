@@ -14,9 +14,10 @@ from pydantic_core import to_jsonable_python
 
 from spa_rl.config.presets import as_overrides
 from spa_rl.config.tasks import TaskConfig
+from spa_rl.data.dialogues import LONGEST_MESSAGE
 from spa_rl.data.episode import Episode
 from spa_rl.data.experts import plain_dialogue
-from spa_rl.data.images import Image, content_of, images_in
+from spa_rl.data.images import Content, Image, content_of, images_in, without_false_marks
 from spa_rl.data.tool_calls import Schema, as_schema
 from spa_rl.envs import grounding
 from spa_rl.envs.overlap import Overlap
@@ -24,13 +25,18 @@ from spa_rl.envs.protocol import Step
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
-from spa_rl.envs.tools import answer_calls, schema_of
+from spa_rl.envs.tool_schemas import example_arguments, fault_in, schema_of, typed_arguments, validator_of
+from spa_rl.envs.tools import answer_calls, as_observation
 from spa_rl.runtime import user_code
+from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.secrets import hide
 
 _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " * 2000)
 _CHECKED_TASKS = 5
 _MOST_TASKS = 10_000_000
+# Errors that a wrong path from the model causes. Any other `OSError` is the machine's, and so a harness error.
+_ERRORS_OF_A_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 _DESCRIPTION = ("n_tasks", "rules", "waits")
 
 
@@ -127,7 +133,28 @@ class CustomTasks:
                         "Seed its randomness with the task, and keep no state in the class."
                     )
                 n_steps += 2 * (len(once) - 1)
-        return n_steps
+        with closing(self.open(0)) as env:
+            tools = env.tools
+        return n_steps + sum(map(self._try_tool, tools))
+
+    def _try_tool(self, tool: Schema) -> int:
+        """Call it on a few tasks, with made-up arguments. Returns how many calls were made."""
+        name, arguments = tool["function"]["name"], example_arguments(tool)
+        if fault_in(arguments, tool):
+            warn(f"The tool {name} was not tried, since no simple arguments fit its schema.")
+            return 0
+        errors = []
+        for task in range(min(_CHECKED_TASKS, len(self))):
+            with closing(self.open(task)) as env:
+                env.reset()
+                env.use_tool(name, arguments)
+                errors.append(env.tool_error)
+        if all(errors):
+            problem = f"The tool {name} of {self._name} raised {errors[0]!r} on every task, when given {arguments}."
+            if not isinstance(errors[0], (ValueError, LookupError, *_ERRORS_OF_A_PATH)):
+                raise UserError(f"{problem} Correct it. To refuse a model's arguments, raise ValueError.")
+            warn(f"{problem} That is right only if those arguments are wrong. The model would be told the error.")
+        return len(errors)
 
     def _trace(self, task: int, first_reply: int, max_turns: int) -> list[object]:
         with closing(self.open(task)) as env:
@@ -154,12 +181,16 @@ class _CustomEnv:
         self._who = f"{name}, on task {task},"
         self._seconds = seconds
         self._seen = hashlib.sha256()
+        # What the last call of a tool raised, if anything.
+        self.tool_error: Exception | None = None
         self.own = self._call("its constructor", lambda: make(task))
         declared = self._call("tools", lambda: getattr(self.own, "tools", None) or ())
         try:
             declared = list(declared)
             self._functions = {tool.__name__: tool for tool in declared if callable(tool)}
             self.tools = [schema_of(tool) if callable(tool) else as_schema(tool) for tool in declared]
+            for tool in self.tools:
+                validator_of(tool)
         except (ValueError, TypeError, NameError, AttributeError) as error:
             raise UserError(
                 f"{self._who} has a tool that cannot be described: {error}. Correct it. "
@@ -185,18 +216,33 @@ class _CustomEnv:
         return self._observed("reset", self._call("reset", lambda: self.own.reset()))
 
     def step(self, reply: str) -> Step:
-        if self.tools and (answered := answer_calls(reply, self.tools, self._use_tool)):
+        if self.tools and (answered := answer_calls(reply, self.tools, self.use_tool)):
             return answered
         return self._as_step("step", reply, self._call("step", lambda: self.own.step(str(reply))))
 
-    def _use_tool(self, name: str, arguments: dict[str, Any]) -> Step:
-        """One that is only a schema is for the environment's `call`."""
+    def use_tool(self, name: str, arguments: dict[str, Any]) -> Step:
+        """A policy will find arguments that a tool cannot take. It is told the error, and the turn is invalid."""
+        if name not in self._functions and not hasattr(self.own, "call"):
+            raise UserError(f"{self._who} has only a schema for the tool {name}. Add a method call(name, arguments).")
+        result = self._call(name, lambda: self._result_of(name, arguments))
+        shown, *rest = result if isinstance(result, tuple) else (result, 0.0, False)
+        shown = as_observation(shown)
+        if isinstance(shown, str) and len(shown) > LONGEST_MESSAGE:
+            shown = f"Error: The result has {len(shown):,} characters, and the limit is {LONGEST_MESSAGE:,}."
+        return self._as_step(name, f"{name}({json.dumps(arguments, ensure_ascii=False)})", (shown, *rest))
+
+    def _result_of(self, name: str, arguments: dict[str, Any]) -> Any:
+        """A tool that is only a schema is for the environment's `call`."""
         function = self._functions.get(name)
-        result = self._call(name, lambda: function(**arguments) if function else self.own.call(name, arguments))
-        if isinstance(result, dict | int | float | None):
-            result = json.dumps(result, ensure_ascii=False, default=str)
-        action = f"{name}({json.dumps(arguments, ensure_ascii=False)})"
-        return self._as_step(name, action, result if isinstance(result, tuple) else (result, 0.0, False))
+        self.tool_error = None
+        try:
+            result = function(**typed_arguments(function, arguments)) if function else self.own.call(name, arguments)
+            return user_code.awaited(result)
+        except Exception as error:
+            if isinstance(error, OSError | UserError) and not isinstance(error, _ERRORS_OF_A_PATH):
+                raise
+            self.tool_error = error
+            return hide(f"Error: {type(error).__name__}: {error}"), 0.0, False, False
 
     def _as_step(self, method: str, reply: str, result: Any) -> Step:
         if not isinstance(result, tuple) or len(result) not in (3, 4):
@@ -230,8 +276,15 @@ class _CustomEnv:
                     f"{self._who} gave {observation!r:.80} as the observation of {method}. "
                     f"Give text, an image, or a list of them: {error}."
                 ) from error
-        self._seen.update(repr(observation).encode())
-        return observation
+        if len(observation) > LONGEST_MESSAGE:
+            raise OSError(
+                f"{self._who} gave {len(observation):,} characters in {method}. The limit is {LONGEST_MESSAGE:,}"
+            )
+        images = getattr(observation, "images", {})
+        # A file's name that is not UTF-8 comes with characters that cannot be tokenised or stored.
+        text = without_false_marks(observation.encode(errors="backslashreplace").decode(), images)
+        self._seen.update(repr(text).encode())
+        return Content(text, images) if images else text
 
     def _call(self, what: str, work: Callable[[], Any]) -> Any:
         try:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Pret
 
 from spa_rl.config.model import ModelConfig
 from spa_rl.data.episode import Episode
-from spa_rl.data.images import Image, as_png
+from spa_rl.data.images import Image, as_png, padded
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json
 
@@ -95,7 +95,7 @@ class Vision:
         wanted = min(max(area, self._settings.min_pixels or 0), self._settings.max_pixels or math.inf)
         if wanted == area:
             return picture
-        return picture.resize([max(int(side * math.sqrt(wanted / area)), 1) for side in picture.size])
+        return padded(picture.resize([max(int(side * math.sqrt(wanted / area)), 1) for side in picture.size]))
 
     def as_text(self, token_ids: list[int], images: Sequence[Image]) -> str:
         """A prompt as its chat template would write it, with a placeholder for each image."""

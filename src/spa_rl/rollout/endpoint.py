@@ -1,27 +1,33 @@
 """A model behind an OpenAI-compatible chat endpoint, in the same rollout loop as our own."""
 
 import os
+import re
+import threading
 from collections.abc import Hashable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import count
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
-import httpx
-from tenacity import Retrying, retry_if_exception_type, retry_if_result, stop_after_attempt, wait_chain, wait_fixed
+import openai
 
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import MARK, Images
 from spa_rl.data.renderer import Prompt
 from spa_rl.data.tool_calls import Schema
-from spa_rl.rollout.engine import Completion, Request
+from spa_rl.rollout.engine import Answer, Completion, ContextFull, Request
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.http_client import client_for, is_loopback, is_passing_failure
+from spa_rl.runtime.http_client import is_loopback
 from spa_rl.runtime.processes import allow_open_files
 from spa_rl.runtime.secrets import hide
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 # Anyone on the network can read plain HTTP. A paid key that happens to be set must not be sent that way.
 PLAIN_HTTP_KEY_VARIABLE = "SPA_RL_HTTP_API_KEY"
-_PAUSES = (0.5, 2, 8, 30)
+# With the client's own pauses, these last about 40 seconds, or as long as `Retry-After` asks.
+_RETRIES = 8
+# Servers share no code for this, so it is known by their words.
+_TOO_LONG = re.compile(r"context.(length|window|size)|maximum (context|model length)|too many tokens|is too long", re.I)
 _TIMEOUT_SECONDS = 600
 _END = 0
 
@@ -35,16 +41,25 @@ class ChatEndpoint:
 
     def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
         self._key_variable = KEY_VARIABLE if url.startswith("https://") or is_loopback(url) else PLAIN_HTTP_KEY_VARIABLE
-        self._client = client_for(url, os.environ.get(self._key_variable, "").strip(), _TIMEOUT_SECONDS)
-        self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        address = urlsplit(url)
+        path = address.path.rstrip("/").removesuffix("/chat/completions")
+        self._client = openai.OpenAI(
+            base_url=address._replace(path=path, query="").geturl(),
+            default_query=dict(parse_qsl(address.query)),
+            # The client needs some key, and would otherwise take the paid one.
+            api_key=os.environ.get(self._key_variable, "").strip() or "none",
+            timeout=_TIMEOUT_SECONDS,
+            max_retries=_RETRIES,
+            # A proxy would look for a loopback address on its own machine.
+            http_client=openai.DefaultHttpxClient(trust_env=not is_loopback(url), follow_redirects=False),
+        )
         self._model = model
         self._prompt = prompt
         self.capacity = capacity
         allow_open_files(capacity)
         self._messages: dict[int, Message] = {}
         self._ids = count(_END + 1)
-        self._threads = ThreadPoolExecutor(capacity)
-        self._pending: dict[Future[Completion], Hashable] = {}
+        self._pending: dict[Future[Answer], Hashable] = {}
 
     def input_ids(self, episode: Episode) -> list[int]:
         return episode.token_ids
@@ -66,9 +81,19 @@ class ChatEndpoint:
         return self._messages[reply_ids[0]].content
 
     def submit(self, request: Request) -> None:
-        self._pending[self._threads.submit(self._ask, request)] = request.key
+        answer: Future[Answer] = Future()
 
-    def collect(self) -> dict[Hashable, Completion]:
+        def ask() -> None:
+            try:
+                answer.set_result(self._ask(request))
+            except Exception as error:
+                answer.set_exception(error)
+
+        self._pending[answer] = request.key
+        # A daemon, so that a command which is stopped does not wait for the slowest reply.
+        threading.Thread(target=ask, daemon=True).start()
+
+    def collect(self) -> dict[Hashable, Answer]:
         done = wait(self._pending, return_when=FIRST_COMPLETED).done
         return {self._pending.pop(future): future.result() for future in done}
 
@@ -76,41 +101,41 @@ class ChatEndpoint:
         """The endpoint keeps nothing for an episode."""
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
         self._client.close()
 
     def _id_of(self, message: Message) -> int:
         self._messages[number := next(self._ids)] = message
         return number
 
-    def _ask(self, request: Request) -> Completion:
+    def _ask(self, request: Request) -> Answer:
         messages = [_in_parts(self._messages[number], request) for number in request.prompt_ids if number != _END]
         body = {"model": self._model, "messages": messages, "temperature": request.temperature}
         # Some endpoints refuse these, so they are sent only when they are set.
         body |= {"top_p": request.top_p} if request.top_p < 1 else {}
         body |= {"top_k": request.top_k} if request.top_k else {}
-        response = self._post(body | {"max_tokens": request.max_tokens, "seed": request.seed % 2**31})
+        body |= {"max_tokens": request.max_tokens, "seed": request.seed % 2**31}
         try:
-            choice = response.json()["choices"][0]
-            reply = Message(role="assistant", content=choice["message"].get("content") or "")
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise self._failure(f"its answer is no chat completion: {response.text}") from error
-        return Completion([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
+            answer = self._client.post("/chat/completions", body=body, cast_to=object)
+        except openai.APIStatusError as error:
+            if error.status_code in (400, 413, 422) and _TOO_LONG.search(error.response.text):
+                return ContextFull(f"The endpoint answered: {hide(error.response.text):.300}")
+            raise self._failure(f"status {error.status_code}: {error.response.text}") from error
+        except (openai.APIError, ValueError) as error:
+            raise self._failure(repr(error.__cause__ or error)) from error
+        return self._completion_in(answer)
 
-    def _post(self, body: dict[str, object]) -> httpx.Response:
-        attempts = Retrying(
-            retry=retry_if_exception_type(httpx.TransportError) | retry_if_result(is_passing_failure),
-            wait=wait_chain(*map(wait_fixed, _PAUSES)),
-            stop=stop_after_attempt(len(_PAUSES) + 1),
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-        )
+    def _completion_in(self, answer: Any) -> Answer:
         try:
-            response = attempts(self._client.post, self._url, json=body)
-        except httpx.TransportError as error:
-            raise self._failure(type(error).__name__) from error
-        if not response.is_success:
-            raise self._failure(f"status {response.status_code}: {response.text}")
-        return response
+            choice = answer["choices"][0]
+            if choice.get("finish_reason") == "error" or choice.get("error"):
+                return OSError(f"The endpoint could not finish a reply: {hide(str(choice)):.300}")
+            content = choice["message"].get("content") or ""
+            if isinstance(content, list):
+                content = "".join(part["text"] for part in content if part.get("type") == "text")
+            reply = Message(role="assistant", content=content)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._failure(f"its answer is no chat completion: {answer}") from error
+        return Completion([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
 
     def _failure(self, cause: str) -> UserError:
         """Some servers repeat a key that they refuse."""

@@ -1,6 +1,6 @@
 """What the rollout loop asks of a sampler: token ids in, token ids out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -34,6 +34,14 @@ class Completion(NamedTuple):
     logprobs: list[float]
 
 
+class ContextFull(OSError):
+    """From an engine that counts the tokens itself: the prompt does not fit."""
+
+
+# An engine gives an error in place of a completion where only that one episode is lost.
+Answer = Completion | OSError
+
+
 @dataclass(frozen=True)
 class EngineSetup:
     recipe: Recipe
@@ -65,7 +73,7 @@ class Engine(Protocol):
 
     def submit(self, request: Request) -> None: ...
 
-    def collect(self) -> dict[Hashable, Completion]:
+    def collect(self) -> Mapping[Hashable, Answer]:
         """Wait for at least one submitted request, if there is any. Returns the finished ones by key."""
 
     def release(self, key: Hashable) -> None:

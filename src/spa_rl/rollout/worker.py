@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from spa_rl.data.episode import Ending, Episode, Turn
 from spa_rl.data.images import images_in
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.envs.replies import Reply
-from spa_rl.rollout.engine import Codec, Completion, Engine, Request
+from spa_rl.rollout.engine import Answer, Codec, Completion, ContextFull, Engine, Request
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
@@ -92,6 +93,12 @@ class RolloutWorker:
             yield from self._run_all(waiting, running, stepping, seed, threads)
         except GeneratorExit:
             self._abandon(running, stepping)
+            raise
+        except BaseException:
+            threads.shutdown(cancel_futures=True)
+            for rollout in running:
+                with suppress(UserError):
+                    rollout.abandon()
             raise
         finally:
             threads.shutdown(wait=bool(stepping))
@@ -202,8 +209,12 @@ class RolloutWorker:
             images=images_in([*episode.texts_shown, rollout.observation], episode.images) if episode.images else (),
         )
 
-    def _advance(self, rollout: _Rollout, completion: Completion) -> None:
+    def _advance(self, rollout: _Rollout, completion: Answer) -> None:
         assert rollout.env
+        if isinstance(completion, ContextFull) and rollout.episode.turns:
+            return rollout.end("context_full")
+        if isinstance(completion, OSError):
+            return rollout.fail(completion)
         token_ids, logprobs = completion
         reply = self.renderer.reply_text(token_ids)
         started = time.monotonic()

@@ -1,10 +1,13 @@
 """Loading what a recipe names as `file.py:name` or `package.module:name`."""
 
+import asyncio
 import importlib
 import importlib.util
+import inspect
 import math
 import modulefinder
 import sys
+import threading
 import traceback
 from functools import cache
 from pathlib import Path
@@ -15,6 +18,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import digest
 
 _importing: set[Path] = set()
+_starting_loop = threading.Lock()
 
 
 def load(reference: str) -> Any:
@@ -60,6 +64,26 @@ def modules_beside(reference: str) -> list[Path]:
     finder = modulefinder.ModuleFinder([str(file.parent)])
     finder.run_script(str(file))
     return sorted({Path(path) for module in finder.modules.values() if (path := vars(module)["__file__"])} - {file})
+
+
+def awaited(result: Any) -> Any:
+    """The result of a call that may have been async."""
+    if not inspect.iscoroutine(result):
+        return result
+    with _starting_loop:
+        future = asyncio.run_coroutine_threadsafe(result, _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop serves all calls, since a client that the user's code keeps is bound to it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def as_reward(value: Any) -> float | None:

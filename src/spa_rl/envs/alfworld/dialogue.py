@@ -15,7 +15,7 @@ STOCK_PHRASES = (
 )
 # After a thing's number: what parts it from the next in a list, or the last full stop.
 _PUNCTUATION = re.compile(r"(?<=\d)(?:, (?:and )?a(?= )|\.$)")
-_LABELLED = re.compile(r"(?:^|\n)[ \t]*Action:[ \t]*(.*)|<action>\s*(.*?)\s*</action>", re.IGNORECASE)
+_LABELLED = re.compile(r"(?:^|\n)[ \t]*Action:\s*(.*)|<action>\s*(.*?)\s*</action>", re.IGNORECASE)
 
 
 def rules(dialect: Dialect) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from spa_rl.envs.alfworld.game import GAME_FILE, is_solvable
+from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 
 SPLITS = ("valid_unseen", "valid_seen", "train")
@@ -15,7 +16,10 @@ def games_in(folder: Path, split: str) -> list[Path]:
         raise UserError(f"ALFWorld has no split {split!r}. Choose one of: {', '.join(SPLITS)}.")
     home = folder / _RELEASE if (folder / _RELEASE).is_dir() else folder
     paths = sorted((home / split).glob(f"*/*/{GAME_FILE}"))
-    games = [path for path in paths if _is_in_benchmark(path.parts[-3]) and is_solvable(path)]
+    solvable = {path: is_solvable(path) for path in paths if _is_in_benchmark(path.parts[-3])}
+    if unknown := [path for path, said in solvable.items() if said is None]:
+        warn(f"{len(unknown)} games of {split} have no `solvable` key, and are left out. The first is {unknown[0]}.")
+    games = [path for path, said in solvable.items() if said]
     if not games:
         raise UserError(
             f"{home / split} has no solvable {GAME_FILE}. Name the folder that holds {', '.join(SPLITS)}, "

@@ -60,9 +60,10 @@ class Game:
         return self.related.get(predicate, {}).get(second, frozenset())
 
 
-def is_solvable(path: Path) -> bool:
+def is_solvable(path: Path) -> bool | None:
+    """None if the game does not say."""
     file = read_json(path)
-    return isinstance(file, dict) and bool(file.get("solvable"))
+    return bool(file["solvable"]) if isinstance(file, dict) and "solvable" in file else None
 
 
 @lru_cache(maxsize=512)

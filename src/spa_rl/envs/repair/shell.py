@@ -10,7 +10,8 @@ from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.repair.task import Grade, RepairTask, Workspace
 from spa_rl.envs.replies import without_thinking
-from spa_rl.envs.tools import answer_calls, schema_of
+from spa_rl.envs.tool_schemas import schema_of
+from spa_rl.envs.tools import answer_calls
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 OPENING = "```mswea_bash_command\n"

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from spa_rl.config.tasks import RepairConfig
-from spa_rl.data.dialogues import without_nulls
+from spa_rl.data.message_layouts import without_nulls
 from spa_rl.envs.repair.boxes import Box, Container, Result
 from spa_rl.envs.repair.task import PROTECTED, Grade, RepairTask, archive_of, folder_digest, must
 

@@ -21,7 +21,7 @@ from spa_rl.envs.repair.swe_bench import SweTask
 from spa_rl.envs.repair.task import Grade, RepairTask, Workspace
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
-from spa_rl.envs.tools import schema_of
+from spa_rl.envs.tool_schemas import schema_of
 from spa_rl.envs.verifiable.code.packages import find_packages
 from spa_rl.envs.verifiable.code.sandbox import INSTALL_BUBBLEWRAP
 from spa_rl.runtime.console import warn

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, field_validator
 
 from spa_rl.config.tasks import TaskConfig
-from spa_rl.data.dialogues import Utterance, without_nulls
+from spa_rl.data.dialogues import Utterance
 from spa_rl.data.episode import Message
 from spa_rl.data.image_columns import ImageColumn, read_with_images
 from spa_rl.data.images import Image
+from spa_rl.data.message_layouts import without_nulls
 from spa_rl.data.records import skipping
 from spa_rl.envs.verifiable.choosing import require_fit, reward_of
 from spa_rl.runtime.errors import UserError

@@ -4,7 +4,7 @@ from typing import Any
 
 from spa_rl.data.episode import Turn
 from spa_rl.data.tool_calls import OPENING, with_calls
-from spa_rl.envs.tools import schema_of
+from spa_rl.envs.tool_schemas import schema_of
 from spa_rl.envs.webshop import dialogue
 from spa_rl.envs.webshop.actions import well_formed
 

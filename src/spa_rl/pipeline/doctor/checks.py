@@ -9,8 +9,9 @@ from statistics import fmean
 
 import torch
 
+from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.models.checks import examine_model, require_sight
-from spa_rl.models.hubs import MODELSCOPE_PREFIX
+from spa_rl.models.hubs import MODELSCOPE_PREFIX, fetch_model
 from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.doctor.workload import image_token_counts
 from spa_rl.pipeline.layout import TRAINERS, check_trainer
@@ -97,9 +98,17 @@ def check_layout(run: Run, stages: Stages) -> str:
 
 
 def check_named_model(run: Run, stages: Stages) -> str:
-    if not run.recipe.model.name:
-        return "a tiny one that the run builds"
-    return examine_model(run.recipe.model.name, run.recipe) + _describe_images(run)
+    name = run.recipe.model.name
+    found = examine_model(name, run.recipe) + _describe_images(run) if name else "a tiny one that the run builds"
+    try:
+        tools = run.source.tools
+    except (UserError, OSError):
+        return found  # The check of the data says why.
+    if tools and not name:
+        raise UserError("The tasks have tools, which the tiny model cannot call. Set model.name to a Qwen3 or Qwen2.5.")
+    if tools and name:
+        Renderer.load(fetch_model(name, weights=False), Prompt(preamble=[])).context_ids([], "", tools=tools)
+    return found
 
 
 def _describe_images(run: Run) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 
-from spa_rl.data.dialogues import without_nulls
+from spa_rl.data.message_layouts import without_nulls
 
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _MILLIONTH = Decimal("1e-6")
