@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -12,11 +13,13 @@ from vision_models import noise
 
 from spa_rl.cli import main
 from spa_rl.cli.checking import check_file
+from spa_rl.config.model import ModelConfig
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import Episode, Message, Turn, read_episodes, write_episodes
 from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.images import Image, as_png, content_of, images_in
 from spa_rl.envs.verifiable.task_files import read_tasks
+from spa_rl.models.vision import Vision
 from spa_rl.rollout.endpoint import _in_parts
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.journal import Journal
@@ -189,3 +192,21 @@ def test_episodes_keep_their_images_in_files_journals_and_exports(tmp_path):
     next((tmp_path / "images").iterdir()).unlink()
     with pytest.raises(UserError, match="not in the images folder"):
         assert read_episodes(tmp_path)[0].images_shown
+
+
+def test_broken_exif_is_ignored_and_a_float_tiff_keeps_its_greys(data):
+    assert Image.of(data / "faults" / "image-broken-exif.png").open().mode == "RGB"
+    PIL.Image.new("F", (4, 4), 0.5).save(stream := io.BytesIO(), "TIFF")
+    assert Image.of(stream.getvalue()).open().getpixel((0, 0)) == (127, 127, 127)
+
+
+@pytest.mark.parametrize(("box", "size"), [((0, 100, 640, 102), (640, 4)), ((5, 5, 5, 5), (1, 1))])
+def test_a_thin_crop_is_padded(box, size):
+    [image] = content_of([PIL.Image.new("RGB", (640, 480), "teal").crop(box)]).images.values()
+    assert image.open().size == size
+
+
+def test_scaling_makes_no_strip_too_thin(data):
+    vision = SimpleNamespace(_settings=ModelConfig(max_pixels=50_000))
+    size = Vision.fitted(vision, Image.of(data / "faults" / "image-thin-after-scaling.png")).size
+    assert max(size) <= 200 * min(size)

@@ -11,8 +11,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "build" / "gpu-wheels"
 # Beyond torch, transformers, peft, accelerate, and the usual packages such as pandas, pyarrow and matplotlib.
-LACKING = """annotated-types cyclopts datasets dill docstring-parser farama-notifications gymnasium hjson
-multiprocess pydantic pydantic-core rapidfuzz rich-rst tenacity tomli-w trl typing-inspection""".split()
+LACKING = """annotated-types attrs cyclopts datasets dill docstring-parser farama-notifications gymnasium hjson
+jsonschema jsonschema-specifications multiprocess pydantic pydantic-core rapidfuzz referencing rich-rst rpds-py
+tenacity tomli-w trl typing-inspection""".split()
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 35))]
 
 

@@ -43,6 +43,7 @@ def add_credit_advantages(episodes: Sequence[Episode], weight: float) -> None:
 
 def for_each_turn(part: Part, result: Any, episodes: Sequence[Episode], may_repeat: bool = True) -> list[list[float]]:
     """A part's result as plain numbers. With `may_repeat`, one number serves all the turns of an episode."""
+    result = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
         raise part.mistake(f"returned {result!r:.80}. Return a list with an entry for each episode")
     entries = [entry.tolist() if hasattr(entry, "tolist") else entry for entry in result]

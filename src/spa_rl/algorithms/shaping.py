@@ -58,6 +58,17 @@ def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
     return chosen
 
 
+def require_groups_for_credit(recipe: Recipe) -> None:
+    """A method that compares a task's episodes with each other gives one that is alone no credit."""
+    credit = recipe.rewards.part("credit")
+    if not credit.says("needs_groups"):
+        return
+    if recipe.ppo.live_rounds and recipe.ppo.rollouts_per_task < 2:
+        raise UserError(f"{credit} compares the episodes of a task, and each task has one. Set ppo.group_size=8.")
+    if recipe.ppo.stored_epochs and recipe.explore.rollouts < 2:
+        raise UserError(f"{credit} compares the episodes of a task, and each task has one. Raise explore.rollouts.")
+
+
 def why_credit_is_idle(recipe: Recipe) -> str | None:
     """The settings under which a credit method is run, and yet can change no advantage."""
     rewards = recipe.rewards
@@ -70,6 +81,6 @@ def why_credit_is_idle(recipe: Recipe) -> str | None:
         return None
     if recipe.tasks.train or recipe.rollout.max_turns == 1:
         return "an episode has one turn, and rewards.match_outcome gives that the outcome"
-    if ppo.advantage == "grpo" or (ppo.advantage == "gigpo" and not ppo.gigpo_weight):
+    if ppo.advantage in ("grpo", "graphgpo") or (ppo.advantage == "gigpo" and not ppo.gigpo_weight):
         return "the advantage sees only an episode's sum, and rewards.match_outcome fixes that"
     return None

@@ -45,11 +45,14 @@ def evaluate(
     if model.startswith(("http://", "https://")) != bool(name):
         raise UserError("An address and --model go together. Give both, or neither.")
 
+    from spa_rl.eval.metrics import headline
     from spa_rl.pipeline.requests import evaluate_at_address, evaluate_model
 
     metrics = evaluate_at_address(model, name, settings, out) if name else evaluate_model(model, settings, out)
     rates = {f"pass@{k}": rate for k, rate in metrics["pass_at"].items()}
-    print(format_metrics({key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | rates))
+    print(format_metrics(headline(metrics) | rates))
+    if count := metrics["n_harness_errors"]:
+        say(f"This score leaves out {count} episodes that met a harness error. The same command plays them again.")
     say(f"See {out / 'metrics.json'}")
 
 

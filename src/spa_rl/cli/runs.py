@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 
 from spa_rl.cli.arguments import Flag, Repeated, default_folder
 from spa_rl.cli.results import show
-from spa_rl.config.loading import load_for_evaluation, load_recipe, recipe_names
+from spa_rl.config.loading import load_recipe
 from spa_rl.data.stage_records import stage_folders
 
 STAGE_COMMANDS = {
@@ -59,8 +59,7 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
             from spa_rl.pipeline.dry_run import dry_run as rehearse
             from spa_rl.pipeline.run import Run
 
-            built_in = load_for_evaluation(recipe) if recipe in recipe_names() else None
-            rehearse(Run(settings, folder), stage_command, overwrite, redo, parent, built_in)
+            rehearse(Run(settings, folder), stage_command, overwrite, redo, parent)
             return
 
         from spa_rl.eval.compare import Evaluation

@@ -1,15 +1,18 @@
 """`[rewards]`, `[ppo]` and `[guards]`."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic import NonNegativeFloat as Amount
 from pydantic import PositiveFloat as Positive
 
+from spa_rl.config.parts import Part
 from spa_rl.config.section import Count, LargeSize, Options, Section, Share, Size, SmallSize, require_multiple
 from spa_rl.config.training import LoraConfig, ShardedConfig
 from spa_rl.runtime.errors import UserError
 
+USUAL_CLIP = 0.2
 _USUAL_GROUP = 8
 
 
@@ -82,6 +85,12 @@ class PpoConfig(ShardedConfig):
     @property
     def needs_groups(self) -> bool:
         return bool(self.part("advantage").says("needs_groups", True))
+
+    def part(self, kind: str) -> Part:
+        """The built-in losses have their own defaults for the clip. A user's loss gets PPO's."""
+        part = super().part(kind)
+        clips = {"clip": self.clip or USUAL_CLIP, "clip_high": self.clip_high or self.clip or USUAL_CLIP}
+        return replace(part, section={**part.section, **clips}) if part.is_users else part
 
     def check_groups(self) -> None:
         """No validator, since it loads the advantage, and a recipe that is only evaluated needs none."""

@@ -69,6 +69,7 @@ class PretrainConfig(TrainingConfig):
 class SftConfig(ShardedConfig):
     offload: Literal["none", "all"] = "none"
     data: Path | None = None
+    min_reward: float | None = None
     max_episodes: LargeSize | None = None
     epochs: Count = 3
     lora: LoraConfig = LoraConfig()

@@ -30,10 +30,14 @@ def read_experts(
         turns = recorded_turns(record, read_dialogue)
         if not all(turn.reply for turn in turns if turn.trained):
             raise ValueError("one of its replies is empty")
+        read = Episode(task=record.task, turns=turns, images=images, tools=record.tools)
+        read.outcome = record.agent_final_reward
+        if "turns" in value and (value.get("outcome") is not None or value.get("error")):
+            read.success = Episode.model_validate(value).succeeded  # A run has sampled it, so it may have failed.
         if for_task_files:
-            preamble = [said for said in record.messages if said.role == "system"]
-            return Episode(task=None, turns=turns, preamble=preamble, images=images, tools=record.tools)
-        return Episode(task=record.task, turns=turns, images=images, tools=record.tools)
+            read.task = None
+            read.preamble = [said for said in record.messages if said.role == "system"]
+        return read
 
     return read_with_images(path, episode, skipped, image_folder, most_pixels)
 

@@ -13,7 +13,7 @@ from typing import Any, TextIO, TypeVar
 from pydantic import ValidationError
 
 from spa_rl.runtime.console import warn
-from spa_rl.runtime.errors import NewerFormatError, UserError, describe_invalid
+from spa_rl.runtime.errors import NewerFormatError, NotHereError, UserError, describe_invalid
 from spa_rl.runtime.files import as_text
 from spa_rl.runtime.json_scanner import DEEPEST_RECORD, LONGEST_RECORD, Scanner, complaint, too_long
 
@@ -71,7 +71,7 @@ def read_records(
         except (ValueError, OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
             if isinstance(error, FileNotFoundError | PermissionError):
-                raise UserError(f"Cannot read {file}: {reason}. Check the path.") from error
+                raise NotHereError(f"Cannot read {file}: {reason}. Check the path.") from error
             raise UserError(f"{file}, record {number + 1}: {reason}. Repair or replace the file.") from error
 
 

@@ -45,6 +45,18 @@ def read_record(stage_folder: Path) -> StageRecord | None:
     return validate(StageRecord, read_json(path), str(path)) if path.is_file() else None
 
 
+def redone_before(stage: str, folders: Mapping[str, Path]) -> str | None:
+    """A stage that this one descends from, and that has been made again since. `folders` are the run's."""
+    record = read_record(folders[stage]) if stage in folders else None
+    for name in folders if record else ():
+        if record and (used := record.made_from.get(f"the {name} stage")) and (now := read_record(folders[name])):
+            if now.id != used:
+                return name
+            if earlier := redone_before(name, folders):
+                return earlier
+    return None
+
+
 class _Places(BaseModel):
     version: Literal[1] = 1
     # Relative to the run's folder, so that runs which move together still find each other.

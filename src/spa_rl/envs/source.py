@@ -12,8 +12,11 @@ from spa_rl.data.images import Image
 from spa_rl.data.tool_calls import Schema
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
+from spa_rl.runtime.files import digest
 from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.migrations import USER_MODULES
+from spa_rl.runtime.user_code import modules_beside
 
 
 class TaskSource(ABC):
@@ -49,7 +52,8 @@ class TaskSource(ABC):
     @property
     def result_labels(self) -> dict[str, str]:
         """What `metrics.json` says that it was measured on."""
-        return self.identity
+        modules = self.modules_digest
+        return self.identity | ({"modules": modules} if modules else {})
 
     @property
     def test_tasks(self) -> list[int]:
@@ -83,6 +87,17 @@ class TaskSource(ABC):
         return []
 
     @property
+    def modules_digest(self) -> str | None:
+        """Of the modules that `user_code` imports from its own folder."""
+        modules = [module for reference in self.user_code() for module in modules_beside(reference)]
+        return digest(*modules) if modules else None
+
+    @property
+    def measured_on(self) -> dict[str, str | None]:
+        """All that decides the tasks and their rewards, for a result that follows no earlier stage."""
+        return {**self.identity, USER_MODULES: self.modules_digest}
+
+    @property
     def build_stage(self) -> tuple[str, tuple[str, ...]] | None:
         """If the run must make the tasks first: the stage that calls `build`, and the keys that it reads."""
         return None
@@ -109,7 +124,7 @@ class TaskSource(ABC):
             raise UserError("Name a model with model.name, or give a tiny one episodes to learn from with sft.data.")
         if not path.exists():
             remedy = "Name yours with sft.data=FILE" + (", or set teacher.agent" if self.own_expert_file else "")
-            raise UserError(f"There is no file of expert episodes at {path}. {remedy}.")
+            raise NotHereError(f"There is no file of expert episodes at {path}. {remedy}.")
         return path
 
     def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from spa_rl.data.episode import Episode, by_task, read_episodes
 from spa_rl.data.records import EPISODES_FILE
+from spa_rl.data.stage_records import redone_before, stage_folders
 from spa_rl.eval.metrics import METRICS_FILE, Metric, metrics_for
 from spa_rl.eval.statistics import paired_difference, paired_intervals, sign_test
 from spa_rl.runtime.console import warn
@@ -65,7 +66,9 @@ def compare(folder_a: Path, folder_b: Path) -> dict[str, Any]:
 
 def differing_key(a: Evaluation, b: Evaluation) -> str | None:
     """The first thing that must agree for their scores to be comparable, and does not."""
-    return next((key for key in _MUST_AGREE if a.metrics.get(key) != b.metrics.get(key)), None)
+    # An older result does not record the modules that the user's code imports.
+    keys = (*_MUST_AGREE, *{"modules"} & a.metrics.keys() & b.metrics.keys())
+    return next((key for key in keys if a.metrics.get(key) != b.metrics.get(key)), None)
 
 
 def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
@@ -73,6 +76,8 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
     key = differing_key(a, b)
     if key and a.identified and b.identified:
         raise UserError(f"{refusal}: {key} is {a.metrics.get(key)} and {b.metrics.get(key)}. Evaluate both alike.")
+    if outdated := _outdated(a, b):
+        raise UserError(f"{refusal}: {outdated}. Finish the run with `spa-rl run` and --overwrite.")
     if odd := a.tasks ^ b.tasks:
         raise UserError(
             f"{refusal}: {len(odd)} tasks are in only one, such as {min(odd, key=str)}. Evaluate the same tasks."
@@ -103,6 +108,7 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
         "version": 1,
         **scores,
         "uplift": scores["uplift"] and not unlike,
+        "worse": scores["worse"] and not unlike,
         "unlike_sampling": unlike,
         "other_differences": _differences(a, b, _NOTED),
         "n_unpaired": len(a.tasks) - len(tasks),
@@ -111,6 +117,16 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
         "a": a.metrics,
         "b": b.metrics,
     }
+
+
+def _outdated(a: Evaluation, b: Evaluation) -> str | None:
+    """A run's baseline and its final model must descend from the same stages."""
+    folders = stage_folders(b.folder.parent) if b.folder.name == "eval" else {}
+    if "eval_baseline" in folders and folders["eval_baseline"].resolve() == a.folder.resolve():
+        for stage in ("eval_baseline", "eval"):
+            if redone := redone_before(stage, folders):
+                return f"{stage} was made before the {redone} stage was redone"
+    return None
 
 
 def clusters_of(tasks: Sequence[Hashable], episodes: Iterable[Episode]) -> list[str] | None:

@@ -39,11 +39,13 @@ def _latex_cell(cell: str) -> str:
 
 def as_csv(rows: Sequence[Sequence[object]]) -> str:
     """Numbers go in as numbers. A spreadsheet would run text that starts like a formula."""
-    text = io.StringIO()
+    lines = []
     for row in rows:
         cells = (f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell for cell in row)
-        csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue().rstrip("\n")
+        # The writer quotes a carriage return only if its own line ending has one.
+        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(cells)
+        lines.append(line.getvalue().removesuffix("\r\n"))
+    return "\n".join(lines)
 
 
 def save_figure(figure: Any, path: Path) -> None:

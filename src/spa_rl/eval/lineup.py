@@ -10,7 +10,7 @@ from typing import Any
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
 from spa_rl.eval.metrics import COMPLETION_TIME
-from spa_rl.eval.tables import small_print, table_note, verdict
+from spa_rl.eval.tables import small_print, table_note, verdict, with_losses
 from spa_rl.eval.yardsticks import table_rows
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_text
@@ -46,6 +46,7 @@ class Lineup:
                 change = [delta, f"{low} to {high}"]
             rates = [metrics["task_completion_rate"], *(metrics.get("pass_at", {}).get(k) for k in sizes)]
             cells = ["-" if rate is None else f"{100 * rate:.1f}" for rate in rates]
+            name = with_losses(name, metrics.get("n_harness_errors"))
             rows.append([name, f"{100 * metrics['avg_reward']:.1f}", *change, *cells])
         return rows
 
@@ -85,7 +86,7 @@ class Lineup:
         """A line for each evaluation and metric, unrounded."""
         rows: list[list[object]] = [["name", "metric", "value", "change", "ci_low", "ci_high"]]
         for name, evaluation, comparison in zip(self.names, self.evaluations, [None, *self.comparisons], strict=True):
-            for key in (*self.comparisons[0]["changes"], COMPLETION_TIME):
+            for key in (*self.comparisons[0]["changes"], COMPLETION_TIME, "n_harness_errors"):
                 change = comparison["changes"].get(key, {}) if comparison else {}
                 rows.append([name, key, evaluation.metrics.get(key), *map(change.get, ("delta", "ci_low", "ci_high"))])
             for k, rate in evaluation.metrics.get("pass_at", {}).items():

@@ -93,6 +93,12 @@ def write_metrics(out: Path, episodes: Sequence[Episode], notes: dict[str, Any])
     return metrics
 
 
+def headline(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The figures for one line. A score that lacks some episodes always says so."""
+    lost = ("n_harness_errors",) if metrics.get("n_harness_errors") else ()
+    return {key: metrics[key] for key in ("n_tasks", *lost, "avg_reward", "task_completion_rate")}
+
+
 def mean_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None

@@ -10,6 +10,8 @@ from scipy.stats import binomtest
 from scipy.stats import t as student
 
 SMALLEST_GAIN = 0.04
+# With fewer, a bootstrap finds gains in pure noise far more often than it says.
+FEWEST_TASKS = 20
 _RESAMPLES = 10_000
 _DRAWS_AT_ONCE = 1 << 20
 # For a two-sided test at 5% that finds the gain 80% of the time.
@@ -58,6 +60,8 @@ def paired_difference(
     n_units = len(residuals)
     # One task or cluster has no spread to resample, so its interval means nothing.
     error = float(residuals.std(ddof=1)) * math.sqrt(n_units) / n_tasks if n_units > 1 else None
+    # The bootstrap's interval is too narrow for a few clusters, so Student's must leave out 0 too.
+    is_clear = error is not None and n_tasks >= FEWEST_TASKS and abs(delta) > student.ppf(0.975, n_units - 1) * error
     over_tasks = {}
     if clusters:
         over_tasks = {"n_clusters": n_units, "over_tasks": paired_intervals(totals[0], totals[1])[0].tolist()}
@@ -67,7 +71,8 @@ def paired_difference(
         "delta": delta,
         "ci_low": low,
         "ci_high": high,
-        "uplift": round(delta, 9) >= SMALLEST_GAIN and low > 0 and n_units > 1,
+        "uplift": bool(is_clear and round(delta, 9) >= SMALLEST_GAIN and low > 0),
+        "worse": bool(is_clear and high < 0),
         "detectable_gain": error and _STANDARD_ERRORS_TO_DETECT * error,
     }
 

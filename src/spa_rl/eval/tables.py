@@ -3,7 +3,7 @@
 from typing import Any
 
 from spa_rl.eval.metrics import COMPLETION_TIME, ENVIRONMENT_PREFIX
-from spa_rl.eval.statistics import SMALLEST_GAIN
+from spa_rl.eval.statistics import FEWEST_TASKS, SMALLEST_GAIN
 
 _INTERVAL = "95% interval"
 _TIME_LABEL = "Mean completion time (s)"
@@ -52,6 +52,8 @@ def comparison_rows(
 
     for key, (label, scale) in labels.items():
         add("Purchases %" if key == "finish_rate" and "environment" not in sides[0] else label, (key,), scale)
+    if any(side.get("n_harness_errors") for side in sides):
+        add("Episodes left out, for harness errors", ("n_harness_errors",), scale=1, digits=0)
     for key in dict.fromkeys(key for side in sides for key in side if key.startswith(ENVIRONMENT_PREFIX)):
         add(key.removeprefix(ENVIRONMENT_PREFIX), (key,), scale=1, digits=3)
     for k in dict.fromkeys(k for side in sides for k in side.get("pass_at", {}) if k != "1"):
@@ -67,6 +69,11 @@ def split_references(rows: list[list[str]]) -> tuple[list[list[str]], list[list[
     scores = [row for row in rows[1:] if row[0].startswith(("Score", "Task completion"))]
     references = [[row[0], *row[width:]] for row in (rows[0], *scores) if row[width:]]
     return [row[:width] for row in rows], references
+
+
+def with_losses(name: str, n_harness_errors: int | None) -> str:
+    """The name of a score's row."""
+    return f"{name} (less {n_harness_errors} episodes with a harness error)" if n_harness_errors else name
 
 
 def table_note(comparison: dict[str, Any]) -> str:
@@ -86,6 +93,12 @@ def verdict(comparison: dict[str, Any]) -> str:
         return text + f"No gain can be claimed: {unlike}."
     if comparison["uplift"]:
         return text + "This is a gain."
+    if comparison.get("worse"):
+        return text + "This is worse than the baseline."
+    if comparison["n_tasks"] < FEWEST_TASKS:
+        return text + f"No gain can be claimed, and no loss: a verdict needs {FEWEST_TASKS} tasks."
+    if comparison["delta"] >= SMALLEST_GAIN and low > 0:
+        return text + "No gain can be claimed: with so few tasks or products, Student's wider interval includes 0."
     return text + f"No gain can be claimed: that needs {100 * SMALLEST_GAIN:.0f} points and an interval above 0."
 
 

@@ -12,7 +12,7 @@ from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.data.stage_records import read_record, stage_folders, write_places
 from spa_rl.manual.shop import require_shop
 from spa_rl.manual.workspace import RUN_FOLDER
-from spa_rl.pipeline.doctor.checks import check_driver, check_packages
+from spa_rl.pipeline.doctor.checks import check_driver, check_method, check_packages
 from spa_rl.pipeline.execution import StageExecutor, announce_algorithm
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage
@@ -28,6 +28,7 @@ from spa_rl.runtime.log import Metrics
 # The parts of a recipe that only some steps read. A change to one of them outdates only those steps.
 _READ_BY = {
     "sft.data": ("base", "sft"),
+    "sft.min_reward": ("base", "sft"),
     "sft.": ("sft",),
     "teacher.": ("base", "sft"),
     "rollout.": ("eval_baseline", "explore", "ppo", "eval"),
@@ -71,6 +72,7 @@ def run_stage(
             write_episodes(run.path(name), episodes)
         check_driver(run, [stage.name])
         check_packages(run, [stage.name])
+        check_method(run, [stage.name])
         if stage.name == "ppo":
             announce_algorithm(run.recipe)
         write_places(run.folder, recorded_places() | {stage.name: run.path(stage.name)})

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from spa_rl.runtime.damage import require_whole
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
 from spa_rl.runtime.files import digest, read_json
 
 MODELSCOPE_PREFIX = "modelscope:"
@@ -19,7 +19,7 @@ def fetch_model(name: str, weights: bool = True, into: Path | None = None) -> Pa
     try:
         folder = _download(name, _DESCRIPTION + (_WEIGHTS if weights else []), str(into) if into else None)
     except Exception as error:  # Each client has errors of its own.
-        raise UserError(
+        raise NotHereError(
             f"Cannot load the model {name}: it is no folder, and its hub answered: {_first_line(error)}. "
             f"Check the name, set HF_ENDPOINT to a mirror, or write {MODELSCOPE_PREFIX}OWNER/NAME."
         ) from error

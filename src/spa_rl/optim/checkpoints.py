@@ -101,6 +101,11 @@ class Checkpoints:
             free = shutil.disk_usage(self._out).free
             shutil.rmtree(draft, ignore_errors=True)
             kept = f"{self.latest} is unharmed" if self.latest else "There is no earlier one"
+            if ranks.is_loss_of_a_rank(error):
+                raise UserError(
+                    f"Another rank ended while a checkpoint was being written, most often for want of RAM. {kept}. "
+                    "Run the same command again."
+                ) from error
             raise UserError(
                 f"Cannot write a checkpoint in {self._out}, with {free / 1e6:,.0f} MB of the disk free "
                 f"({str(error).strip() or repr(error)}). {kept}. Free some space, and run the same command again."

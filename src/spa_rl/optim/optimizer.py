@@ -25,6 +25,8 @@ MicroBatch = TypeVar("MicroBatch")
 Result = TypeVar("Result")
 
 _STEPS_FILE = "steps.json"
+_MOST_SKIPPED_IN_A_ROW = 20
+_IF_NOT_FINITE = "If the loss is your own, look for a division by 0 in it. Otherwise lower the learning rate."
 
 
 class Optimizer:
@@ -43,7 +45,13 @@ class Optimizer:
         warmup = settings.warmup_steps or math.ceil(settings.warmup_share * total_steps)
         # Steps count from 1, because warm-up starts from a rate of 0.
         self._rate_share = get_scheduler(settings.schedule, self._main.adam, warmup, total_steps + 1).lr_lambdas[0]
-        self.steps = self.skipped_steps = 0
+        self.steps = self.skipped_steps = self._skipped_in_a_row = 0
+        self._has_stepped = False
+
+    def require_a_finite_step(self) -> None:
+        """Call it when training ends."""
+        if self.skipped_steps and not self._has_stepped:
+            raise UserError(f"No step had a finite loss and gradient, so nothing was learned. {_IF_NOT_FINITE}")
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -70,6 +78,10 @@ class Optimizer:
             applied = applied and weights.update()
         for head in self._heads:
             head.adam.zero_grad()
+        self._has_stepped |= applied
+        self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+            raise UserError(f"{_MOST_SKIPPED_IN_A_ROW} steps in a row had no finite loss or gradient. {_IF_NOT_FINITE}")
         if not applied:
             self.skipped_steps += 1
             warn("A loss or gradient was not finite, so that step left the weights alone.")
@@ -89,6 +101,7 @@ class Optimizer:
         for number, weights in enumerate((self._main, *self._heads)):
             weights.load(folder / f"weights-{number}")
         self.steps, self.skipped_steps = json.loads((folder / _STEPS_FILE).read_bytes())
+        self._has_stepped = self.steps > self.skipped_steps
 
     @torch.no_grad()
     def read(

@@ -1,6 +1,5 @@
 """Any model as the final model of a run of its own, so that it is evaluated or sampled like one."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +12,13 @@ from spa_rl.models.adapters import ADAPTER_CONFIG, base_of
 from spa_rl.models.hubs import fetch_model
 from spa_rl.pipeline.execution import RECIPE_FILE
 from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.resuming import begun_with
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.pipeline.stages.training import merge_adapter
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import atomic_folder
+from spa_rl.runtime.processes import scratch_folder
 
 _DEEPEST = 4
 
@@ -44,8 +45,8 @@ def enclosing_run(model: str | Path) -> Run | None:
 def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None) -> Iterator[Run]:
     """What must be made for it, a merged model or the tasks, goes in a scratch folder. Nothing else is written."""
     home = enclosing_run(model)
-    with tempfile.TemporaryDirectory(prefix=".spa-rl-", dir=beside) as scratch:
-        run = Run(recipe, Path(scratch), model_label=str(model))
+    with scratch_folder(beside) as scratch:
+        run = Run(recipe, scratch, model_label=str(model))
         provide_tasks(run, home)
         if home and home.folder == Path(model).absolute():
             model = _latest_model(home)
@@ -82,6 +83,24 @@ def _latest_model(run: Run) -> Path:
 def _base_of(adapter: Path, home: Run | None) -> Path:
     """In a run, its place says what it was trained on. An older one records a path that may have moved."""
     if home:
+        _require_its_base(adapter, home)
         is_sft = adapter.resolve().is_relative_to(home.path("sft").resolve())
         return fetch_model(home.base_model) if is_sft else home.baseline_model
     return fetch_model(base_of(adapter))
+
+
+def _require_its_base(adapter: Path, home: Run) -> None:
+    for stage, base in (("sft", "base"), ("ppo", "sft_merged")):
+        folder = home.path(stage)
+        if adapter.resolve().is_relative_to(folder.resolve()):
+            made_from = record.made_from if (record := read_record(folder)) else {}
+        elif f"{stage}.partial" in adapter.resolve().parts:
+            made_from = begun_with(folder) or {}
+        else:
+            continue
+        now = read_record(home.path(base))
+        if now and made_from.get(f"the {base} stage", now.id) != now.id:
+            raise UserError(
+                f"{adapter} was trained on an earlier {home.path(base)}, which has been replaced since. "
+                "Finish the run with `spa-rl run` and --overwrite, which trains it again."
+            )

@@ -93,7 +93,7 @@ def _measure(run: Run, out: Path, n_episodes: int, n_branches: int) -> tuple[lis
     stage = stage_named(run.recipe, "explore")
     settings = ("rollout", "explore.temperature", "seed", "model.max_context", *run.source.settings)
     fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
-    fingerprint |= run.source.identity | {"the model": model_digest(run.baseline_model)}
+    fingerprint |= run.source.measured_on | {"the model": model_digest(run.baseline_model)}
     if not out.exists() or changed_keys(read_json(out / _BRANCHES_FILE)["made_from"], fingerprint):
         with atomic_folder(out) as scratch:
             write_json(

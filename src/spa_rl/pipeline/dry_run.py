@@ -1,12 +1,11 @@
 """What a command would do, and what it would refuse. It writes nothing to the run's folder."""
 
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 from spa_rl.config.fingerprints import changed_keys, without_defaults
 from spa_rl.config.presets import as_overrides
-from spa_rl.config.recipe import Recipe
 from spa_rl.data.stage_records import read_record
 from spa_rl.models.batches import count_batches
 from spa_rl.pipeline.any_model import provide_tasks
@@ -26,18 +25,15 @@ from spa_rl.pipeline.runner import (
 )
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.runtime.console import say, warn
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
 
 
-def dry_run(
-    run: Run, command: str | None, overwrite: bool, redo: Collection[str], parent: Path | None, built_in: Recipe | None
-) -> None:
-    """`built_in` is the recipe as we ship it, if the command began with one."""
+def dry_run(run: Run, command: str | None, overwrite: bool, redo: Collection[str], parent: Path | None) -> None:
     recipe = run.recipe
     own = stages_of_command(recipe, command)
     announce_algorithm(recipe)
     say(f"Other than the defaults: {as_overrides(without_defaults(recipe.flat())) or 'nothing'}")
-    is_ready = _check_machine(run, own, built_in)
+    is_ready = _check_machine(run, own)
     if is_ready:
         borrow_stages(run, parent, redo)
         require_sound_start(run, plan(recipe), own, (), overwrite, redo)
@@ -48,24 +44,18 @@ def dry_run(
             say(f"  {stage:<14}{verdict}{f'. {work}' if work else ''}")
 
 
-def _check_machine(run: Run, own: list[str], built_in: Recipe | None) -> bool:
-    """What this machine lacks for a built-in recipe as it stands is only a warning, so that it prints anywhere."""
+def _check_machine(run: Run, own: list[str]) -> bool:
+    """What this machine lacks is only a warning, so that a plan prints on a login node. A mistake is an error."""
     is_ready = True
-    for check in (*checks.BEFORE_A_RUN.values(), checks.check_named_model):
-        if problem := _problem(check, run, own):
-            if not built_in or _problem(check, Run(built_in, run.folder), own) != problem:
-                raise UserError(problem)
-            warn(f"A run would stop here: {problem}")
-            is_ready = False
+    for name, check in (checks.BEFORE_A_RUN | {"Model": checks.check_named_model}).items():
+        try:
+            check(run, own)
+        except UserError as error:
+            if name not in ("GPUs", "Driver", "Packages") and not isinstance(error, NotHereError):
+                raise
+            warn(f"A run on this machine would stop here: {error}")
+            is_ready &= name not in ("Data", "Model")
     return is_ready
-
-
-def _problem(check: Callable[[Run, list[str]], str], run: Run, own: list[str]) -> str | None:
-    try:
-        check(run, own)
-    except UserError as error:
-        return str(error)
-    return None
 
 
 def _with_tasks(run: Run, scratch: Path) -> Run | None:

@@ -77,7 +77,10 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     if source.build_stage:
         name, keys = source.build_stage
         yield Stage(name, "sft", lambda run, out: run.source.build(out), (), keys), True
-    yield Stage("experts", "sft", select_experts, built, tasks + teacher, check_tasks), recipe.uses_experts
+    yield (
+        Stage("experts", "sft", select_experts, built, (*tasks, *teacher, "sft.min_reward"), check_tasks),
+        recipe.uses_experts,
+    )
     yield Stage("base", "sft", pretrain_base, ("experts",), ("pretrain", *rendering)), base
     yield Stage("sft", "sft", fine_tune, ("experts", *base), ("sft", *rendering), _check_model), baseline
     yield Stage("sft_merged", "merge", merge_sft, ("sft",), exact=True), baseline

@@ -3,7 +3,9 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.config.loading import Overrides, with_overrides
@@ -16,49 +18,55 @@ from spa_rl.models.hubs import model_digest
 from spa_rl.pipeline.any_model import as_run, enclosing_run, open_run, provide_tasks
 from spa_rl.pipeline.doctor.checks import check_packages
 from spa_rl.pipeline.execution import StageExecutor
-from spa_rl.pipeline.plan import stage_named
+from spa_rl.pipeline.plan import Stage, stage_named
 from spa_rl.pipeline.rendering import samplers_of
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.pipeline.stages.credit import open_credit
-from spa_rl.pipeline.stages.evaluate import evaluate_endpoint
+from spa_rl.pipeline.stages.evaluate import PLAYED_BEFORE, evaluate_endpoint
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
 
 
 def evaluate_model(model: str | Path, recipe: Recipe, out: Path) -> Metrics:
-    """The same call again resumes, or returns what is finished."""
-    record = read_record(out)
-    if not record and out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
+    _require_ours(out)
     existing = next(folder for folder in out.absolute().parents if folder.is_dir())
     with as_run(model, recipe, beside=existing) as run:
-        run.places["eval"] = out
         stage = stage_named(recipe, "eval")
-        settings: tuple[str, ...] = (
-            *stage.settings,
-            *run.source.settings,
-            "seed",
-            "prompt",
-            "model.max_context",
-            "model.precision",
-        )
-        settings += IMAGE_KEYS
+        rendering = ("seed", "prompt", "model.max_context", "model.precision", *IMAGE_KEYS)
+        settings = (*stage.settings, *run.source.settings, *rendering)
         fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
-        fingerprint |= run.source.identity | {"the model": model_digest(run.path("merged"))}
-        if not record:
-            check_packages(run, [stage.name])
-            StageExecutor(run).execute(stage, fingerprint)
-        elif changes := changed_keys(record.made_from, fingerprint):
-            raise UserError(f"{out} holds an evaluation that differs in {changes}. Choose another --out.")
-    return Evaluation.read(out).metrics
+        fingerprint |= run.source.measured_on | {"the model": model_digest(run.path("merged"))}
+        check_packages(run, [stage.name])
+        return _evaluate_into(out, StageExecutor(run), stage, fingerprint)
 
 
 def evaluate_at_address(url: str, name: str, recipe: Recipe, out: Path) -> Metrics:
+    _require_ours(out)
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(recipe, Path(scratch))
         provide_tasks(run, enclosing_run(out.parent))
-        evaluate_endpoint(run, url, name, out)
+        stage = replace(stage_named(recipe, "eval"), work=partial(evaluate_endpoint, url, name))
+        fingerprint = recipe.fingerprint() | run.source.measured_on | {"model": name}
+        return _evaluate_into(out, StageExecutor(run, starts_ranks=False), stage, fingerprint)
+
+
+def _require_ours(out: Path) -> None:
+    if not read_record(out) and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
+
+
+def _evaluate_into(out: Path, executor: StageExecutor, stage: Stage, fingerprint: dict[str, Any]) -> Metrics:
+    """The same call again resumes, plays the episodes that met a harness error, or returns what is finished."""
+    executor.run.places["eval"] = out
+    if record := read_record(out):
+        if changes := changed_keys(record.made_from, fingerprint):
+            raise UserError(f"{out} holds an evaluation that differs in {changes}. Choose another --out.")
+        metrics = Evaluation.read(out).metrics
+        if not metrics.get("n_harness_errors"):
+            return metrics
+        executor.run.places[PLAYED_BEFORE] = out
+    executor.execute(stage, fingerprint)
     return Evaluation.read(out).metrics
 
 

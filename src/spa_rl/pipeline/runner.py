@@ -141,6 +141,25 @@ def require_sound_start(
                     raise UserError(obstacle(stage, folder, changes))
     if not overwrite:
         _require_stopped_work_to_fit(run, stages, own, current, redo)
+        _require_finished_work_to_last(run, stages, own, current, redo)
+
+
+def _require_finished_work_to_last(
+    run: Run, stages: list[Stage], own: list[str], current: dict[str, str], redo: Collection[str]
+) -> None:
+    """A stage that is missing gets a new id when it is made, and so outdates the finished ones that follow it."""
+    to_make: set[str] = set()
+    for stage in stages:
+        if stage.name in current or stage.name not in own or not set(stage.needs) <= {*current, *to_make}:
+            continue
+        if not has_record(run.path(stage.name)):
+            to_make.add(stage.name)
+        elif changes := ", ".join(f"the {name} stage" for name in stage.needs if name in to_make):
+            require_replaceable_stage(run, stage, changes, own, False, redo)
+        elif (record := read_record(run.path(stage.name))) and stage.name not in redo:
+            changes = changed_keys(record.made_from, stage_fingerprint(stage, run, current))
+            if not is_trained_on(run, stage, record, changes):
+                require_replaceable_stage(run, stage, changes, own, False, redo)
 
 
 def _require_stopped_work_to_fit(

@@ -9,7 +9,6 @@ from spa_rl.pipeline.plan import Stage
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.files import digest
 from spa_rl.runtime.migrations import BY_GROUP, MODEL_FILES, USER_MODULES
-from spa_rl.runtime.user_code import modules_beside
 
 
 def stage_fingerprint(stage: Stage, run: Run, stage_ids: Mapping[str, str]) -> dict[str, Any]:
@@ -18,7 +17,7 @@ def stage_fingerprint(stage: Stage, run: Run, stage_ids: Mapping[str, str]) -> d
     if "model.name" in stage.settings:
         inputs[MODEL_FILES] = run.model_digest
     if "inputs" in stage.settings:
-        inputs[USER_MODULES] = _user_modules(run)
+        inputs[USER_MODULES] = run.source.modules_digest
     for part in run.recipe.parts:
         if part.is_users and part.key in inputs:
             inputs[f"the code of {part.key}"] = part.code_digest()
@@ -37,8 +36,3 @@ def _settings_of(stage: Stage, run: Run) -> dict[str, Any]:
             values["inputs.experts"] = digest(*files_in(run.source.expert_file))
     sections = tuple(f"{name}." for name in stage.settings)
     return {key: value for key, value in values.items() if f"{key}.".startswith(sections)}
-
-
-def _user_modules(run: Run) -> str | None:
-    modules = [module for reference in run.source.user_code() for module in modules_beside(reference)]
-    return digest(*modules) if modules else None

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from spa_rl.config.loading import read_toml
 from spa_rl.data.episode import Episode, read_episodes
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.data.stage_records import CREDIT_AUDIT, RECORD_FILE, StageRecord, read_record, stage_folders
+from spa_rl.data.stage_records import CREDIT_AUDIT, RECORD_FILE, StageRecord, read_record, redone_before, stage_folders
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.tables import audit_note, audit_rows, small_print, verdict
 from spa_rl.eval.yardsticks import table_rows
@@ -47,8 +47,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     stages = stage_folders(folder)
     records = _records(stages)
     sides = {name: Evaluation.read(stages[stage]) for name, stage in _SIDES.items() if stage in records}
-    episodes = {name: side.episodes for name, side in sides.items()}
-    _add_credit(episodes, _optional(stages.get("credit"), "progress.json") or {})
+    episodes = {name: _with_credit(side.episodes, _SIDES[name], stages) for name, side in sides.items()}
     metrics = next((side.metrics for side in sides.values()), {})
     latest = next(reversed(sides), None)
     findings = find_common(episodes[latest]) if latest else []
@@ -84,11 +83,18 @@ def _records(stages: Mapping[str, Path]) -> dict[str, StageRecord]:
     return dict(sorted(found.items(), key=lambda entry: (stages[entry[0]] / RECORD_FILE).stat().st_mtime))
 
 
-def _add_credit(sides: Mapping[str, Sequence[Episode]], by_stage: Mapping[str, Any]) -> None:
-    for name, episodes in sides.items():
-        for episode, credits in zip(episodes, by_stage.get(_SIDES[name], ()), strict=False):
-            for turn, credit in zip(episode.turns, credits, strict=False):
-                turn.progress = credit
+def _with_credit(episodes: list[Episode], stage: str, stages: Mapping[str, Path]) -> list[Episode]:
+    """Only the `credit` stage knows the reward that training would give a test episode."""
+    credited = stages["credit"] / stage if "credit" in stages and not redone_before("credit", stages) else None
+    if credited and (credited / EPISODES_FILE).is_file():
+        return read_episodes(credited)
+    credits = credited and (_optional(credited.parent, "progress.json") or {}).get(stage)
+    for number, episode in enumerate(episodes):
+        for turn, credit in zip(episode.turns, credits[number] if credits else (), strict=False):
+            turn.progress = credit
+        for turn in episode.turns:
+            turn.reward = None
+    return episodes
 
 
 def _audited(folder: Path) -> list[Audited]:

@@ -23,6 +23,11 @@ class Journal:
                 episodes += [episode for line in lines if (episode := _whole(line)) and episode.outcome is not None]
         return with_images(episodes, stored_images(self._folder))
 
+    def add(self, episodes: Iterable[Episode]) -> None:
+        """Count these as finished, unless they are already."""
+        known = {(episode.task, episode.rollout) for episode in self.read()}
+        list(self.keep(episode for episode in episodes if (episode.task, episode.rollout) not in known))
+
     def keep(self, episodes: Iterable[Episode]) -> Iterator[Episode]:
         for episode in episodes:
             self._folder.mkdir(exist_ok=True)

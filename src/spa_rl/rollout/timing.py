@@ -31,7 +31,7 @@ class _Replay:
 
 def measure_completion_time(worker: RolloutWorker, episodes: Sequence[Episode], count: int, seed: int) -> Metrics:
     """Play `count` of the finished episodes again, one at a time, and apply their speed to all that finished."""
-    finished = [episode for episode in episodes if episode.ending == "finished"]
+    finished = [episode for episode in episodes if episode.ending == "finished" and episode.n_reply_tokens]
     count = min(count, len(finished))
     chosen = [finished[number * len(finished) // count] for number in range(count)]
     replays = _quickest_replays(worker, chosen, seed)

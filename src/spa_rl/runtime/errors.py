@@ -1,6 +1,7 @@
 """The one exception for a user's mistake, and how a command ends."""
 
 import errno
+import os
 import signal
 import sys
 import threading
@@ -25,6 +26,10 @@ class UserError(Exception):
         return hide(super().__str__())
 
 
+class NotHereError(UserError):
+    """This machine lacks a file, a model or a program. The same recipe may run on another."""
+
+
 class NewerFormatError(Exception):
     """No bad record, and so never skipped."""
 
@@ -38,10 +43,10 @@ def run_command(command: Callable[[], object]) -> None:
     except UserError as error:
         complain(f"Error: {error}")
         sys.exit(2)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+    except Exception as error:
+        if not _is_full_disk(error):
             raise
-        complain(f"Error: The disk is full ({error}). Free some space, and run the same command again.")
+        complain(f"Error: The disk is full ({error!s:.300}). Free some space, and run the same command again.")
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -49,6 +54,16 @@ def run_command(command: Callable[[], object]) -> None:
         STOP_ASKED.clear()
         for number, handler in usual.items():
             signal.signal(number, handler)
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    """safetensors, shutil and matplotlib each wrap the system's error in one of their own."""
+    signs = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT)]
+    while error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in str(error) for sign in signs):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _stop(*_: object) -> None:

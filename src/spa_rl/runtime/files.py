@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from spa_rl.runtime.console import progress
-from spa_rl.runtime.errors import NewerFormatError, UserError, describe_invalid
+from spa_rl.runtime.errors import NewerFormatError, NotHereError, UserError, describe_invalid
 from spa_rl.runtime.json_scanner import LONGEST_RECORD, Scanner
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -34,7 +34,7 @@ def open_input(path: Path) -> BufferedReader:
     try:
         return path.open("rb")
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        raise NotHereError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def read_text(path: Path) -> str:

@@ -8,6 +8,12 @@ from spa_rl.runtime import world
 
 # A stage's or a step's results, by name.
 Metrics = dict[str, Any]
+# What the RL trainer itself logs. The report and the guards read these.
+NAMES_OF_A_ROUND = frozenset(
+    """round live_episodes source staleness outcome training_return reply_tokens endings replies replies_without_action
+    replies_cut_off groups_given_up groups_with_gradient gradient_share sampled trained_on guards dev_score loss
+    policy_loss value_loss kl kl_weight entropy mismatch grad_norm learning_rate""".split()
+)
 LOG_FILE = "log.jsonl"
 
 
@@ -19,3 +25,8 @@ def log_metrics(folder: Path, **metrics: Any) -> None:
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / LOG_FILE).read_text(encoding="utf-8").splitlines()]
+
+
+def apart_from_ours(metrics: Metrics, prefix: str) -> Metrics:
+    """A user's metric that has the name of one of ours is logged as `prefix/name`."""
+    return {f"{prefix}/{name}" if name in NAMES_OF_A_ROUND else name: value for name, value in metrics.items()}

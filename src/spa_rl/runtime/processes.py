@@ -4,8 +4,10 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from spa_rl.runtime.errors import UserError
@@ -29,6 +31,19 @@ def allow_open_files(n_connections: int) -> None:
             "Raise `ulimit -Hn`, or lower vllm.episodes_per_server (for an API endpoint, rollout.batch_size)."
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+@contextmanager
+def scratch_folder(beside: Path | None) -> Iterator[Path]:
+    """A hidden folder that is removed even if we are killed. It may hold a whole model."""
+    with tempfile.TemporaryDirectory(prefix=".spa-rl-", dir=beside) as folder:
+        remover = ["sh", "-c", 'read -r _; rm -rf -- "$0"', folder]
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(remover, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as it:
+            try:
+                yield Path(folder)
+            finally:
+                it.kill()
 
 
 class Child:

@@ -104,6 +104,11 @@ def _patient_group() -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
+def is_loss_of_a_rank(error: BaseException) -> bool:
+    """gloo has no class of its own for this."""
+    return isinstance(error, dist.DistError) or any(f"Connection {how}" in str(error) for how in ("closed", "reset"))
+
+
 def gather(value: Result) -> list[Result]:
     """Every rank's value, on every rank."""
     if world.SIZE == 1:

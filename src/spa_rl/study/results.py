@@ -8,6 +8,7 @@ from typing import Any
 from spa_rl.eval.compare import Evaluation, compare
 from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
 from spa_rl.eval.statistics import margin
+from spa_rl.eval.tables import with_losses
 from spa_rl.eval.yardsticks import read_references
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import stage_summary
@@ -49,8 +50,11 @@ def _numbers(results: Mapping[str, Sequence[dict[str, Any]]]) -> list[list[objec
     keys = ("seed", "episodes", "dev_score", "score", "success")
     sizes = _pass_sizes(results)
     rows: list[list[object]] = [["variant", *keys, "gain", "ci_low", "ci_high", *(f"pass@{k}" for k in sizes)]]
+    rows[0].append("n_harness_errors")
     for name, runs in results.items():
-        rows += [[name, *map(run.get, keys), *run["gain"].values(), *map(run["pass_at"].get, sizes)] for run in runs]
+        for run in runs:
+            figures = [*map(run.get, keys), *run["gain"].values(), *map(run["pass_at"].get, sizes)]
+            rows.append([name, *figures, run["n_harness_errors"]])
     return rows
 
 
@@ -75,6 +79,7 @@ def _measure(run: Run) -> dict[str, Any]:
         "dev_score": stage_summary(run, "ppo")["dev_score"],
         "score": comparison["b"]["avg_reward"],
         "success": comparison["b"]["task_completion_rate"],
+        "n_harness_errors": comparison["b"]["n_harness_errors"],
         "pass_at": comparison["b"].get("pass_at", {}),
         "gain": {key: comparison[key] for key in ("delta", "ci_low", "ci_high")},
         "guards": stage_summary(run, "ppo")["guards"],
@@ -108,6 +113,7 @@ def _table(
     headings += [f"pass@{k} %" for k in sizes]
     rows = [headings]
     for name, metrics in untrained.items():
+        name = with_losses(name, metrics["n_harness_errors"])
         row = [name, "0", "", f"{100 * metrics['avg_reward']:.1f}", "", f"{100 * metrics['task_completion_rate']:.1f}"]
         rates = [f"{100 * rate:.1f}" if (rate := metrics["pass_at"].get(k)) is not None else "" for k in sizes]
         rows.append(row + [""] * (len(headings) - len(row) - len(rates)) + rates)
@@ -116,7 +122,7 @@ def _table(
         needed = [median_high(episodes_to_reach(run["curve"], target) for run in runs) for target in targets]
         rows.append(
             [
-                name,
+                with_losses(name, sum(run["n_harness_errors"] for run in runs)),
                 f"{max(run['episodes'] for run in runs):,}",
                 _with_margin(dev),
                 _with_margin(score),

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from spa_rl.pipeline.plan import plan
@@ -11,6 +14,7 @@ from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import run_stages, stage_summary
 from spa_rl.runtime.console import say
 from spa_rl.runtime.cores import own_cores
+from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import locked
 from spa_rl.study.design import ESTIMATOR_STAGES, SHARED_STAGES, Study
 from spa_rl.study.results import write_results
@@ -67,7 +71,7 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
             _advance(run, stages)
         return
     os.environ.setdefault("OMP_NUM_THREADS", str(max(own_cores() // jobs, 1)))
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
         try:
             # None may wait in the pool's queue: a worker that has saved and stopped would go on to it.
             waiting = list(runs)
@@ -78,10 +82,27 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
                 ended, running = wait(running, return_when=FIRST_COMPLETED)
                 for job in ended:
                     job.result()
+        except BrokenProcessPool as error:
+            raise UserError(
+                "A worker of the study was killed, most often for want of RAM. "
+                "Lower --jobs, and run the same command again. It continues."
+            ) from error
         except BaseException:
             for child in multiprocessing.active_children():
                 child.terminate()
             raise
+
+
+def _end_with_parent() -> None:
+    """In a worker. A parent that is killed cannot stop it."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _advance(run: Run, stages: Collection[str]) -> None:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from spa_rl.algorithms.loss import LossInputs
 from spa_rl.algorithms.objectives import Clip, clipped_policy_loss, ratio
+from spa_rl.config.rl import USUAL_CLIP
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,8 @@ def token(
 ) -> "tuple[Tensor, dict[str, Tensor]]":
     """With `dual_clip`, a token with a negative advantage gives no gradient once its ratio is above that value."""
     ratios = ratio(inputs.logprobs - inputs.old_logprobs)
-    losses, metrics = clipped_policy_loss(ratios, inputs.advantages, Clip(clip or 0.2, clip_high or clip or 0.2))
+    limits = Clip(clip or USUAL_CLIP, clip_high or clip or USUAL_CLIP)
+    losses, metrics = clipped_policy_loss(ratios, inputs.advantages, limits)
     if dual_clip:
         losses = losses.minimum(dual_clip * inputs.advantages.abs())
     return losses, metrics

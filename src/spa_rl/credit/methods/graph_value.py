@@ -21,6 +21,9 @@ def graph_value(episodes: Sequence[Episode], context: CreditContext) -> list[lis
     ]
 
 
+setattr(graph_value, "needs_groups", True)  # noqa: B010
+
+
 def state_values(episodes: Sequence[Episode]) -> list[list[float]]:
     """For each episode, the value of the state that each of its turns starts from."""
     values = {id(episode): [0.0] * len(episode.turns) for episode in episodes}

@@ -39,6 +39,7 @@ class Istar:
     beta: PositiveFloat = 0.05
 
     holds_a_model = True
+    needs_groups = True
 
     def setup(self, context: CreditContext) -> None:
         recipe = context.recipe

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from spa_rl.envs.alfworld.game import GAME_FILE, is_solvable
 from spa_rl.runtime.console import warn
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
 
 SPLITS = ("valid_unseen", "valid_seen", "train")
 _RELEASE = "json_2.1.1"
@@ -21,7 +21,7 @@ def games_in(folder: Path, split: str) -> list[Path]:
         warn(f"{len(unknown)} games of {split} have no `solvable` key, and are left out. The first is {unknown[0]}.")
     games = [path for path, said in solvable.items() if said]
     if not games:
-        raise UserError(
+        raise NotHereError(
             f"{home / split} has no solvable {GAME_FILE}. Name the folder that holds {', '.join(SPLITS)}, "
             "as `alfworld-download` leaves it."
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, RootModel, field_validator
 
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
 from spa_rl.runtime.files import read_json, stream_entries, stream_records, validate
 
 PRODUCTS_FILE = "items_shuffle.json"
@@ -103,7 +103,7 @@ def find_official_file(folder: Path, name: str) -> Path:
     candidates = [folder / name, folder / small_twin(name)]
     found = [path for path in candidates if path.is_file()]
     if not found:
-        raise UserError(
+        raise NotHereError(
             f"{folder} has no {name}. Put WebShop's {name} (or {candidates[1].name}) there, "
             "as `spa-rl shop download` does."
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from spa_rl.runtime.console import warn
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
 from spa_rl.runtime.files import read_json
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _read_model_name(name_or_path: str) -> str:
     description = (Path(package.origin).parent if package and package.origin else Path(name_or_path)) / "meta.json"
     if not description.is_file():
         model = name_or_path if name_or_path.isidentifier() else DEFAULT_TAGGER
-        raise UserError(
+        raise NotHereError(
             f"The reward needs the spaCy model {name_or_path}, which was not found. Install one with "
             f"`python -m spacy download {model}`, or give `spa-rl shop import` its folder with --tagger."
         )

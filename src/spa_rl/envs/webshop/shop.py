@@ -16,7 +16,7 @@ from spa_rl.envs.webshop.search import Searcher, SearchIndex
 from spa_rl.envs.webshop.session import Session
 from spa_rl.envs.webshop.store import Store
 from spa_rl.envs.webshop.storefront import About
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import NotHereError, UserError
 from spa_rl.runtime.files import read_json, validate
 
 MANIFEST_FILE = "shop.json"
@@ -110,7 +110,7 @@ def _read_manifest(folder: Path) -> Manifest:
 
 def _require_file(path: Path) -> None:
     if not path.is_file():
-        raise UserError(f"{path.parent} is not a whole shop: {path} is missing. {_REMEDY}")
+        raise NotHereError(f"{path.parent} is not a whole shop: {path} is missing. {_REMEDY}")
 
 
 def _open_tagger(source: str | list[str], memory: Path) -> Tagger:

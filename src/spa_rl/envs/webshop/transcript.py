@@ -1,6 +1,7 @@
 """A visit written down as it is played, by a script or by a person, so that it can serve as expert data."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,13 @@ class ExpertFile:
     def _append(self, text: str) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a", encoding="utf-8") as stream:
-                stream.write(text)
+            self._path.touch()
+            whole = self._path.stat().st_size
+            try:
+                with self._path.open("a", encoding="utf-8") as stream:
+                    stream.write(text)
+            except OSError:
+                os.truncate(self._path, whole)  # Half a line would spoil the next one too.
+                raise
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {error.strerror}. Name another file.") from error

@@ -9,12 +9,14 @@ from statistics import fmean
 
 import torch
 
+from spa_rl.algorithms.shaping import require_groups_for_credit
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.models.checks import examine_model, require_sight
 from spa_rl.models.hubs import MODELSCOPE_PREFIX, fetch_model
 from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.doctor.workload import image_token_counts
 from spa_rl.pipeline.layout import TRAINERS, check_trainer
+from spa_rl.pipeline.resuming import begun_with
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.engines.vllm.servers import Server, find_program
 from spa_rl.rollout.placement import count_servers
@@ -97,6 +99,13 @@ def check_layout(run: Run, stages: Stages) -> str:
     return "the trainers and servers fit the devices"
 
 
+def check_method(run: Run, stages: Stages) -> str:
+    """Training that has begun may go on as it began."""
+    if "ppo" in stages and not run.path("ppo").exists() and begun_with(run.path("ppo")) is None:
+        require_groups_for_credit(run.recipe)
+    return "the credit method has the episodes that it needs"
+
+
 def check_named_model(run: Run, stages: Stages) -> str:
     name = run.recipe.model.name
     found = examine_model(name, run.recipe) + _describe_images(run) if name else "a tiny one that the run builds"
@@ -146,5 +155,6 @@ BEFORE_A_RUN: dict[str, Callable[[Run, Stages], str]] = {
     "Packages": check_packages,
     "Data": check_data,
     "Layout": check_layout,
+    "Method": check_method,
 }
 ALL = BEFORE_A_RUN | {"Model": check_named_model, "Ports": check_ports, "Cores": check_cores}

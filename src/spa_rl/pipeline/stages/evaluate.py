@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from spa_rl.data.episode import Episode, write_episodes
+from spa_rl.data.episode import Episode, read_episodes, write_episodes
 from spa_rl.data.renderer import Prompt
-from spa_rl.eval.metrics import write_metrics
+from spa_rl.eval.metrics import headline, write_metrics
 from spa_rl.pipeline.rendering import build_prompt, samplers_of
-from spa_rl.pipeline.resuming import resumable_folder
 from spa_rl.pipeline.run import Run
-from spa_rl.rollout.endpoint import ChatEndpoint
+from spa_rl.rollout.journal import Journal
 from spa_rl.rollout.sampler import Sampler
 from spa_rl.rollout.worker import RolloutWorker, count_mishaps
 from spa_rl.runtime import ranks
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
 from spa_rl.runtime.seeds import derive_seed
+
+# In `run.places`: a finished evaluation, of which only the episodes that met a harness error are played again.
+PLAYED_BEFORE = "played_before"
 
 
 def evaluate_baseline(run: Run, out: Path) -> Metrics:
@@ -46,7 +48,14 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt,
     seed = recipe.seed if settings.seed is None else settings.seed
     tasks = [task for task in run.eval_tasks for _ in range(settings.rollouts)]
     sampler.limit_to_likeliest(settings.top_p, settings.top_k)
+    if PLAYED_BEFORE in run.places:
+        ranks.run_on_rank_zero(lambda: Journal(out).add(read_episodes(run.path(PLAYED_BEFORE))))
     episodes = sampler.rollout_into(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
+    if all(episode.outcome is None for episode in episodes):
+        raise UserError(
+            f"All {len(episodes)} episodes met a harness error, so there is no score. The first: {episodes[0].error}. "
+            "Mend that, and run the same command again."
+        )
     timing = sampler.time_alone(episodes, settings.timed_episodes, derive_seed(seed, "eval"))
     if not has_tokens:
         _forget_token_ids(episodes, timing)
@@ -61,7 +70,7 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt,
     )
     notes = timing | {"model": model, "split": settings.split, "sampling": sampling}
     metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.result_labels | notes))
-    return {key: metrics[key] for key in ("n_tasks", "avg_reward", "task_completion_rate")} | mishaps
+    return headline(metrics) | mishaps
 
 
 def _forget_token_ids(episodes: Sequence[Episode], timing: Metrics) -> None:
@@ -82,12 +91,10 @@ def _write_with_rewards(run: Run, out: Path, episodes: Sequence[Episode]) -> Non
     write_episodes(out, episodes)
 
 
-def evaluate_endpoint(run: Run, url: str, model: str, out: Path) -> Metrics:
-    if out.exists():
-        raise UserError(f"{out} already exists. Choose another --out, or delete it.")
-    fingerprint = run.recipe.fingerprint() | run.source.identity | {"model": model}
+def evaluate_endpoint(url: str, model: str, run: Run, out: Path) -> Metrics:
+    from spa_rl.rollout.endpoint import ChatEndpoint  # Its client takes a second to import.
+
     with closing(ChatEndpoint(url, model, build_prompt(run), run.recipe.rollout.batch_size)) as chat:
         # The endpoint counts tokens, so the context has no limit of ours.
         worker = RolloutWorker(chat, chat, run.source.tasks, run.recipe.rollout, max_context=1 << 60)
-        with resumable_folder(out, fingerprint) as folder:
-            return _evaluate(run, folder, Sampler(worker, shared=False), model, build_prompt(run), has_tokens=False)
+        return _evaluate(run, out, Sampler(worker, shared=False), model, build_prompt(run), has_tokens=False)

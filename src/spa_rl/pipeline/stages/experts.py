@@ -28,6 +28,8 @@ def gather_experts(run: Run) -> tuple[list[Episode], Metrics]:
         with skipping(run.recipe.skip_bad_records) as skipped:
             experts = run.source.read_experts(run.source.expert_file, skipped)
             kept, counts = leave_out_held_out(run, experts, run.source.expert_file)
+        kept, n_poor = _good_enough(kept, run.recipe.sft.min_reward, run.source.expert_file)
+        counts |= {"left_out_by_min_reward": n_poor, "kept": len(kept)} if n_poor else {}
         counts["skipped_bad_records"] = len(skipped or ())
     if run.recipe.teacher_agent:
         taught, metrics = run.source.demonstrate()
@@ -37,6 +39,19 @@ def gather_experts(run: Run) -> tuple[list[Episode], Metrics]:
     for episode in kept:
         episode.tools = episode.tools or tools
     return kept, counts
+
+
+def _good_enough(episodes: list[Episode], least: float | None, source: Path) -> tuple[list[Episode], int]:
+    """Those to imitate, and the number of the others."""
+    if least is None and (n_failed := sum(episode.success is False for episode in episodes)):
+        raise UserError(
+            f"{n_failed} of the {len(episodes)} episodes in {source} were sampled by a run and did not succeed. "
+            "SFT would imitate them too. Say which to keep, such as with sft.min_reward=1."
+        )
+    good = [one for one in episodes if least is None or (one.outcome is not None and round(one.outcome, 9) >= least)]
+    if not good:
+        raise UserError(f"No episode in {source} has a reward of sft.min_reward ({least}) or more. Lower it.")
+    return [one.model_copy(update={"outcome": None, "success": None}) for one in good], len(episodes) - len(good)
 
 
 def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Metrics]:

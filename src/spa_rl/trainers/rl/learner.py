@@ -20,6 +20,7 @@ from spa_rl.models.batches import chunks, micro_batches, plan_passes
 from spa_rl.models.policy import Policy
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.log import apart_from_ours
 from spa_rl.runtime.ranks import DEVICE
 
 # In each pass, where entropy is only logged. That keeps its cost to a fraction of the head's.
@@ -213,7 +214,7 @@ class Learner:
             raise self._loss_part.mistake("returned a loss with no gradient. Compute it from inputs.logprobs")
         if not isinstance(metrics, dict) or not all(isinstance(one, Tensor | float | int) for one in metrics.values()):
             raise self._loss_part.mistake(f"gave {metrics!r:.80} as its metrics. Give a dict of tensors or numbers")
-        return losses, {name: torch.as_tensor(value) for name, value in metrics.items()}
+        return losses, {name: torch.as_tensor(value) for name, value in apart_from_ours(metrics, "loss").items()}
 
 
 def _count(experiences: Sequence[Experience], unit: str) -> int:

@@ -27,7 +27,7 @@ from spa_rl.rollout.worker import count_mishaps
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import progress, warn
 from spa_rl.runtime.folders import RESUME
-from spa_rl.runtime.log import Metrics, log_metrics
+from spa_rl.runtime.log import Metrics, apart_from_ours, log_metrics
 from spa_rl.runtime.migrations import upgrade_rl_state
 from spa_rl.trainers.rl.clock import RoundClock
 from spa_rl.trainers.rl.dev_checks import DevChecks
@@ -133,6 +133,8 @@ class _Training:
         log_metrics(
             self._out, **{"round": self.number, "live_episodes": self._n_online, **metrics, "guards": list(tripped)}
         )
+        if self.is_over:
+            optimizer.require_a_finite_step()
         for name in self._copies_due():
             self._save_policy(self._out / name)
 
@@ -153,7 +155,8 @@ class _Training:
             with clock.timing("waiting" if self._settings.staleness else "sampling"):
                 batch = self._online.draw(version=self.number)
             usable = [episode for episode in batch.sampled if episode.trainable]
-            metrics = {**self._credit.add_rewards(usable), "source": "live", **count_mishaps(batch.sampled)}
+            of_credit = apart_from_ours(self._credit.add_rewards(usable), "credit")
+            metrics = {**of_credit, "source": "live", **count_mishaps(batch.sampled)}
             if batch.groups_given_up:
                 metrics["groups_given_up"] = batch.groups_given_up
             metrics["staleness"] = self.number - min(episode.policy_version for episode in usable)

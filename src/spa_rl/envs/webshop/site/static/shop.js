@@ -100,6 +100,11 @@ addEventListener("popstate", () => {
   }
 });
 
+// The second click of a double-click would land on the next page, and perhaps on its Buy Now.
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("button")) event.preventDefault();
+});
+
 addEventListener("submit", (event) => {
   event.preventDefault();
   // The form is read when its turn comes. If its page has gone by then, its turn is old, and the server says so.

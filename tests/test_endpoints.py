@@ -1,0 +1,89 @@
+"""What servers ordinarily do neither stops an evaluation nor changes its score."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from helpers import load
+
+from spa_rl.cli import main
+from spa_rl.data.episode import read_episodes
+
+ECHO = """
+class Echo:
+    n_tasks = 9
+
+    def __init__(self, task):
+        self.task, self.turns = task, 0
+
+    def reset(self):
+        return f"Task {self.task}"
+
+    def step(self, reply):
+        self.turns += 1
+        return "Again", 0.5 * (reply == "yes"), self.turns == 2
+"""
+
+
+def reply(content, finish_reason="stop"):
+    return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}, {}
+
+
+@pytest.fixture
+def evaluated(tmp_path):
+    """Takes the server's first answers. After those it says yes."""
+    (tmp_path / "echo.py").write_text(ECHO)
+    answers, asked = [], []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            asked.append((self.path, time.monotonic()))
+            status, body, headers = answers.pop(0) if answers else reply("yes")
+            self.send_response(status)
+            for name, value in (headers | {"Content-Type": "application/json"}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    def evaluate(*first, query=""):
+        answers.extend(first)
+        settings = [f"tasks.environment={tmp_path / 'echo.py'}:Echo", "tasks.test_tasks=2", "eval.tasks=2"]
+        url = f"http://127.0.0.1:{server.server_port}/v1{query}"
+        main(
+            ["evaluate", url, "smoke", *settings, "rollout.batch_size=1", "--model", "m", "--out", str(tmp_path / "o")]
+        )
+        return load(tmp_path / "o" / "metrics.json"), asked
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield evaluate
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "first",
+    [reply(None, "error"), (408, {}, {}), reply([{"type": "text", "text": "y"}, {"type": "text", "text": "es"}])],
+)
+def test_the_score_is_the_models_own(evaluated, first):
+    metrics, _ = evaluated(first)
+    assert (metrics["avg_reward"], metrics["n_tasks"], metrics["avg_generated_tokens"]) == (1, 2, None)
+    assert metrics["avg_task_duration_sec"] > 0
+
+
+def test_retry_after_is_obeyed_and_the_query_is_kept(evaluated):
+    _, asked = evaluated((429, {}, {"Retry-After": "1"}), query="?api-version=7")
+    assert asked[1][1] - asked[0][1] >= 1 and {path for path, _ in asked} == {"/v1/chat/completions?api-version=7"}
+
+
+def test_an_episode_that_fills_the_context_ends_with_what_it_has_earned(evaluated, tmp_path):
+    evaluated(reply("yes"), (400, {"error": {"message": "This model's maximum context length is 8 tokens."}}, {}))
+    assert [(one.ending, one.outcome) for one in read_episodes(tmp_path / "o")] == [
+        ("context_full", 0.5),
+        ("finished", 1),
+    ]

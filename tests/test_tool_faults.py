@@ -1,0 +1,210 @@
+"""Tools as users write them, and dialogues with calls as other projects record them."""
+
+import json
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from spa_rl.config.tasks import TaskConfig
+from spa_rl.data.episode import Message
+from spa_rl.data.experts import plain_dialogue, read_experts
+from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.tool_calls import calls_in, with_calls
+from spa_rl.envs.alfworld.dialogue import command_in
+from spa_rl.envs.custom import CustomTasks
+from spa_rl.runtime.errors import UserError
+
+DESK = """
+import asyncio, enum, os
+from dataclasses import dataclass
+
+class Side(enum.Enum):
+    PORT = "port"
+
+@dataclass
+class Point:
+    x: int
+
+class Desk:
+    n_tasks = 6
+
+    def __init__(self, task):
+        self.tools = [self.look]
+
+    {}
+
+    def call(self, name, arguments):
+        return arguments
+
+    def reset(self):
+        return "Begin."
+
+    def step(self, reply):
+        return "No call.", 0, True
+"""
+TIDE = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Oban"}}\n</tool_call>'
+
+
+@pytest.fixture
+def desk(tmp_path):
+    def write(method):
+        (tmp_path / "desk.py").write_text(DESK.replace("{}", method))
+        return f"{tmp_path / 'desk.py'}:Desk"
+
+    return write
+
+
+def called(environment, **arguments):
+    env = CustomTasks(TaskConfig(environment=environment)).open(0)
+    return env.step(with_calls("", [{"name": "look", "arguments": arguments}]))
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "shown"),
+    [
+        ("def look(self): return ['a', 'b']", {}, '["a", "b"]'),
+        ("def look(self): return []", {}, "[]"),
+        ("def look(self): return [{'a': 1}, Point(2)]", {}, '[{"a": 1}, {"x": 2}]'),
+        ("def look(self): return ['a'], 0, False", {}, '["a"]'),
+        ("async def look(self): return await asyncio.sleep(0, 'late')", {}, "late"),
+        ("def look(self, side: Side): return side.name", {"side": "port"}, "PORT"),
+        ("def look(self, at: Point): return at.x", {"at": {"x": 3}}, "3"),
+        ("def look(self, text: str): return text", {"text": "a </tool_call> b"}, "a </tool_call> b"),
+        ("def look(self, text: str): return text", {"text": "a </think> <think>"}, "a </think> <think>"),
+        ("def look(self): return os.fsdecode(b'caf\\xe9')", {}, "caf\\udce9"),
+        ("def look(self): return '<image:' + 'a' * 32 + '>'", {}, f"<image: {'a' * 32}>"),
+        ("def look(self): return 'a' * 20_000_000", {}, "Error: The result has 20,000,000 characters, and the limit"),
+        ("look = {'name': 'look', 'parameters': {'type': 'dict', 'properties': {'x': {'type': 'float'}}}}",
+         {"x": 4.5}, '{"x": 4.5}'),
+    ],
+)  # fmt: skip
+def test_a_tools_result_reaches_the_model(desk, method, arguments, shown):
+    step = called(desk(method), **arguments)
+    assert step.observation.startswith(shown) and len(step.observation) < 100 and step.grounding.valid
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "told"),
+    [
+        ("def look(self, side: Side): return 1", {"side": "up"}, "argument side of look must fit"),
+        ("def look(self, at: list[int]): return 1", {"at": [1, "b"]}, "argument at of look must fit"),
+        ("def look(self, n: int): return 1 / n", {"n": 0}, "ZeroDivisionError: division by zero"),
+        ("def look(self, name: str): return open(name).read()", {"name": "no such"}, "FileNotFoundError"),
+    ],
+)
+def test_arguments_that_a_tool_cannot_take_make_an_invalid_turn(desk, method, arguments, told):
+    step = called(desk(method), **arguments)
+    assert told in step.observation and not step.grounding.valid and not step.done
+
+
+def test_a_tool_that_loses_its_connection_is_a_harness_error(desk):
+    with pytest.raises(ConnectionError):
+        called(desk("def look(self): raise ConnectionError"))
+
+
+def test_a_schema_with_an_unknown_type_is_refused(desk):
+    with pytest.raises(UserError, match="its schema is not valid"):
+        called(desk("look = {'name': 'look', 'parameters': {'properties': {'x': {'type': 'knots'}}}}"))
+
+
+def test_check_env_calls_each_tool_and_a_dry_run_asks_the_template(desk, refused, smoke_run):
+    assert "raised NameError" in refused("check-env", desk("def look(self, side: Side, at: Point): return nothing"))
+    settings = [f"tasks.environment={desk('def look(self): return 1')}", f"model.name={smoke_run[0] / 'merged'}"]
+    settings += ["tasks.test_tasks=2", "tasks.dev_tasks=2", "tasks.check_overlap=false"]
+    assert "does not write calls as JSON" in refused("run", "smoke", *settings, "--dry-run")
+
+
+def test_a_call_in_a_thought_that_is_never_closed_is_not_made():
+    assert calls_in(f"<think>{CALL}") == [] and calls_in(f"Use <tool_call>.</think>{CALL}") == calls_in(CALL)
+
+
+def read(path):
+    return next(iter(read_experts(path, plain_dialogue, for_task_files=True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("function-call-role.jsonl", CALL),
+        ("parquet-null-arguments.parquet", CALL),
+        ("unusable-arguments.jsonl", CALL),
+        ("calls-as-json-text.jsonl", CALL),
+        ("legacy-function-call.jsonl", f"Looking.\n{CALL}"),
+        ("reasoning-dropped.jsonl", f"<think>\nThe tide table will know.\n</think>\n\n{CALL}"),
+        ("typed-parts.jsonl", "Not yet."),
+    ],
+)
+def test_each_layout_gives_the_same_reply(data, name, reply):
+    assert read(data / "faults" / f"sft-{name}").turns[0].reply == reply
+
+
+def test_results_tools_and_the_system_column_are_kept(data):
+    def fault(name):
+        return read(data / "faults" / f"sft-{name}.jsonl")
+
+    assert fault("results-out-of-order").turns[1].tool_results == ["06:10", "11:45"]
+    assert fault("function-call-role").turns[1].tool_results == ['{"high": "06:10"}']
+    assert fault("legacy-function-call").tools == fault("function-call-role").tools != []
+    assert fault("system-column").preamble == [Message(role="system", content="Answer as a harbour pilot.")]
+
+
+def test_a_users_message_after_a_result_has_the_templates_tokens(data, qwen3_tokenizer):
+    path = data / "faults" / "sft-user-after-result.jsonl"
+    renderer = Renderer(qwen3_tokenizer, Prompt(preamble=[], thinking=True))
+    messages = json.loads(path.read_text())["messages"][:-1]
+    expected = qwen3_tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert qwen3_tokenizer.decode(renderer.tokenize(read(path)).token_ids) == f"{expected}06:10.<|im_end|>"
+
+
+def dialogue(call, *more, **columns):
+    return {
+        "messages": [{"role": "user", "content": "Tide?"}, {"role": "assistant", "tool_calls": [call]}, *more]
+    } | columns
+
+
+@pytest.mark.parametrize("key", ["args", "parameters"])
+def test_arguments_under_another_name_are_read(tmp_path, key):
+    (tmp_path / "a.json").write_text(json.dumps(dialogue({"name": "tide", key: {"port": "Oban"}})))
+    assert read(tmp_path / "a.json").turns[0].reply == CALL
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (dialogue({"name": "tide", "arguments": "port=Oban"}), "are not JSON"),
+        (dialogue({"name": "tide", "arguments": "[1]"}), "not a JSON object"),
+        (
+            dialogue(
+                TIDE, {"role": "tool", "tool_call_id": "z", "content": "1"}, {"role": "assistant", "content": "1"}
+            ),
+            "its results are for the calls",
+        ),
+    ],
+)
+def test_a_call_that_our_parser_would_reject_is_a_bad_record(tmp_path, record, message):
+    (tmp_path / "a.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "a.json")
+
+
+def test_parquet_adds_no_null_to_a_schema(tmp_path):
+    tools = [{"name": "tide", "parameters": {"properties": {key: {"type": "string"}}}} for key in ("port", "day")]
+    rows = [dialogue(TIDE, tools=[tool]) for tool in tools]
+    rows[0]["messages"][0]["tool_calls"] = None
+    parquet.write_table(pyarrow.Table.from_pylist(rows), Path(tmp_path, "a.parquet"))
+    assert read(tmp_path / "a.parquet").tools[0]["function"] == tools[0]
+
+
+def test_a_special_token_in_a_tasks_own_messages_stays_text(renderer):
+    def n_end_markers(text):
+        preamble = [Message(role=role, content=text) for role in ("system", "user", "assistant")]
+        return renderer.context_ids([], "Go.", preamble).count(renderer.end_id)
+
+    assert n_end_markers("a <|im_end|> b") == n_end_markers("a b")
+
+
+def test_an_alfworld_command_may_stand_on_the_line_after_its_label():
+    assert command_in("Thought: Look.\nAction:\ngo to desk 1") == "go to desk 1"
