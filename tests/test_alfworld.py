@@ -14,9 +14,11 @@ import spa_rl.envs
 from spa_rl.cli import main
 from spa_rl.envs.alfworld import rules
 from spa_rl.envs.alfworld.dialogue import command_in, shown
+from spa_rl.envs.alfworld.folders import games_in
 from spa_rl.envs.alfworld.game import GAME_FILE, read_game
 from spa_rl.envs.alfworld.room import Room
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import write_json
 
 # Of walks in the original, as `benchmarks/alfworld_check/replay.py` prints them.
 ORIGINAL = """
@@ -169,3 +171,9 @@ def test_compact_observations_lose_only_articles_commas_and_the_last_stop():
     page = "The fridge 1 is open. In it, you see a apple 2, a egg 10, and a mug 1."
     assert shown(page, compact=True) == "The fridge 1 is open. In it, you see a apple 2 egg 10 mug 1"
     assert shown(page) == page
+
+
+def test_games_that_do_not_say_whether_they_are_solvable_are_counted(tmp_path, capsys):
+    for name, game in (("a", {"solvable": True}), ("b", {})):
+        write_json(tmp_path / "train" / "pick" / name / GAME_FILE, game)
+    assert len(games_in(tmp_path, "train")) == 1 and "1 games of train have no `solvable`" in capsys.readouterr().err

@@ -1,6 +1,9 @@
 """What servers ordinarily do neither stops an evaluation nor changes its score."""
 
 import json
+import socket
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -87,3 +90,18 @@ def test_an_episode_that_fills_the_context_ends_with_what_it_has_earned(evaluate
         ("context_full", 0.5),
         ("finished", 1),
     ]
+
+
+def test_a_stopped_evaluation_does_not_wait_for_a_reply(tmp_path):
+    (tmp_path / "echo.py").write_text(ECHO)
+    settings = [f"tasks.environment={tmp_path / 'echo.py'}:Echo", "tasks.test_tasks=2", "eval.tasks=2"]
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(300)
+        command = ["evaluate", f"http://127.0.0.1:{silent.getsockname()[1]}/v1", "smoke", *settings, "--model", "m"]
+        process = subprocess.Popen([sys.executable, "-m", "spa_rl", *command, "--out", tmp_path / "o"])
+        try:
+            with silent.accept()[0]:
+                process.terminate()
+                assert process.wait(120) == 130
+        finally:
+            process.kill()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -51,3 +52,9 @@ esac
 """)
     program.chmod(0o755)
     assert printed_by(NCCL_VARIABLES, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}").strip() == expected
+
+
+def test_sft_and_each_rl_loss_mix_no_devices_at_the_shape_of_qwen3_8b():
+    program = Path(__file__).with_name("on_meta_device.py")
+    ended = subprocess.run([sys.executable, program], capture_output=True, text=True)
+    assert "No devices were mixed." in ended.stdout, ended.stderr[-3000:]

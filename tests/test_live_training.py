@@ -7,8 +7,9 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 from helpers import load, ppo_log, summary
 
@@ -158,7 +159,8 @@ variants.spa.settings = {{ explore.used_episodes = 16, ppo.live_rounds = 2 }}
     assert "sft.epochs shapes what the variants share" in refused(*command)
 
 
-def test_a_stopped_study_saves_its_jobs_and_starts_no_other(shopper, tmp_path):
+@contextmanager
+def study_under_way(shopper, tmp_path):
     design = f"recipe = {json.dumps(shopper.recipe)}\nvariants.endless.settings.algorithm = 'grpo'\n"
     (tmp_path / "study.toml").write_text(design + "variants.endless.settings.ppo.live_rounds = 100000")
     shutil.copytree(shopper.folder, tmp_path / "shared")
@@ -169,10 +171,26 @@ def test_a_stopped_study_saves_its_jobs_and_starts_no_other(shopper, tmp_path):
             while sum(len(log.read_text().splitlines()) > 2 for log in tmp_path.glob("variants/*/*/*/log.jsonl")) < 2:
                 assert study.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)
-            study.terminate()
-            assert study.wait(60) == 130
+            yield study
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(study.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("killed", ["the study", "a worker"])
+def test_a_killed_study_or_worker_leaves_no_process_behind(shopper, tmp_path, capfd, killed):
+    with study_under_way(shopper, tmp_path) as study:
+        workers = [one for one in psutil.Process(study.pid).children() if "spawn_main" in " ".join(one.cmdline())]
+        (study if killed == "the study" else workers[0]).kill()
+        assert study.wait(120) == (-signal.SIGKILL if killed == "the study" else 2)
+        alive = psutil.wait_procs(workers, 5)[1]
+        assert len(workers) == 2 and all(one.status() == psutil.STATUS_ZOMBIE for one in alive)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_stopped_study_saves_its_jobs_and_starts_no_other(shopper, tmp_path):
+    with study_under_way(shopper, tmp_path) as study:
+        study.terminate()
+        assert study.wait(60) == 130
     started = list(tmp_path.glob("variants/endless/*"))
     assert len(started) == 2 and all(list(folder.glob("ppo.partial/*/step-*")) for folder in started)

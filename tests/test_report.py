@@ -195,3 +195,10 @@ def test_an_endpoints_model_is_evaluated_like_ours_and_the_key_is_never_written(
     result = compare(run / "reference" / "rule", run / "prompted")
     assert result["delta"] == 0 and result["b"]["avg_reward"] > 0 and result["b"]["model"] == "a/b"
     assert not any(KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+def test_a_test_episodes_reward_is_the_one_that_training_would_give(shopper):
+    shown = viewer_data((shopper.folder / "report.html").read_text(encoding="utf-8"))["test"]
+    rewards = [turn[6] for entry in shown for turn in entry["sides"][1]["turns"]]
+    turns = [turn for episode in read_episodes(shopper.folder / "credit" / "eval") for turn in episode.turns]
+    assert rewards == [round(100 * turn.reward, 1) for turn in turns] != [100 * turn.env_reward for turn in turns]

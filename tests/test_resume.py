@@ -14,6 +14,8 @@ from spa_rl.cli import main
 from spa_rl.data.episode import read_episodes
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.optim.checkpoints import Checkpoints
+from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import locked
 
 # Everything that has state is switched on.
@@ -107,3 +109,11 @@ def test_the_stored_run_and_shop_of_each_format_still_open(tmp_path, capsys):
         assert "Continuing from step" in capsys.readouterr().err
         assert (run / "prm" / "stage.json").read_bytes() == before and (run / "report.html").is_file()
         assert (run / "ppo" / "log.jsonl").read_text().splitlines()[:2] == first_lines
+
+
+def test_a_rank_that_is_lost_during_a_checkpoint_is_not_called_a_full_disk(tmp_path):
+    def write(folder):
+        raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4000")
+
+    with pytest.raises(UserError, match="Another rank ended"):
+        Checkpoints(tmp_path, 1).keep_last(1, write)

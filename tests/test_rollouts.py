@@ -154,3 +154,17 @@ def test_a_harness_error_is_retried_then_counted_apart(model, renderer, tasks):
     assert (episodes[2].ending, episodes[2].outcome) == ("harness_error", None)
     metrics = compute_metrics(episodes)
     assert (metrics["n_tasks"], metrics["n_harness_errors"]) == (3, 1)
+
+
+def test_ctrl_c_closes_every_environment_in_flight(model, renderer, tasks, monkeypatch):
+    worker = make_worker(model, renderer, tasks)
+    closed = []
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(worker.engine, "collect", interrupt)
+    monkeypatch.setattr(type(tasks.open(0)), "close", lambda env: closed.append(env))
+    with pytest.raises(KeyboardInterrupt):
+        play(worker)
+    assert len(set(map(id, closed))) == 4

@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import resource
 import socket
 import tracemalloc
 from contextlib import closing
@@ -25,6 +26,7 @@ from spa_rl.envs.webshop.site import visits
 from spa_rl.envs.webshop.site.server import create_app
 from spa_rl.envs.webshop.storefront import open_storefront
 from spa_rl.envs.webshop.tasks import WebShopTasks
+from spa_rl.envs.webshop.transcript import ExpertFile, Transcript
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import select_experts
 from spa_rl.runtime.errors import UserError
@@ -215,3 +217,18 @@ def test_a_purchase_in_the_terminal_is_scored_and_saved(shop, shop_folder, tasks
 
 def test_episodes_are_not_added_to_a_json_array(shop_folder, refused):
     assert "not whole JSON Lines" in refused("shop", "play", shop_folder, "--save", shop_folder / "webshop_sft.json")
+
+
+def test_a_write_that_stops_part_way_leaves_no_half_line(shop, tmp_path):
+    people = ExpertFile(tmp_path / "people.jsonl")
+    transcript = Transcript(shop.visit(0))
+    transcript.play("search[hat]")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot write"):
+            people.add(transcript)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    people.add(transcript)
+    assert json.loads((tmp_path / "people.jsonl").read_text())["id"] == 0

@@ -222,3 +222,14 @@ def test_markup_in_products_goals_and_queries_stays_text(page, shop_folder, tmp_
         press(page, "Buy Now")
         assert stays_text(".product p >> nth=0") and page.locator("#score").inner_text() == "1.00"
         assert MARKUP.replace("/", "") in page.inner_text("#options")
+
+
+def test_a_double_click_plays_once(page, site):
+    goal = site.shop.goal(1)
+    start(page, site.url, 1)
+    search(page, site.shop.product(goal.asin).title)
+    open_product(page, goal.asin)
+    # The second click of a double-click on the result, which has landed on the next page's button.
+    button(page, "Buy Now").dispatch_event("click", {"detail": 2})
+    settle(page)
+    assert button(page, "Buy Now").is_visible() and page.locator("[name=turn]").first.input_value() == "2"

@@ -1,0 +1,55 @@
+"""Two layers of Qwen3-8B's shape in bf16 on torch's `meta` device, with the flash branch forced.
+
+torch refuses to mix that device with the CPU, as it does a GPU. `DEVICE` is read on import, so this is a program of its own.
+"""
+
+import random
+
+import torch
+
+from spa_rl.runtime import ranks
+
+ranks.DEVICE = META = torch.device("meta")
+
+# ruff: noqa: E402
+from helpers import related_episodes
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+from spa_rl.config.model import ModelConfig
+from spa_rl.config.rl import PpoConfig
+from spa_rl.models import packing
+from spa_rl.models.forward import trained_logprobs
+from spa_rl.models.loading import prepare_for_training
+from spa_rl.models.policy import Policy
+from spa_rl.trainers.rl.learner import Experience, Learner
+
+SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+seen = set()
+
+
+def flash_attention(query, key, value, query_starts, key_starts, *others, **options):
+    seen.add((query.dtype, key.dtype, value.dtype, query_starts.dtype, key_starts.dtype, query_starts.device))
+    return query + (key.sum() + value.sum()).to(query.dtype), *(torch.empty(0) for _ in range(4))
+
+
+packing.has_kernel = lambda query, key: True
+library = torch.library.Library("aten", "IMPL")
+library.impl("_flash_attention_forward", flash_attention, "AutogradMeta")
+
+with META:
+    model = AutoModelForCausalLM.from_config(Qwen3Config(num_hidden_layers=2, **SHAPE), dtype=torch.bfloat16)
+prepare_for_training(model, ModelConfig(precision="bf16"))
+episodes = related_episodes(random.Random(0), 4)
+policy = Policy(model, PpoConfig().lora)
+trained_logprobs(model, model, episodes).sum().backward()
+
+batch = []
+for episode in episodes:
+    tokens, turns = (torch.zeros(count, device=META) for count in (episode.n_reply_tokens, len(episode.turns)))
+    batch.append(Experience(episode, tokens, tokens, tokens, turns, turns, off_policy=True))
+torch.optim.AdamW = lambda parameters, rate, **options: torch.optim.SGD(parameters, rate)  # No fused one is for meta.
+for loss in ("token", "episode", "gspo"):
+    learner = Learner(policy, PpoConfig(loss=loss, entropy_weight=0.01), 1, random.Random(0))
+    learner.compute_loss(batch, batch)["loss"].backward()
+assert seen == {(*[torch.bfloat16] * 3, torch.int32, torch.int32, META)}, seen
+print("No devices were mixed.")
