@@ -1,6 +1,6 @@
 """Two layers of Qwen3-8B's shape in bf16 on torch's `meta` device, with the flash branch forced.
 
-torch refuses to mix that device with the CPU, as it does a GPU. `DEVICE` is read on import, so this is a program of its own.
+torch refuses to mix that device with the CPU, as it does a GPU. `DEVICE` is read on import, so this is its own program.
 """
 
 import random
@@ -32,6 +32,11 @@ def flash_attention(query, key, value, query_starts, key_starts, *others, **opti
     return query + (key.sum() + value.sum()).to(query.dtype), *(torch.empty(0) for _ in range(4))
 
 
+# The meta device has no autocast, so the adapters are made bf16 by hand below.
+autocast = torch.autocast
+torch.autocast = lambda device, *others, **options: autocast("cpu", *others, **options)
+for name in ("is_autocast_enabled", "get_autocast_dtype"):
+    setattr(torch, name, lambda device="cpu", original=getattr(torch, name): original("cpu"))  # noqa: B008
 packing.has_kernel = lambda query, key: True
 library = torch.library.Library("aten", "IMPL")
 library.impl("_flash_attention_forward", flash_attention, "AutogradMeta")
@@ -41,6 +46,7 @@ with META:
 prepare_for_training(model, ModelConfig(precision="bf16"))
 episodes = related_episodes(random.Random(0), 4)
 policy = Policy(model, PpoConfig().lora)
+model.to(torch.bfloat16)
 trained_logprobs(model, model, episodes).sum().backward()
 
 batch = []
