@@ -19,6 +19,12 @@ WRAPPINGS = {
     "verl": '{} Let\'s think step by step and output the final answer after "####".',
     "both sides": "Solve this problem. The last line is the answer.\n\n{}\n\nRemember to box it.",
     "label": "Question: {}\nAnswer:",
+    "tags": "Solve this. <question>{}</question>",
+    "quotes": 'Solve the problem "{}" and box the answer.',
+    "markup": "[INST]**{}**[/INST]",
+    "no full stop": "Please solve {}",
+    "Chinese": "\u8bf7\u89e3\u7b54\uff1a{}\u8bf7\u628a\u7b54\u6848\u653e\u5728\u6846\u4e2d\u3002",
+    "numbered": "Problem {number}: {}",
 }
 GUESS = """
 import random
@@ -49,7 +55,10 @@ def write(path, rows):
 
 def wrapped(questions, wrapping):
     truth = {"data_source": "math", "reward_model": {"ground_truth": "1"}}
-    return [{"prompt": [{"role": "user", "content": wrapping.format(one)}], **truth} for one in questions]
+    return [
+        {"prompt": [{"role": "user", "content": wrapping.format(one, number=n)}], **truth}
+        for n, one in enumerate(questions)
+    ]
 
 
 def dialogue(*texts):
@@ -68,7 +77,11 @@ def test_a_question_is_held_out_whatever_instruction_is_around_it(wrapping, wrap
     rows = {name: [{"question": one, "answer": "1"} for one in own] for name, own in sides.items()}
     rows[wrapped_side] = wrapped(sides[wrapped_side], wrapping)
     settings = {f"tasks.{name}": write(tmp_path / f"{name}.jsonl", own) for name, own in rows.items()}
-    dialogues = [dialogue(form.format(one), "1") for one in QUESTIONS for form in ("{}", "Be exact. {} Thanks.")]
+    # Where both sides have an instruction, the one that differs from task to task cannot be told from the question.
+    forms = (
+        ["{}"] if wrapped_side == "test" and wrapping.endswith((": {}", "solve {}")) else ["{}", "Be exact. {} Thanks."]
+    )
+    dialogues = [dialogue(form.format(one), "1") for one in QUESTIONS for form in forms]
     settings |= {"tasks.dev_tasks": 6, "sft.data": write(tmp_path / "sft.jsonl", dialogues)}
     run = Run(Recipe().changed(settings), tmp_path)
     splits = run.source.splits
@@ -130,6 +143,9 @@ def test_dialogues_that_open_as_test_tasks_do_are_left_out(guess, tmp_path):
 def test_a_run_from_before_the_check_keeps_its_splits_when_it_resumes(guess, tmp_path):
     written = guess(**{"tasks.environment_options.keyed": False}).recipe.as_toml()
     (tmp_path / "recipe.toml").write_text(written.replace("check_overlap = true\n", ""))
+    assert load_recipe(tmp_path / "recipe.toml").tasks.check_overlap  # With no stage beside it, it starts a new run.
+    (tmp_path / "experts").mkdir()
+    (tmp_path / "experts" / "stage.json").touch()
     assert Run(load_recipe(tmp_path / "recipe.toml"), Path()).source.splits.train == list(range(150, 600))
 
 

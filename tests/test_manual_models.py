@@ -59,6 +59,8 @@ def test_step_5_takes_the_manuals_flags_and_step_6_merges_its_adapter(step, sft_
     assert "is already finished" in step(*again)
     assert "set SPA_OVERWRITE=1" in step(*again, "--seed", 7, status=2)
     assert load(PLACES["sft"] / "stage.json")["id"] == trained
+    put([42], Path("test.json"))
+    assert "the contents of test.json" in step(*again, status=2)
     step(*again, SPA_OVERWRITE=1)
     assert load(PLACES["sft"] / "stage.json")["id"] != trained
 
@@ -180,3 +182,11 @@ def test_the_manuals_steps_give_a_report_states_and_a_task_pool_and_exploration_
     assert {"explore", "prm", "ppo", "merged", "eval_baseline", "eval"} == load(Path("runs/manual/places.json"))[
         "places"
     ].keys()
+
+    # The SFT model is made again. Neither the adapter nor the baseline's score belongs to it.
+    step("ppo/merge.py", "--base_model_path", "final", "--adapter_path", adapter, "--output_dir", PLACES["merged"])
+    record = PLACES["sft_merged"] / "stage.json"
+    put(load(record) | {"id": "another"}, record)
+    merge = ["--base_model_path", PLACES["sft_merged"], "--adapter_path", adapter, "--output_dir", "final"]
+    assert "scripts/run_all.sh 7" in step("ppo/merge.py", *merge, status=2)
+    assert "scripts/run_all.sh 7" in step(MANUAL, "evaluate", MODEL_PATH=PLACES["merged"], SAVE_PATH="after", status=2)

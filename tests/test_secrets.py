@@ -50,18 +50,28 @@ def _own_variables(monkeypatch):
         ("vllm.urls", ["http://me:hunter2hunter2@host:8000"]),
         ("tasks.environment_options", {"url": f"https://host/v1?key={KEY}&n=1"}),
         ("tasks.environment_options", {"headers": {"Authorization": f"Bearer {KEY}"}}),
+        ("vllm.arguments", ["--api-key", "first", KEY]),
+        ("vllm.arguments", [f"--api-key {KEY}"]),
+        ("tasks.environment_options", {"api_keys": [KEY], "keys": [KEY], "api_key_judge": KEY, "pwd": KEY}),
+        ("tasks.environment_options", {"headers": [f"Authorization: Bearer {KEY}", f"X-API-Key: {KEY}"]}),
+        (
+            "tasks.environment_options",
+            {"url": "https://hunter2hunter2@host/v1", "config": json.dumps({"api_key": KEY})},
+        ),
+        ("tasks.environment_options", {"judge_key": "hunterTwoAndThree"}),
         ("rollout.engine_options", {"judge": "sk-abcdefghijklmnop"}),
     ],
 )
 def test_a_typed_key_is_moved_to_the_environment_and_still_reaches_its_user(key, value):
     recipe = Recipe().changed({key: value})
-    assert not any(secret in recipe.as_toml() for secret in (KEY, "hunter2", "sk-abc"))
+    assert not any(secret in recipe.as_toml() for secret in (KEY, "hunter", "sk-abc"))
     section, name = key.split(".")
     assert expand(getattr(getattr(recipe, section), name)) == value
 
 
 def test_ordinary_options_are_left_as_they_are():
     options = {"secret": "elephant", "eos_token": "<|endoftext|>", "answer_key": "ground_truth", "max_tokens": 5}
+    options["rules"] = "Find the password quickly. Password: a word."
     assert Recipe().changed({"tasks.environment_options": options}).tasks.environment_options == options
     assert expand("$${HOME} costs $5") == "${HOME} costs $5"
     with pytest.raises(UserError, match="export NO_SUCH_KEY="):

@@ -66,7 +66,7 @@ def read_layers(name_or_path: str | Path) -> list[Layer]:
         raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
     settings = read_toml(path)
     base = settings.pop(BASE_KEY, None)
-    own = known_layer(upgrade_recipe(flatten(settings)), str(path))
+    own = known_layer(upgrade_recipe(flatten(settings), path), str(path))
     if base is None:
         return [own]
     if base not in recipe_names():

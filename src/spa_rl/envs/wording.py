@@ -8,19 +8,21 @@ from spa_rl.data.images import MARK
 
 # A shorter question, such as "2 + 2", may be a part of many others. Only an equal text counts as asking it.
 SHORTEST_CONTAINED = 12
+_SHORTEST_PART = 20
 _FIRST_WORDS = 2
 _UP_TO_A_SENTENCES_END = re.compile(r".*(?:[.:?!]\s|[\n\u3002\uff1a])", re.DOTALL)
 _A_SENTENCES_START = re.compile(r"\n|(?<=[.?!])\s|(?<=[\u3002\uff1f])|\s(?=[A-Z])")
 # Chinese has no spaces, so each of its characters is a word.
 _WORD = re.compile(r"[\u3000-\u9fff\uff00-\uffef]|[^\s\u3000-\u9fff\uff00-\uffef]+")
+_WRAPPER = re.compile(r'</?[A-Za-z_]{2,}>|<\|\w+\|>|\[/?[A-Z_]{3,}\]|(?<!\w)\*\*|\*\*(?![\w(])|["`\u201c\u201d]')
 
 Words = tuple[str, ...]
 
 
 def words_of(text: str) -> Words:
-    """Spacing, letter case and the marks that end a sentence do not count."""
-    words = _WORD.findall(MARK.sub(r" \g<0> ", text).casefold())
-    return tuple(word.rstrip(".?") or word for word in words)
+    """Spacing, letter case, tags, quotes and the marks that end a sentence do not count."""
+    words = _WORD.findall(_WRAPPER.sub(" ", MARK.sub(r" \g<0> ", text)).casefold())
+    return tuple(word.strip("'").rstrip(".?") or word for word in words)
 
 
 def without_shared_instruction(prompts: Sequence[str]) -> list[str]:
@@ -55,6 +57,13 @@ class QuestionFinder:
             self._tasks[words].append(task)
             if len(question) >= SHORTEST_CONTAINED:
                 self._lengths_by_start[words[:_FIRST_WORDS]].add(len(words))
+        self._as_lines = "\n".join(f" {' '.join(words)} " for words in self._tasks)
+        self._lines = list(self._tasks)
+
+    def holding(self, text: str) -> list[int]:
+        """A task whose question has this whole text in it. Its instruction may differ from those of the other tasks."""
+        found = self._as_lines.find(f" {' '.join(words_of(text))} ") if len(text) >= _SHORTEST_PART else -1
+        return [] if found < 0 else self._tasks[self._lines[self._as_lines.count("\n", 0, found)]]
 
     def asked_in(self, text: str) -> list[int]:
         words = words_of(text)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from spa_rl.data.stage_records import read_record
 from spa_rl.manual import workspace
-from spa_rl.manual.steps import command_on, recorded_places, require_replaceable, run_stage
+from spa_rl.manual.steps import command_on, require_replaceable, require_up_to_date, run_stage, stage_places
 from spa_rl.models.hubs import fetch_model
 from spa_rl.pipeline.plan import stage_named
 from spa_rl.pipeline.stages.training import merge_adapter
@@ -24,8 +25,10 @@ def merge() -> None:
     adapter = flags.adapter_path
     if any(source.resolve().is_relative_to(flags.output_dir.resolve()) for source in (base, adapter)):
         raise UserError(f"Writing {flags.output_dir} would destroy an input. Choose another --output_dir.")
-    is_sft = adapter.resolve().is_relative_to((workspace.PLACES | recorded_places())["sft"].resolve())
+    is_sft = adapter.resolve().is_relative_to(stage_places()["sft"].resolve())
     stage = stage_named(run.recipe, "sft_merged" if is_sft else "merged")
+    if not is_sft and base.resolve() == stage_places()["sft_merged"].resolve():
+        require_up_to_date("ppo", adapter if read_record(adapter) else adapter.parent)
     run.places[stage.name] = require_replaceable(flags.output_dir, "config.json")
     merging = replace(stage, work=lambda run, out: merge_adapter(run, base, adapter, adapter.name, out))
     run_stage(run, merging, command_on(run, base, adapter))

@@ -10,7 +10,15 @@ from spa_rl.eval.metrics import METRICS_FILE
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import evaluated_record, explored_record
 from spa_rl.manual.shop import require_shop
-from spa_rl.manual.steps import command_on, recorded_places, require_replaceable, run_stage, with_summary_file
+from spa_rl.manual.steps import (
+    command_on,
+    recorded_places,
+    require_replaceable,
+    require_up_to_date,
+    run_stage,
+    stage_places,
+    with_summary_file,
+)
 from spa_rl.models.batches import chunks
 from spa_rl.models.hubs import require_model
 from spa_rl.pipeline.execution import conclude
@@ -31,11 +39,15 @@ def evaluate() -> None:
     model = require_model(Path(os.environ.get("MODEL_PATH") or workspace.PLACES["merged"]))
     workspace.note_unused(["MODEL_NAME"] if "MODEL_NAME" in os.environ else [], "MODEL_PATH alone names the model.")
     folder = Path(os.environ.get("SAVE_PATH") or "eval/webshop_eval_qwen3")
-    is_baseline = model.resolve() == (workspace.PLACES | recorded_places())["sft_merged"].resolve()
+    is_baseline = model.resolve() == stage_places()["sft_merged"].resolve()
     stage = stage_named(run.recipe, "eval_baseline" if is_baseline else "eval")
     run.places["sft_merged" if is_baseline else "merged"] = model
     run.places[stage.name] = require_replaceable(folder, METRICS_FILE, "logs/model_worker.log")
     require_shop(run)
+    if is_baseline:
+        require_up_to_date("sft_merged", model)
+    elif model.resolve() == stage_places()["merged"].resolve() and "eval_baseline" in stage_places():
+        require_up_to_date("eval_baseline", stage_places()["eval_baseline"])
     run_stage(
         run, stage, command_on(run, model), partial(_export_evaluation, load_renderer(run, model).prompt.preamble)
     )

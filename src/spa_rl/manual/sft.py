@@ -11,6 +11,7 @@ from spa_rl.pipeline.launch import lead
 from spa_rl.pipeline.plan import stage_named
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import gather_experts
+from spa_rl.runtime.errors import UserError
 
 _KEYS = {
     "model_name_or_path": "model.name",
@@ -59,6 +60,8 @@ def train_sft() -> None:
     unused = [f"--{flag}" for flag in _UNUSED if getattr(flags, flag) is not None]
     workspace.note_unused(unused, "docs/manual.md says why.")
 
+    if (config := options.get("deepspeed")) and not Path(config).is_file():
+        raise UserError(f"There is no file {Path(config).absolute()}. Paths start from SPA_WORK, so give a full one.")
     run.sft_options = options
     lead(lambda: _fine_tune(run, flags.output_dir))
 

@@ -1,7 +1,6 @@
 """Step 3: WebShop's files, and the shop that every later step plays in."""
 
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +82,9 @@ def _build(run: Run) -> None:
         counts = run.source.build(out)
         seconds = round(time.monotonic() - started, 1)
         made_from = _made_from(run)
-        StageRecord(id=uuid.uuid4().hex, made_from=made_from, libraries={}, seconds=seconds, summary=counts).write(out)
+        # The same shop gets the same id, so that making it again outdates no model.
+        same_id = read_json(out / MANIFEST_FILE)["fingerprint"]
+        StageRecord(id=same_id, made_from=made_from, libraries={}, seconds=seconds, summary=counts).write(out)
     say(f"Wrote {folder}: {format_metrics(counts)}")
 
 

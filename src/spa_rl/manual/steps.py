@@ -9,9 +9,9 @@ from typing import Any
 
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.data.episode import Episode, write_episodes
-from spa_rl.data.stage_records import read_record, stage_folders, write_places
+from spa_rl.data.stage_records import read_record, redone_before, stage_folders, write_places
 from spa_rl.manual.shop import require_shop
-from spa_rl.manual.workspace import RUN_FOLDER
+from spa_rl.manual.workspace import PLACES, RUN_FOLDER
 from spa_rl.pipeline.doctor.checks import check_driver, check_method, check_packages
 from spa_rl.pipeline.execution import StageExecutor, announce_algorithm
 from spa_rl.pipeline.layout import TRAINERS
@@ -22,8 +22,9 @@ from spa_rl.pipeline.stages.experts import leave_out_held_out
 from spa_rl.runtime.console import say
 from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.files import write_json
+from spa_rl.runtime.files import digest, write_json
 from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.migrations import known_to_a_steps_record
 
 # The parts of a recipe that only some steps read. A change to one of them outdates only those steps.
 _READ_BY = {
@@ -42,6 +43,7 @@ _READ_BY = {
     "vllm.": (),
     "hardware.": (),
 }
+_STEP_AFTER = {"shop": 5, "sft": 6, "sft_merged": 7, "ppo": 14, "merged": 14}
 # These cost hours and cannot be made again exactly. A merge can be, and a replaced evaluation is kept in `earlier/`.
 _PRECIOUS = (*TRAINERS, "explore")
 
@@ -77,7 +79,10 @@ def run_stage(
             announce_algorithm(run.recipe)
         write_places(run.folder, recorded_places() | {stage.name: run.path(stage.name)})
         executor = StageExecutor(run, starts_ranks=stage.name not in TRAINERS, export=export, overwrite=True)
-        executor.execute(stage, fingerprint)
+        # A merge of the same inputs gives the same model, so it outdates nothing.
+        record = read_record(folder) if stage.exact else None
+        is_same = record and not _changes(stage.name, record.made_from, fingerprint)
+        executor.execute(stage, fingerprint, same_id=record.id if record and is_same else None)
 
 
 def is_finished(stage: str, folder: Path, fingerprint: dict[str, Any]) -> bool:
@@ -108,7 +113,7 @@ def _changes(stage: str, before: dict[str, Any], now: dict[str, Any], finished: 
             if stage in next((stages for start, stages in _READ_BY.items() if key.startswith(start)), (stage,))
         }
 
-    return changed_keys(read_by_the_step(before), read_by_the_step(now), finished)
+    return changed_keys(read_by_the_step(before), read_by_the_step(known_to_a_steps_record(before, now)), finished)
 
 
 def training_episodes(run: Run, episodes: list[Episode], source: Path) -> tuple[list[Episode], Metrics]:
@@ -140,11 +145,29 @@ def require_replaceable(folder: Path, *marks: str) -> Path:
 
 
 def command_on(run: Run, *inputs: Path) -> dict[str, Any]:
-    """What must be the same for a step to count as finished, or to resume. Inputs count by size and time."""
+    """What must be the same for a step to count as finished, or to resume. Large inputs count by size and time."""
     files = [
         file for path in inputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()
     ]
     stamps = {str(file): [file.stat().st_size, file.stat().st_mtime] for file in files}
-    return (
-        run.recipe.fingerprint() | stamps | {"the flags": [word for word in sys.argv[1:] if "local_rank" not in word]}
-    )
+    flags = [word for word in sys.argv[1:] if "local_rank" not in word]
+    named = [run.recipe.shop.test_ids, run.recipe.shop.train_ids, run.sft_options.get("deepspeed")]
+    contents = {f"the contents of {path}": digest(Path(path)) for path in named if path and Path(path).is_file()}
+    used = {path.resolve() for path in (*inputs, PLACES["shop"])}
+    records = {name: read_record(folder) for name, folder in stage_places().items() if folder.resolve() in used}
+    ids = {f"the {name} stage": record.id for name, record in records.items() if record}
+    return run.recipe.fingerprint() | stamps | contents | ids | {"the flags": flags}
+
+
+def stage_places() -> dict[str, Path]:
+    return PLACES | recorded_places()
+
+
+def require_up_to_date(stage: str, folder: Path) -> None:
+    """A result must not be used with a model or a shop that has been made again since."""
+    if redone := redone_before(stage, stage_places() | {stage: folder}):
+        first = _STEP_AFTER.get(redone, 5)
+        raise UserError(
+            f"{folder} was made before {stage_places()[redone]} was made again. "
+            f"Repeat the steps that follow it: SPA_OVERWRITE=1 bash scripts/run_all.sh {first}"
+        )

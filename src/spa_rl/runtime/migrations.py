@@ -3,7 +3,9 @@
 `tests/stored` has a stopped run of each released version.
 """
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from spa_rl.runtime.secrets import hide
@@ -32,10 +34,11 @@ _STUDY_KEYS = {
 ALWAYS_IN_A_STUDYS_FOLDER_NAME = {f"{table}.{name}" for table, names in _STUDY_KEYS.items() for name in names.split()}
 
 
-def upgrade_recipe(values: dict[str, Any]) -> dict[str, Any]:
+def upgrade_recipe(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """Take a recipe file's dotted keys. Only the `recipe.toml` that a run wrote is changed."""
     was_written_by_a_run = values.keys() >= {"guards.window", "pretrain.copy_steps", "tasks.code_memory_mb"}
-    if was_written_by_a_run and values.get("tasks.environment"):
+    is_in_its_run = path.name == "recipe.toml" and any(path.parent.glob("*/stage.json"))
+    if was_written_by_a_run and is_in_its_run and values.get("tasks.environment"):
         # That run did not look for tasks that are the same. It must keep the splits that it began with.
         return {"tasks.check_overlap": False} | values
     return values
@@ -44,6 +47,12 @@ def upgrade_recipe(values: dict[str, Any]) -> dict[str, Any]:
 def upgrade_fingerprint(made_from: Mapping[str, Any]) -> dict[str, Any]:
     """An older record may hold an API key, where we now write the name of its variable."""
     return {key: hide(value) if isinstance(value, str) else value for key, value in made_from.items()}
+
+
+def known_to_a_steps_record(before: Mapping[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """An older record of one of the manual's steps has no ids of earlier stages, and no digests of small files."""
+    is_newer = re.compile(r"the (\w+ stage|contents of .*)").fullmatch
+    return {key: value for key, value in now.items() if key in before or not is_newer(key)}
 
 
 def upgrade_metrics(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import accumulate
 from typing import Any
 
 _REFERENCE = re.compile(r"(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
@@ -10,13 +11,19 @@ _SECRET_VARIABLE = re.compile(rf"^{_PREFIX}|(KEY|TOKEN|SECRET|PASSWORD)$")
 # A shorter value, such as EMPTY, may be an ordinary word of a message.
 _SHORTEST_HIDDEN = 8
 
-_SURE_NAME = re.compile(r"((api|access|auth|secret|hf)[-_]?(key|token)|password|passwd|authorization)$", re.IGNORECASE)
+_SURE_NAME = re.compile(r"((api|access|auth|secret|hf)[-_]?(key|token)|password|passwd|pwd|authorization)s?$", re.I)
 # A game may have a `secret`, and a tokenizer an `eos_token`. Under these names, the value must look like a key too.
-_LIKELY_NAME = re.compile(r"(key|token|secret|credentials?|auth)$", re.IGNORECASE)
-_LIKELY_VALUE = re.compile(r"(?=.*\d)(Bearer )?[\w+/=.~-]{12,}")
+_LIKELY_NAME = re.compile(r"(key|token|secret|credential|auth)s?$|api[-_]?key[-_]\w+$", re.I)
+_LIKELY_VALUE = re.compile(r"(?=.*(\d|[a-z][A-Z].*[a-z][A-Z]))(Bearer )?[\w+/=.~-]{12,}")
 _SURE_VALUE = re.compile(r"(Bearer |sk-|hf_|ghp_)\S{12,}")
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^&\s]+)")
-_PASSWORD_IN_URL = re.compile(r"(://[^/:@\s]*:)([^/@\s]+)(?=@)")
+# `name=value`, `--name value`, a header's `Name: value`, or JSON's `"name": "value"`.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?P<name>[\w-]{0,60}(?:key|token|secret|pass|pwd|auth|credential)[\w-]{0,60})"""
+    r"""(?P<sign>=|["']?: *["']?(?:Bearer |Basic )?| )(?P<value>[^&\s"']+)""",
+    re.I,
+)
+_FLAG = re.compile(r"--[\w-]+")
+_PASSWORD_IN_URL = re.compile(r"(://(?:[^/:@\s]*:|(?=[^/:@\s]{12,}@)))([^/@\s]+)(?=@)")
 
 _named_in_settings: set[str] = set()
 
@@ -54,17 +61,23 @@ def move_to_environment(value: Any, setting: str) -> Any:
     if isinstance(value, dict):
         return {name: move_to_environment(member, f"{setting}.{name}") for name, member in value.items()}
     if isinstance(value, list):
-        # On a command line, a value takes its name from the flag before it.
-        flags = [word if str(word).startswith("--") else "" for word in ["", *value]]
+        # On a command line, a value takes its name from the last flag before it.
+        flags = accumulate(value, lambda flag, word: word if _FLAG.fullmatch(str(word)) else flag, initial="")
         return [move_to_environment(member, setting + flag) for member, flag in zip(value, flags, strict=False)]
+    if type(value) is int and _SURE_NAME.search(setting):
+        value = str(value)
     if not isinstance(value, str) or has_reference(value):
         return value
     if _is_secret(setting, value):
         return _reference_to(value, setting)
 
     def move_assigned(found: re.Match[str]) -> str:
-        name, assigned = found.groups()
-        return f"{name}={_reference_to(assigned, f'{setting}.{name}')}" if _is_secret(name, assigned) else found[0]
+        name, sign, assigned = found.groups()
+        # "The password is long" and "Password: ask" are only words.
+        is_named = sign == "=" or name.startswith("--") or (sign != " " and len(assigned) >= _SHORTEST_HIDDEN)
+        if is_named and _is_secret(name, assigned):
+            return name + sign + _reference_to(assigned, f"{setting}.{name}")
+        return found[0]
 
     value = _PASSWORD_IN_URL.sub(lambda found: found[1] + _reference_to(found[2], setting), value)
     return _ASSIGNMENT.sub(move_assigned, value)

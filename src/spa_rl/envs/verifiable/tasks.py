@@ -57,7 +57,8 @@ class TaskFiles(TaskSource):
     def tasks_worded_like(self, episode: Episode) -> list[int]:
         """A task's question may follow worked examples."""
         texts = [turn.observation for turn in episode.turns]
-        return [task for text in texts for task in self.tasks.tasks_matching(text) + self._held_out.asked_in(text)]
+        asked = [task for text in texts for task in self.tasks.tasks_matching(text) + self._held_out.asked_in(text)]
+        return asked + self._held_out.holding(texts[0])
 
     @cached_property
     def _held_out(self) -> QuestionFinder:
@@ -114,7 +115,8 @@ class VerifiableTasks:
 
         def asks_a_held_out_question(task: int) -> bool:
             # What was taken for an instruction may be a sentence that all the questions have.
-            return any(map(finder.asked_in, {self._questions[task], self._tasks[task].prompt[-1].content}))
+            question, prompt = self._questions[task], self._tasks[task].prompt[-1].content
+            return bool(finder.asked_in(question) or finder.asked_in(prompt) or finder.holding(question))
 
         return [task for task in candidates if task not in same and not asks_a_held_out_question(task)]
 
