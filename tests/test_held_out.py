@@ -77,10 +77,9 @@ def test_a_question_is_held_out_whatever_instruction_is_around_it(wrapping, wrap
     rows = {name: [{"question": one, "answer": "1"} for one in own] for name, own in sides.items()}
     rows[wrapped_side] = wrapped(sides[wrapped_side], wrapping)
     settings = {f"tasks.{name}": write(tmp_path / f"{name}.jsonl", own) for name, own in rows.items()}
-    # Where both sides have an instruction, the one that differs from task to task cannot be told from the question.
-    forms = (
-        ["{}"] if wrapped_side == "test" and wrapping.endswith((": {}", "solve {}")) else ["{}", "Be exact. {} Thanks."]
-    )
+    # Both sides may have an instruction only if the held-out side's is made of whole sentences.
+    is_apart = wrapping in list(WRAPPINGS.values())[:3]
+    forms = ["{}", "Be exact. {} Thanks."] if is_apart else ["{}"]
     dialogues = [dialogue(form.format(one), "1") for one in QUESTIONS for form in forms]
     settings |= {"tasks.dev_tasks": 6, "sft.data": write(tmp_path / "sft.jsonl", dialogues)}
     run = Run(Recipe().changed(settings), tmp_path)

@@ -57,13 +57,6 @@ class QuestionFinder:
             self._tasks[words].append(task)
             if len(question) >= SHORTEST_CONTAINED:
                 self._lengths_by_start[words[:_FIRST_WORDS]].add(len(words))
-        self._as_lines = "\n".join(f" {' '.join(words)} " for words in self._tasks)
-        self._lines = list(self._tasks)
-
-    def holding(self, text: str) -> list[int]:
-        """A task whose question has this whole text in it. Its instruction may differ from those of the other tasks."""
-        found = self._as_lines.find(f" {' '.join(words_of(text))} ") if len(text) >= _SHORTEST_PART else -1
-        return [] if found < 0 else self._tasks[self._lines[self._as_lines.count("\n", 0, found)]]
 
     def asked_in(self, text: str) -> list[int]:
         words = words_of(text)
@@ -73,3 +66,20 @@ class QuestionFinder:
                 for length in self._lengths_by_start.get(words[start : start + n_first], ()):
                     found.update(self._tasks.get(words[start : start + length], ()))
         return sorted(found)
+
+
+class PromptFinder:
+    """The other way round: it finds a bare question in held-out prompts, whose instructions may all differ."""
+
+    def __init__(self, prompts: Mapping[int, str]) -> None:
+        self._tasks = list(prompts)
+        self._lines = "\n".join(map(_as_line, prompts.values()))
+
+    def holding(self, question: str) -> list[int]:
+        """The first task whose prompt has this whole question in it."""
+        found = self._lines.find(_as_line(question)) if len(question) >= _SHORTEST_PART else -1
+        return [] if found < 0 else [self._tasks[self._lines.count("\n", 0, found)]]
+
+
+def _as_line(text: str) -> str:
+    return f" {' '.join(words_of(text))} "

@@ -60,8 +60,8 @@ def train_sft() -> None:
     unused = [f"--{flag}" for flag in _UNUSED if getattr(flags, flag) is not None]
     workspace.note_unused(unused, "docs/manual.md says why.")
 
-    if (config := options.get("deepspeed")) and not Path(config).is_file():
-        raise UserError(f"There is no file {Path(config).absolute()}. Paths start from SPA_WORK, so give a full one.")
+    if "deepspeed" in options and not (config := Path(str(options["deepspeed"]))).is_file():
+        raise UserError(f"There is no file {config.absolute()}. Paths start from SPA_WORK, so give a full one.")
     run.sft_options = options
     lead(lambda: _fine_tune(run, flags.output_dir))
 

@@ -17,7 +17,7 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.verifiable.grading import Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
-from spa_rl.envs.wording import QuestionFinder, without_shared_instruction
+from spa_rl.envs.wording import PromptFinder, QuestionFinder, without_shared_instruction
 from spa_rl.runtime.files import digest
 
 _SAMPLED = 32
@@ -58,11 +58,15 @@ class TaskFiles(TaskSource):
         """A task's question may follow worked examples."""
         texts = [turn.observation for turn in episode.turns]
         asked = [task for text in texts for task in self.tasks.tasks_matching(text) + self._held_out.asked_in(text)]
-        return asked + self._held_out.holding(texts[0])
+        return asked + self._held_out_prompts.holding(texts[0])
 
     @cached_property
     def _held_out(self) -> QuestionFinder:
         return self.tasks.finder([*self.splits.test, *self.splits.dev])
+
+    @cached_property
+    def _held_out_prompts(self) -> PromptFinder:
+        return self.tasks.prompt_finder([*self.splits.test, *self.splits.dev])
 
 
 class VerifiableTasks:
@@ -109,14 +113,17 @@ class VerifiableTasks:
     def finder(self, tasks: Sequence[int]) -> QuestionFinder:
         return QuestionFinder({task: self._questions[task] for task in tasks})
 
+    def prompt_finder(self, tasks: Sequence[int]) -> PromptFinder:
+        return PromptFinder({task: self._tasks[task].prompt[-1].content for task in tasks})
+
     def _without_twins(self, held_out: Sequence[int], candidates: Sequence[int]) -> list[int]:
-        finder = self.finder(held_out)
+        finder, prompts = self.finder(held_out), self.prompt_finder(held_out)
         same = {twin for task in held_out for twin in self.tasks_matching(self._tasks[task].prompt[-1].content)}
 
         def asks_a_held_out_question(task: int) -> bool:
             # What was taken for an instruction may be a sentence that all the questions have.
             question, prompt = self._questions[task], self._tasks[task].prompt[-1].content
-            return bool(finder.asked_in(question) or finder.asked_in(prompt) or finder.holding(question))
+            return bool(finder.asked_in(question) or finder.asked_in(prompt) or prompts.holding(question))
 
         return [task for task in candidates if task not in same and not asks_a_held_out_question(task)]
 
