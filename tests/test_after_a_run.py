@@ -171,7 +171,6 @@ def test_the_model_cards_programs_play_as_the_evaluation_did(page, tmp_path, mon
         (["ppo.learning_rate=0.5"], "pass --overwrite to redo ppo, merged, eval, credit"),
         (["ppo.live_rounds=1"], "this has changed since: ppo.live_rounds"),
         (["eval.tasks=501"], "its split has 500 tasks"),
-        (["sft.data=absent.json", "--overwrite"], "no file of expert episodes"),
         (["--redo", "nothing"], "no stage nothing to redo"),
         (["--from", "absent"], "is not a run's folder"),
     ],

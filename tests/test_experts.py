@@ -36,7 +36,7 @@ def select(shop_folder, expert_file, out, recipe="smoke"):
 @pytest.mark.parametrize("n_examples", [0, 1, 2])
 def test_there_is_one_value_for_each_real_action(records, experts, tasks, renderer, model, tmp_path, n_examples):
     examples = [message for record in records[1 : 1 + n_examples] for message in record["conversations"]]
-    record = {"id": 0, "conversations": RULES + examples + records[0]["conversations"]}
+    record = {"id": 0, "reward": records[0]["reward"], "conversations": RULES + examples + records[0]["conversations"]}
     [episode] = read_experts(written(tmp_path, [record]), tasks.read_dialogue)
     assert episode == experts[0]
     model.save_pretrained(tmp_path / "model")

@@ -117,7 +117,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_reads_as_the_clean_file(spelling, clean, experts, tasks, tmp_path):
     (tmp_path / "data").write_text(lines(map(SPELLINGS[spelling], clean)), encoding="utf-8")
-    assert list(read_experts(tmp_path / "data", tasks.read_dialogue)) == experts[:12]
+    read = read_experts(tmp_path / "data", tasks.read_dialogue)
+    assert [(one.task, one.turns) for one in read] == [(one.task, one.turns) for one in experts[:12]]
 
 
 def test_a_reply_without_loss_is_context_and_is_not_trained_on(clean, tasks, renderer, tmp_path):

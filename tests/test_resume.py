@@ -86,7 +86,8 @@ def test_a_newer_format_is_refused_by_name(unbroken, tmp_path, refused, name):
     first, end = json.JSONDecoder().raw_decode(text)
     (run / name).write_text(json.dumps(first | {"version": 7}) + text[end:])
     if name.startswith("merged"):
-        shutil.rmtree(run / "eval")
+        for stage in ("eval", "credit"):
+            shutil.rmtree(run / stage)
     message = refused(*COMMAND, "--out", run)
     assert name in message and "format version 7, and this spa-rl reads 1" in message
 

@@ -167,4 +167,4 @@ def test_ctrl_c_closes_every_environment_in_flight(model, renderer, tasks, monke
     monkeypatch.setattr(type(tasks.open(0)), "close", lambda env: closed.append(env))
     with pytest.raises(KeyboardInterrupt):
         play(worker)
-    assert len(set(map(id, closed))) == 4
+    assert len(set(map(id, closed))) == worker.engine.capacity

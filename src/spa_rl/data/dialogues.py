@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from spa_rl.data.episode import Episode, Message
-from spa_rl.data.message_layouts import as_texts, has_calls, without_nulls
+from spa_rl.data.message_layouts import as_texts, has_calls, text_of, without_nulls
 from spa_rl.data.tool_calls import Schema, as_schema
 from spa_rl.runtime.files import checked
 
@@ -31,7 +31,9 @@ class Utterance(BaseModel):
     role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(_role)] = Field(
         validation_alias=AliasChoices("from", "role")
     )
-    text: Annotated[str, Field(max_length=LONGEST_MESSAGE)] = Field(validation_alias=AliasChoices("value", "content"))
+    text: Annotated[str, Field(max_length=LONGEST_MESSAGE), BeforeValidator(text_of)] = Field(
+        validation_alias=AliasChoices("value", "content")
+    )
     trained: bool = Field(True, validation_alias=AliasChoices("loss", "weight"))
     tool_results: list[str] = []
     after_results: str = ""

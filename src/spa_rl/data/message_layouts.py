@@ -35,7 +35,7 @@ def as_texts(messages: Any) -> Any:
             results = [_result_text(answer) for answer in _in_order_of(calls, answers)]
             said.append({"role": "tool", "content": "\n".join(results), "tool_results": results})
         if answers and _role_of(message) in _USER_ROLES:
-            remark = _text_of(_content_of(message))
+            remark = text_of(_content_of(message))
             said[-1] |= {"content": f"{said[-1]['content']}\n{remark}", "after_results": remark}
         else:
             said.append(_with_whole_text(message))
@@ -63,7 +63,7 @@ def _text_in(part: Fields) -> Any:
     return part["text"] if part.get("text") is not None else part.get("value")
 
 
-def _text_of(content: Any) -> Any:
+def text_of(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     texts = []
@@ -99,7 +99,7 @@ def _decoded(calls: Any) -> list[Any]:
 
 
 def _with_whole_text(message: Fields) -> Fields:
-    text = _text_of(_content_of(message))
+    text = text_of(_content_of(message))
     calls = _calls_of(message)
     if not isinstance(text, str) or not (calls or {"value", "content", "reasoning_content"} & message.keys()):
         return message
@@ -119,7 +119,7 @@ def _with_whole_text(message: Fields) -> Fields:
 def _result_text(answer: Fields) -> str:
     content = _content_of(answer)
     is_parts = isinstance(content, list) and content and all(isinstance(one, dict) and "type" in one for one in content)
-    return _text_of(content) if isinstance(content, str) or is_parts else json.dumps(content, ensure_ascii=False)
+    return text_of(content) if isinstance(content, str) or is_parts else json.dumps(content, ensure_ascii=False)
 
 
 def _in_order_of(calls: list[Any], answers: list[Fields]) -> list[Fields]:
