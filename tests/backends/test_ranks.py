@@ -197,7 +197,8 @@ def test_a_full_disk_during_a_checkpoint_is_one_message_and_leaves_the_last_one_
     """The trainer's folder is a real disk, in a namespace of its own, with room for one checkpoint and a half."""
     if not has_namespaces():
         unavailable("Mounting a small disk needs root.")
-    small, copy = tmp_path / "small", shutil.copytree(source, tmp_path / "run", ignore=shutil.ignore_patterns("prm"))
+    small = tmp_path / "small"
+    copy = shutil.copytree(source, tmp_path / "run", ignore=shutil.ignore_patterns("prm", "audit"))
     small.mkdir()
     size = 3 * (source / "prm" / "model.safetensors").stat().st_size * 3 // 2
     arguments = ["prm", str(copy / "recipe.toml"), "prm.checkpoint_minutes=1e-9", "--out"]
@@ -206,6 +207,5 @@ def test_a_full_disk_during_a_checkpoint_is_one_message_and_leaves_the_last_one_
     command = ["unshare", "--mount", "sh", "-c", script, "sh", sys.executable, "-m", "spa_rl", *arguments, str(small)]
     printed = run(command, status=2)
     assert "Cannot write a checkpoint" in printed and "step-1 is unharmed" in printed and "Traceback" not in printed
-    shutil.rmtree(copy / "audit")
     main([*arguments, str(copy)])
     assert_same_training(copy, alone, "prm", source)
