@@ -35,7 +35,6 @@ if __name__ == "__main__":
     settings = {"algorithm": "gigpo", "sft.data": "walks.json", "rollout.max_reply_tokens": 3, "pretrain.steps": 80}
     settings |= {"tasks.environment": f"{__file__}:Corridor", "tasks.environment_options.length": 4}
     # Every task is the same corridor, so the test tasks are training tasks too. A real environment must not set this.
-    settings |= {"tasks.check_overlap": False}
-    settings |= {"eval.tasks": 20}
+    settings |= {"tasks.check_overlap": False, "eval.tasks": 20}
     settings |= {"ppo.live_rounds": 10, "ppo.episodes_per_round": 16, "ppo.temperature": 1, "ppo.learning_rate": 3e-3}
     print(spa_rl.train(spa_rl.load_recipe("smoke", settings), "runs/corridor")["changes"]["env/distance"])
