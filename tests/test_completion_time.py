@@ -12,7 +12,7 @@ import pytest
 from helpers import load
 
 from spa_rl.cli import main
-from spa_rl.config.rollout import RolloutConfig
+from spa_rl.config.rollout import EvalConfig, RolloutConfig
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.compare import Evaluation
@@ -82,7 +82,7 @@ def measured(renderer, tmp_path, monkeypatch):
         player = worker.RolloutWorker(engine, renderer, tasks, RolloutConfig(max_turns=8), 4096)
         episodes = worker.in_task_order(player.rollout(worker.new_episodes(range(64), 0), 0))
         warm.clear()  # As in a resumed evaluation.
-        return timing.measure_completion_time(player, episodes, 4, 0)["avg_task_duration_sec"]
+        return timing.measure_completion_time(player, episodes, EvalConfig(), 0)["avg_task_duration_sec"]
 
     return measure
 

@@ -45,6 +45,7 @@ class EvalConfig(Section):
     seed: Seed | None = None
     split: Literal["test", "dev", "train"] = "test"
     timed_episodes: Annotated[int, Field(ge=0, le=1000)] = 4
+    timing_seconds: Annotated[float, Field(ge=0, le=600)] = 5.0
 
     @model_validator(mode="after")
     def _rollouts_differ(self) -> Self:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import takewhile
 from pathlib import Path
 
+from spa_rl.config.rollout import EvalConfig
 from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.rollout.journal import Journal
 from spa_rl.rollout.timing import measure_completion_time
@@ -84,12 +85,12 @@ class Sampler:
         ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
         return episodes
 
-    def time_alone(self, episodes: Sequence[Episode], count: int, seed: int) -> Metrics:
+    def time_alone(self, episodes: Sequence[Episode], settings: EvalConfig, seed: int) -> Metrics:
         """The mean completion time of these episodes. Rank 0 measures it, while the other ranks wait."""
 
         def measure() -> Metrics:
             assert self._worker
-            return measure_completion_time(self._worker, episodes, count, seed)
+            return measure_completion_time(self._worker, episodes, settings, seed)
 
         return ranks.run_on_rank_zero(measure)
 

@@ -6,13 +6,15 @@ An episode's own wall time will not do. It holds the wait for the other episodes
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import fmean
 
+from spa_rl.config.rollout import EvalConfig
 from spa_rl.data.episode import Episode
 from spa_rl.rollout.worker import RolloutWorker
 from spa_rl.runtime.log import Metrics
 
-_PASSES = 3
+_FEWEST_PASSES = 3
 # No new replay starts after this, so long episodes add little to an evaluation's cost.
 _BUDGET_SECONDS = 20
 
@@ -29,12 +31,14 @@ class _Replay:
         return (self.model_seconds + self.environment_seconds) / self.tokens
 
 
-def measure_completion_time(worker: RolloutWorker, episodes: Sequence[Episode], count: int, seed: int) -> Metrics:
-    """Play `count` of the finished episodes again, one at a time, and apply their speed to all that finished."""
+def measure_completion_time(
+    worker: RolloutWorker, episodes: Sequence[Episode], settings: EvalConfig, seed: int
+) -> Metrics:
+    """Play some of the finished episodes again, one at a time, and apply their speed to all that finished."""
     finished = [episode for episode in episodes if episode.ending == "finished" and episode.n_reply_tokens]
-    count = min(count, len(finished))
+    count = min(settings.timed_episodes, len(finished))
     chosen = [finished[number * len(finished) // count] for number in range(count)]
-    replays = _quickest_replays(worker, chosen, seed)
+    replays = _quickest_replays(worker, chosen, settings.timing_seconds, seed)
     if not replays:
         return {"avg_task_duration_sec": None, "timing": {"episodes": 0}}
     a_token = sum(one.model_seconds for one in replays) / sum(one.tokens for one in replays)
@@ -45,12 +49,14 @@ def measure_completion_time(worker: RolloutWorker, episodes: Sequence[Episode], 
     }
 
 
-def _quickest_replays(worker: RolloutWorker, episodes: Sequence[Episode], seed: int) -> list[_Replay]:
+def _quickest_replays(worker: RolloutWorker, episodes: Sequence[Episode], seconds: float, seed: int) -> list[_Replay]:
     """A cold cache or another program can only add time, so each episode's quickest pass is the truest."""
-    deadline = time.monotonic() + _BUDGET_SECONDS
+    started = time.monotonic()
     replays: dict[int, list[_Replay]] = {}
-    for number in list(range(len(episodes))) * _PASSES:
-        if time.monotonic() > deadline:
+    for n_played, number in enumerate(cycle(range(len(episodes)))):
+        # A machine can be slow for seconds on end, so quick episodes are repeated for longer than that.
+        enough = seconds if n_played >= _FEWEST_PASSES * len(episodes) else max(seconds, _BUDGET_SECONDS)
+        if time.monotonic() - started >= enough:
             break
         if replay := _replay(worker, episodes[number], seed):
             replays.setdefault(number, []).append(replay)

@@ -56,7 +56,9 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt,
             f"All {len(episodes)} episodes met a harness error, so there is no score. The first: {episodes[0].error}. "
             "Mend that, and run the same command again."
         )
-    timing = sampler.time_alone(episodes, settings.timed_episodes, derive_seed(seed, "eval"))
+    # An endpoint bills each reply, so it gets the fewest replays.
+    timed = settings if has_tokens else settings.model_copy(update={"timing_seconds": 0})
+    timing = sampler.time_alone(episodes, timed, derive_seed(seed, "eval"))
     if not has_tokens:
         _forget_token_ids(episodes, timing)
     ranks.run_on_rank_zero(lambda: _write_with_rewards(run, out, episodes))
