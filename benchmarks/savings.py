@@ -20,11 +20,11 @@ from spa_rl.models.policy import load_policy
 from spa_rl.pipeline.rendering import load_renderer
 from spa_rl.pipeline.run import Run
 
-TASKS, GROUP = 2, 4
+TASKS, GROUP, TIMED_PASSES = 40, 8, 2
 # Each row adds its saving to those above it. The last field says whether a group shares one pass.
 ROWS = [
-    ("`compact` pages", "shop.observation=compact shop.results=10 shop.title_words= shop.thoughts=true", False),
-    ("`brief` pages", "shop.observation=brief", False),
+    ("Compact pages", "shop.observation=compact shop.results=10 shop.title_words= shop.thoughts=true", False),
+    ("Brief pages", "shop.observation=brief", False),
     ("Four results", "shop.results=4", False),
     ("Titles of eight words", "shop.title_words=8", False),
     ("No thoughts", "shop.thoughts=false", False),
@@ -64,12 +64,13 @@ def main() -> None:
             groups = teachers_groups(run)
             passes = groups if shares else [[episode] for group in groups for episode in group]
             policy = load_policy(fetch_model(run.base_model), run.recipe)
+            sizes = [len(Pack.predicting_replies(episodes)[0].token_ids) for episodes in passes]
             started = time.process_time()
-            for episodes in passes:
+            for episodes in passes[:TIMED_PASSES]:
                 policy(episodes)[0].sum().backward()
-            seconds = time.process_time() - started
-            tokens = sum(len(Pack.predicting_replies(episodes)[0].token_ids) for episodes in passes)
-            table.append([label, f"{tokens / TASKS / GROUP:,.0f}", f"{seconds / TASKS / GROUP:.1f}"])
+            seconds_a_token = (time.process_time() - started) / sum(sizes[:TIMED_PASSES])
+            tokens = sum(sizes) / TASKS / GROUP
+            table.append([label, f"{tokens:,.0f}", f"{tokens * seconds_a_token:.1f}"])
     print(markdown(table))
 
 
