@@ -82,8 +82,7 @@ def _calls_of(message: Fields) -> list[Any]:
     if _role_of(message) == "function_call":
         # The turn may be written with tags already, or start with a thought.
         text = str(_content_of(message))
-        given = [text.partition(OPENING)[2]] if OPENING in text else text.rpartition("</think>")[2]
-        return given if isinstance(given, list) else _decoded(given)
+        return [text.partition(OPENING)[2]] if OPENING in text else _decoded(text.rpartition("</think>")[2])
     given = message.get("tool_calls") or message.get("function_call") or _parts(message, "tool_call")
     return _decoded(given)
 

@@ -48,8 +48,9 @@ def read_record(stage_folder: Path) -> StageRecord | None:
 def redone_before(stage: str, folders: Mapping[str, Path]) -> str | None:
     """A stage that this one descends from, and that has been made again since. `folders` are the run's."""
     record = read_record(folders[stage]) if stage in folders else None
-    for name in folders if record else ():
-        if record and (used := record.made_from.get(f"the {name} stage")) and (now := read_record(folders[name])):
+    made_from = record.made_from if record else {}
+    for name, folder in folders.items():
+        if (used := made_from.get(f"the {name} stage")) and (now := read_record(folder)):
             if now.id != used:
                 return name
             if earlier := redone_before(name, folders):

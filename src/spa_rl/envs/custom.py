@@ -10,8 +10,6 @@ from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from spa_rl.config.presets import as_overrides
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.dialogues import LONGEST_MESSAGE
@@ -26,7 +24,7 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
 from spa_rl.envs.tool_schemas import example_arguments, fault_in, schema_of, typed_arguments, validator_of
-from spa_rl.envs.tools import answer_calls, as_observation
+from spa_rl.envs.tools import answer_calls, as_observation, as_plain_data
 from spa_rl.runtime import user_code
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
@@ -166,12 +164,6 @@ class CustomTasks:
         return trace
 
 
-def _as_plain_data(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
-    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)
-
-
 class _CustomEnv:
     source = None
     preamble = ()
@@ -208,7 +200,7 @@ class _CustomEnv:
         """Read it after `reset`. It is compared as JSON, so that the order of a set or a dictionary does not count."""
         key = self._call("task_key", lambda: getattr(self.own, "task_key", None))
         try:
-            return None if key is None else json.dumps(key, sort_keys=True, default=_as_plain_data)
+            return None if key is None else json.dumps(key, sort_keys=True, default=as_plain_data)
         except (TypeError, ValueError) as error:
             raise UserError(f"{self._who} has {key!r:.80} as its task_key. Give numbers, text or a tuple.") from error
 

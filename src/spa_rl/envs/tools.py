@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -57,10 +58,11 @@ def as_observation(result: Any) -> Any:
     parts = result if isinstance(result, list) else [result]
     if isinstance(result, str) or any(map(is_image, parts)):
         return result
-    return json.dumps(result, ensure_ascii=False, default=_as_json_value)
+    return json.dumps(result, ensure_ascii=False, default=partial(as_plain_data, fallback=str))
 
 
-def _as_json_value(value: Any) -> Any:
+def as_plain_data(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
+    """For `json.dumps`, of a user's value. With no `fallback`, an unknown type raises `ValueError`."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
-    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value, fallback=str)
+    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value, fallback=fallback)
