@@ -21,6 +21,7 @@ from spa_rl.models import packing
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.policy import Policy
+from spa_rl.rollout.engines.local import kv_cache
 from spa_rl.trainers.rl.learner import Experience, Learner
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -57,5 +58,14 @@ torch.optim.AdamW = lambda parameters, rate, **options: torch.optim.SGD(paramete
 for loss in ("token", "episode", "gspo"):
     learner = Learner(policy, PpoConfig(loss=loss, entropy_weight=0.01), 1, random.Random(0))
     learner.compute_loss(batch, batch)["loss"].backward()
+
+# The local engine's cache: two prompts that start alike, and then a token of each reply.
+for by_device in (kv_cache._RESERVED, kv_cache._NUMBERS_WORTH_A_CALL):
+    by_device["meta"] = by_device["cuda"]
+cache = kv_cache.SlotCache(model, n_slots=2)
+with torch.no_grad():
+    chunks = [cache.begin(slot, [1, 2, 3, 4 + slot, 9], max_tokens=4) for slot in range(2)]
+    assert cache.next_logits(chunks).device == META
+    assert cache.next_logits([cache.follow(chunk, 7) for chunk in chunks]).shape == (2, model.config.vocab_size)
 assert seen == {(*[torch.bfloat16] * 3, torch.int32, torch.int32, META)}, seen
 print("No devices were mixed.")

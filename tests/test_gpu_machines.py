@@ -54,7 +54,7 @@ esac
     assert printed_by(NCCL_VARIABLES, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}").strip() == expected
 
 
-def test_sft_and_each_rl_loss_mix_no_devices_at_the_shape_of_qwen3_8b():
+def test_sft_each_rl_loss_and_the_local_engine_mix_no_devices_at_the_shape_of_qwen3_8b():
     program = Path(__file__).with_name("on_meta_device.py")
     ended = subprocess.run([sys.executable, program], capture_output=True, text=True)
     assert "No devices were mixed." in ended.stdout, ended.stderr[-3000:]

@@ -15,7 +15,6 @@ import pytest
 from helpers import load, ppo_log
 
 import spa_rl
-from spa_rl.algorithms.shaping import why_credit_is_idle
 from spa_rl.cli import main
 from spa_rl.config.loading import recipe_names
 from spa_rl.data.episode import read_episodes
@@ -23,6 +22,7 @@ from spa_rl.eval.formats import as_csv
 from spa_rl.eval.statistics import paired_difference
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import gather_experts
+from spa_rl.runtime import user_code
 from spa_rl.runtime.errors import UserError, run_command
 
 QUIZ = """
@@ -82,6 +82,36 @@ def test_a_rerun_plays_only_the_episodes_that_were_lost(evaluate, tmp_path, refu
     assert [load(tmp_path / "out" / "metrics.json")[key] for key in ("n_tasks", "n_harness_errors")] == [20, 0]
 
 
+@pytest.fixture
+def quiz_run(evaluate, tmp_path):
+    """The command of a run on the quiz, which starts from a model that is already trained."""
+    _, model, recipe, *settings, _, folder = evaluate("run")
+    settings += [f"model.name={model}", "model.max_context=512", "algorithm=grpo", "tasks.dev_tasks=4"]
+    settings += ["tasks.check_overlap=false"]
+    return ["run", recipe, *settings, "ppo.live_rounds=1", "--out", folder]
+
+
+def test_a_repeated_run_plays_the_episodes_that_its_evaluations_lost(quiz_run, tmp_path):
+    (tmp_path / "down").write_text("3")
+    main(quiz_run)
+    trained = (tmp_path / "run" / "ppo" / "stage.json").read_bytes()
+    assert load(tmp_path / "run" / "eval" / "metrics.json")["n_harness_errors"] == 3
+    (tmp_path / "down").write_text("0")
+    main(quiz_run)
+    assert load(tmp_path / "run" / "comparison.json")["n_tasks"] == 20
+    assert (tmp_path / "run" / "ppo" / "stage.json").read_bytes() == trained
+
+
+def test_an_edit_to_an_imported_module_outdates_an_audit(quiz_run, tmp_path):
+    main(quiz_run)
+    for pay in (0.25, 1.0):
+        (tmp_path / "marks.py").write_text(f"PAY = {pay}")
+        sys.modules.pop("marks", None)
+        user_code._import.cache_clear()  # As a new process would.
+        main(["audit", str(tmp_path / "run"), "--episodes", "2", "--branches", "2"])
+        assert {episode.outcome for episode in read_episodes(tmp_path / "run" / "credit_audit")} == {pay}
+
+
 def test_nothing_is_combined_across_an_sft_that_was_redone(shopper, tmp_path, refused):
     run = shutil.copytree(shopper.folder, tmp_path / "run")
     branch = ["ppo", shopper.recipe, "ppo.live_rounds=1", "--from", str(run), "--out", str(tmp_path / "branch")]
@@ -111,8 +141,8 @@ def test_a_credit_that_compares_episodes_is_refused_with_one_for_each_task(credi
     assert "Set ppo.group_size" in refused("run", "smoke", "algorithm=ppo", f"rewards.credit={credit}", "--dry-run")
 
 
-def test_an_estimator_is_idle_under_graphgpo():
-    assert why_credit_is_idle(spa_rl.load_recipe("smoke", ["ppo.advantage=graphgpo"]))
+def test_no_estimator_is_fitted_that_could_change_no_advantage(refused):
+    assert "rewards.credit=outcome" in refused("run", "smoke", "ppo.advantage=graphgpo", "--dry-run")
 
 
 def test_a_users_loss_gets_the_usual_clip_and_cannot_replace_a_metric(shopper, tmp_path, refused):

@@ -69,6 +69,15 @@ def require_groups_for_credit(recipe: Recipe) -> None:
         raise UserError(f"{credit} compares the episodes of a task, and each task has one. Raise explore.rollouts.")
 
 
+def require_useful_estimator(recipe: Recipe) -> None:
+    """Refuse to explore and to fit an estimator whose credit can change no advantage."""
+    if recipe.fits_credit and (reason := why_credit_is_idle(recipe)):
+        raise UserError(
+            f"The run would fit an estimator that can change no advantage: {reason}. "
+            "Set rewards.credit=outcome to train without it, or ppo.credit_weight=1 to use its credit."
+        )
+
+
 def why_credit_is_idle(recipe: Recipe) -> str | None:
     """The settings under which a credit method is run, and yet can change no advantage."""
     rewards = recipe.rewards

@@ -16,6 +16,7 @@ from spa_rl.pipeline.plan import check_tasks, plan
 from spa_rl.pipeline.resuming import begun_with, changes_since_begun
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import (
+    has_lost_episodes,
     has_record,
     is_trained_on,
     obstacle,
@@ -85,6 +86,8 @@ def _verdicts(run: Run, own: list[str], overwrite: bool, redo: Collection[str], 
             verdict = f"waits: {unmet[0]}"
         elif stage.name in redo:
             verdict = "runs, for --redo"
+        elif stage.name in current and record and has_lost_episodes(run, stage, record):
+            verdict = "kept, and plays its lost episodes again"
         elif stage.name in current:
             verdict = "kept" + f", from {folder}" * (stage.name in run.places)
         elif stage.name not in own:

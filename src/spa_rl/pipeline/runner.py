@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from spa_rl.pipeline.plan import Stage, plan
 from spa_rl.pipeline.resuming import begun_with, require_resumable
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
+from spa_rl.pipeline.stages.evaluate import PLAYED_BEFORE
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
@@ -91,6 +93,10 @@ def run_stages(
         if stage.name in redo:
             same_id = record.id if record and stage.exact and not changes else None
             current[stage.name] = executor.execute(stage, fingerprint, same_id)
+        elif record and not changes and stage.name in own and has_lost_episodes(run, stage, record):
+            with_earlier = replace(run, places=run.places | {PLAYED_BEFORE: folder})
+            current[stage.name] = replace(executor, run=with_earlier).execute(stage, fingerprint)
+            redo = [*redo, stage.name]  # The stages that read its episodes must follow.
         elif record and not changes:
             record.require_whole(folder)
             current[stage.name] = record.id
@@ -183,6 +189,12 @@ def _require_stopped_work_to_fit(
 
 def _is_redone(stage: Stage, stages: list[Stage], redo: Collection[str]) -> bool:
     return any(stage.name in depending_on(first, stages) for first in stages if first.name in redo)
+
+
+def has_lost_episodes(run: Run, stage: Stage, record: StageRecord) -> bool:
+    """Whether the stage is one of this run's own evaluations, and some of its episodes met a harness error."""
+    is_own_evaluation = stage.name in ("eval_baseline", "eval") and stage.name not in run.places
+    return is_own_evaluation and bool(record.summary.get("n_harness_errors"))
 
 
 def has_record(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from statistics import fmean
 
 import torch
 
-from spa_rl.algorithms.shaping import require_groups_for_credit
+from spa_rl.algorithms.shaping import require_groups_for_credit, require_useful_estimator
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.models.checks import examine_model, require_sight
 from spa_rl.models.hubs import MODELSCOPE_PREFIX, fetch_model
@@ -103,6 +103,8 @@ def check_method(run: Run, stages: Stages) -> str:
     """Training that has begun may go on as it began."""
     if "ppo" in stages and not run.path("ppo").exists() and begun_with(run.path("ppo")) is None:
         require_groups_for_credit(run.recipe)
+        if "prm" in stages and not run.path("prm").exists():
+            require_useful_estimator(run.recipe)
     return "the credit method has the episodes that it needs"
 
 
