@@ -29,6 +29,7 @@ from spa_rl.data.episode import Episode, Turn
 SOURCE = Path(__file__).parents[1] / "src"
 sys.path.insert(0, str(SOURCE))
 
+from spa_rl.data.group import groups_by_task
 from spa_rl.models.estimator import squared_error
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import add_lora, compute_dtype, prepare_for_training
@@ -140,7 +141,7 @@ def ppo(config: Qwen3Config, tokens: int) -> Job:
     trainer = Learner(Policy(random_model(config), settings.lora), settings, 100, random.Random(0))
 
     def step() -> int:
-        trainer.train_round(episodes, online=True)
+        trainer.train_round(groups_by_task(episodes), online=True)
         return tokens * len(episodes)
 
     return step, planned_bytes(plan(config, tokens, settings, with_logits=True))

@@ -1,4 +1,5 @@
 import json
+from contextlib import contextmanager
 
 import torch
 from transformers import Qwen3ForCausalLM
@@ -6,8 +7,11 @@ from transformers import Qwen3ForCausalLM
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.config.training import PretrainConfig
 from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.envs.task_pool import TaskPool
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
+from spa_rl.rollout.factory import RolloutFactory
+from spa_rl.rollout.queue import GroupQueue
+from spa_rl.rollout.worker import Job, RolloutWorker, in_task_order, new_episodes
 from spa_rl.runtime.log import read_log
 from spa_rl.runtime.ranks import DEVICE
 from spa_rl.trainers.pretrain.loop import tiny_config
@@ -48,7 +52,33 @@ def make_worker(model, renderer, tasks, max_context=2048, **settings):
 
 
 def play(worker, tasks=range(4), temperature=1.0, seed=0, policy_version=0):
-    return in_task_order(worker.rollout(new_episodes(tasks, temperature, policy_version), seed))
+    worker.version = policy_version
+    return in_task_order(worker.rollout(new_episodes(tasks, temperature), seed))
+
+
+def with_turn(episode, number, **fields):
+    return episode.changed(
+        turns=[*episode.turns[:number], episode.turns[number].changed(**fields), *episode.turns[number + 1 :]]
+    )
+
+
+def paying(episode, reward):
+    """Give every turn the same step reward."""
+    return episode.with_turn_values(reward=[float(reward)] * len(episode.turns))
+
+
+@contextmanager
+def producer_link(recipe, source, model_folder, renderer, policy, out):
+    """Yield the link, and a function that samples some tasks with the policy as it then stands."""
+    queue = GroupQueue(recipe, TaskPool([]), first_round=0)
+    with RolloutFactory(recipe, source, model_folder, renderer).producer(policy, queue, out) as link:
+
+        def sample(tasks, temperature, version):
+            link.publish(version)
+            link.start(job := Job(new_episodes(tasks, temperature), 0))
+            return link.episodes_of(job)
+
+        yield link, sample
 
 
 def generate(engine, requests):

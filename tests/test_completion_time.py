@@ -16,7 +16,7 @@ from spa_rl.config.rollout import EvalConfig, RolloutConfig
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.compare import Evaluation
-from spa_rl.rollout import timing, worker
+from spa_rl.rollout import attempt, timing, worker
 from spa_rl.rollout.engine import Completion
 from spa_rl.runtime.files import write_json
 
@@ -58,7 +58,7 @@ class PacedEngine:
 def measured(renderer, tmp_path, monkeypatch):
     (tmp_path / "walk.py").write_text(WALK)
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in (worker, timing):
+    for module in (attempt, timing):
         monkeypatch.setattr(module, "time", clock)
 
     def measure(turns=2, tokens=5, seconds_a_token=0.01, step_seconds=0.1, batch=4, cold=0.0, finishing=64):

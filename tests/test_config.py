@@ -54,8 +54,8 @@ def test_a_recipe_that_is_based_on_another_is_that_one_with_overrides(refused, t
     assert "based_on must name a built-in recipe" in refused("run", path)
 
 
-def test_devices_that_take_turns_cannot_also_overlap(refused):
-    assert "Set only one of them" in refused("run", "qwen3-8b-fast", "ppo.staleness=1", "--dry-run")
+def test_a_key_that_is_gone_names_its_successor(refused):
+    assert "Set ppo.staleness" in refused("run", "qwen3-8b-fast", "ppo.spare_groups=1", "--dry-run")
 
 
 def test_the_docs_name_every_key():

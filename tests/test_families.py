@@ -121,7 +121,8 @@ def test_sampling_over_several_turns_is_transformers(family):
             episode.turns.append(Turn(observation="", reply="", context_ids=page))
             engine.submit(Request(key, episode.token_ids, 3 + key, frozenset(), episode.temperature, key))
         for key, sample in (engine.collect() | engine.collect()).items():
-            episodes[key].turns[-1].reply_ids, episodes[key].turns[-1].logprobs = sample.token_ids, sample.logprobs
+            turns = episodes[key].turns
+            turns[-1] = turns[-1].changed(reply_ids=sample.token_ids, logprobs=sample.logprobs)
     # Neither a slot that was freed nor one that starts over may keep anything of what it held.
     engine.release(1)
     for sample in generate(engine, [Request(key, [1, 2, 7], 2, frozenset(), 1.0, key) for key in (0, 2)]):

@@ -65,7 +65,7 @@ def test_with_one_sampling_a_round_dropped_groups_are_not_replaced(shopper):
 
 
 def test_the_task_pool_holds_the_tasks_that_are_sometimes_passed(shopper):
-    pool = task_pool(Run(load_recipe(shopper.recipe, ["ppo.task_pool=pass_rate"]), shopper.folder))
+    pool = task_pool(Run(load_recipe(shopper.recipe, ["ppo.task_pool=pass_rate"]), shopper.folder)).tasks[0]
     groups = by_task(read_episodes(shopper.folder / "explore"))
     assert set(pool) == {task for task, group in groups.items() if len({one.outcome == 1 for one in group}) == 2}
     assert {episode.task for episode in read_episodes(shopper.train("ppo.task_pool=pass_rate") / "ppo")} <= set(pool)
@@ -74,8 +74,10 @@ def test_the_task_pool_holds_the_tasks_that_are_sometimes_passed(shopper):
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_no_round_is_staler_than_the_limit(shopper, staleness):
     lines = rounds(shopper.train(f"ppo.staleness={staleness}", "ppo.live_rounds=4"))
-    assert [line["staleness"] for line in lines] == [min(number, staleness) for number in range(4)]
-    assert all((line["mismatch"] > 1e-3) == bool(line["staleness"]) for line in lines)
+    assert [line["round"] for line in lines] == [1, 2, 3, 4] and "dev_score" in lines[-1]
+    assert min(staleness, 1) <= max(line["staleness"] for line in lines) <= staleness
+    assert all((line["mismatch"] > 1e-5) == bool(line["staleness"]) for line in lines)
+    assert all(0 <= line["rollouts_waited_seconds"] <= line["seconds"] + 0.01 for line in lines)
 
 
 def test_an_estimator_that_goes_on_learning_follows_the_policy_better(shopper):

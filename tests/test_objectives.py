@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
 from spa_rl.algorithms import objectives, returns
-from spa_rl.algorithms.advantage import add_advantages
+from spa_rl.algorithms.advantage import with_advantages
 from spa_rl.algorithms.loss import LossInputs
 from spa_rl.config.rl import PpoConfig
 from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.group import episodes_in, groups_by_task
 from spa_rl.models.policy import Policy
 from spa_rl.models.weights import trainable
 from spa_rl.trainers.rl.learner import Learner
@@ -30,8 +31,9 @@ def advantages(name, tasks, rewards, states=None, **settings):
         for task, own, seen in zip(tasks, rewards, states or [[""] * len(own) for own in rewards], strict=True)
     ]
     part = PpoConfig(advantage=name, **settings).part("advantage")
-    add_advantages(part, part.build(), episodes)
-    return [[turn.advantage for turn in episode.turns] for episode in episodes]
+    numbered = [episode.changed(rollout=number) for number, episode in enumerate(episodes)]
+    judged = episodes_in(with_advantages(part, part.build(), groups_by_task(numbered)))
+    return [[turn.advantage for turn in one.turns] for one in sorted(judged, key=lambda one: one.rollout)]
 
 
 def losses_of(name, log_ratios, gains, lengths, clip, clip_high):
@@ -144,12 +146,11 @@ def test_the_loss_and_its_gradient_equal_trls(model, renderer, tasks, tmp_path, 
     policy = Policy(model, LoraConfig(rank=4))
     episodes = play(make_worker(policy.language_model, renderer, tasks, max_turns=1), [0] * 4 + [1] * 4)
     for number, episode in enumerate(episodes):
-        turn = episode.turns[0]
-        turn.reward = number % 3 / 2
-        turn.reply_ids, turn.logprobs = turn.reply_ids[: 2 + number % 5], []
+        reply_ids = episode.turns[0].reply_ids[: 2 + number % 5]
+        episodes[number] = episode.with_turn_values(reward=[number % 3 / 2], reply_ids=[reply_ids], logprobs=[[]])
     settings = PpoConfig(advantage="grpo", loss=loss, clip=clips[0], clip_high=clips[1], kl_weight=0.1)
     trainer = Learner(policy, settings, 10, random.Random(0))
-    experiences = trainer.make_experience(episodes, online=True)
+    experiences = trainer.make_experience(groups_by_task(episodes), online=True)
     for weight in trainable(policy):
         weight.data += 0.02 * torch.randn_like(weight)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from families import save_tiny_model
-from helpers import make_worker, play, ppo_log, replies, summary
+from helpers import make_worker, paying, play, ppo_log, replies, summary, with_turn
 
 import spa_rl
 from spa_rl import UserError, load_recipe
@@ -18,11 +18,12 @@ from spa_rl.config.model import ModelConfig
 from spa_rl.config.rl import PpoConfig
 from spa_rl.config.training import LoraConfig
 from spa_rl.credit import methods
+from spa_rl.data.group import episodes_in, groups_by_task
 from spa_rl.models.family import takes_fast_path
 from spa_rl.models.loading import load_language_model
 from spa_rl.models.policy import Policy
 from spa_rl.optim.checkpoints import Checkpoints
-from spa_rl.rollout.sampler import Sampler
+from spa_rl.rollout.worker import branches_of
 from spa_rl.trainers.rl.learner import Learner
 
 GUIDE = (Path(__file__).parents[1] / "docs" / "your-own-method.md").read_text(encoding="utf-8")
@@ -39,13 +40,12 @@ def learn(model, renderer, tasks):
     policy = Policy(model, LoraConfig(rank=4))
     episodes = play(make_worker(policy.language_model, renderer, tasks), [0, 0, 0, 1, 1])
     episodes[0].turns.pop()
-    for number, episode in enumerate(episodes):
-        for turn in episode.turns:
-            turn.reward = float(number)
+    groups = groups_by_task(paying(episode, number) for number, episode in enumerate(episodes))
 
     def one_round(**settings):
         settings = PpoConfig(**{"advantage": "grpo", "learning_rate": 1e-12} | settings)
-        return Learner(policy, settings, 10, random.Random(0)).train_round(episodes, online=True), episodes
+        update = Learner(policy, settings, 10, random.Random(0)).train_round(groups, online=True)
+        return update.metrics, episodes_in(update.groups)
 
     return one_round
 
@@ -145,14 +145,14 @@ def test_a_branch_repeats_the_turns_before_it_and_samples_the_rest(model, render
     worker = make_worker(model, renderer, tasks)
     first, second = play(worker, [3, 1])
     starts = [(first, 2), (second, 0), (first, 2), (second, 3)]
-    branches = Sampler(worker, shared=True).continue_from(starts, 1.0, seed=5)
+    branches = sorted(worker.rollout(branches_of(starts, 1.0), seed=5), key=lambda branch: branch.rollout)
     assert [branch.task for branch in branches] == [1, 3, 1, 3]
     assert replies(branches)[0][:2] == replies(branches)[2][:2] == replies([first])[0][:2]
     assert len({str(one.turns[2].reply_ids) for one in (first, branches[0], branches[2])}) == 3
     assert branches[3].token_ids == second.token_ids != branches[1].token_ids
-    first.turns[1].observation = "Another page"
+    edited = with_turn(first, 1, observation="Another page")
     with pytest.raises(UserError, match="in two ways"):
-        Sampler(worker, shared=True).continue_from([(first, 2)], 1.0, seed=5)
+        list(worker.rollout(branches_of([(edited, 2)], 1.0), seed=5))
 
 
 LEARNING_CREDIT = """

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from spa_rl.cli import main
 from spa_rl.config.loading import load_recipe
 from spa_rl.data.episode import read_episodes, write_episodes
+from spa_rl.rollout.producer import Producer
 from spa_rl.rollout.worker import RolloutWorker
 
 STAGES = (
@@ -37,20 +38,32 @@ def test_nothing_is_trained_on_a_dev_or_test_task(smoke_run):
     assert [episode.task for episode in read_episodes(folder / "eval")] == list(range(8))
 
 
-@pytest.mark.parametrize("best_round", [0, 2])
-def test_the_kept_checkpoint_is_the_best_on_dev(copied_run, monkeypatch, capsys, best_round):
+@pytest.mark.parametrize(("best_round", "staleness"), [(0, 0), (2, 0), (2, 2)])
+def test_the_kept_checkpoint_is_the_best_on_dev(copied_run, monkeypatch, capsys, best_round, staleness):
     """The smoke model's own dev scores are noise, so one round's dev episodes are marked as won."""
-    play, played, weights = RolloutWorker.rollout, [], {}
+    start, episodes_of, played, weights = RolloutWorker.start, Producer.episodes_of, [], {}
 
-    def play_and_mark(worker, starts, seed):
-        version = starts[0].policy_version
-        played.extend(start.task for start in starts)
-        weights[version] = worker.engine._model.model.layers[0].mlp.up_proj.lora_B["default"].weight.clone()
-        for episode in play(worker, starts, seed):
-            yield episode.model_copy(update={"outcome": float(version == best_round and episode.task < 700)})
+    def note(worker, job, first=False):
+        played.extend(episode.task for episode in job.starts)
+        weights[worker.version] = worker.engine._model.model.layers[0].mlp.up_proj.lora_B["default"].weight.clone()
+        start(worker, job, first)
 
-    monkeypatch.setattr(RolloutWorker, "rollout", play_and_mark)
-    main(["ppo", "smoke", "--out", str(copied_run), "--overwrite", "ppo.learning_rate=0.002"])
+    def mark(producer, job):
+        return [one.changed(outcome=float(one.policy_version == best_round)) for one in episodes_of(producer, job)]
+
+    monkeypatch.setattr(RolloutWorker, "start", note)
+    monkeypatch.setattr(Producer, "episodes_of", mark)
+    main(
+        [
+            "ppo",
+            "smoke",
+            "--out",
+            str(copied_run),
+            "--overwrite",
+            "ppo.learning_rate=0.002",
+            f"ppo.staleness={staleness}",
+        ]
+    )
     adapter = load_file(copied_run / "ppo" / "adapter_model.safetensors")
     kept = adapter["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"]
     assert kept.equal(weights[best_round]) and not kept.equal(weights[4])
@@ -85,10 +98,8 @@ def test_a_changed_setting_is_refused_or_redoes_only_what_depends_on_it(copied_r
 def test_the_saved_estimator_has_learned_what_turns_earn(copied_run, weights):
     """Here each turn is worth 0.1, and episodes are cut to different lengths."""
     episodes = read_episodes(copied_run / "explore")
-    for number, episode in enumerate(episodes):
-        episode.turns = episode.turns[: 1 + number % 5]
-        episode.outcome = 0.1 * len(episode.turns)
-    write_episodes(copied_run / "explore", episodes)
+    cut = [episode.changed(turns=episode.turns[: 1 + number % 5]) for number, episode in enumerate(episodes)]
+    write_episodes(copied_run / "explore", [episode.changed(outcome=0.1 * len(episode.turns)) for episode in cut])
     for command in ("prm", "rewards"):
         main([command, "smoke", "--out", str(copied_run), "--overwrite", "prm.epochs=15", weights])
     assert summary(copied_run, "prm")["r2"] > 0.5

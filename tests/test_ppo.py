@@ -5,13 +5,14 @@ from statistics import fmean
 
 import pytest
 import torch
-from helpers import make_worker, play
+from helpers import make_worker, paying, play, with_turn
 from transformers import AutoModelForCausalLM
 
 from spa_rl.config.model import ModelConfig
 from spa_rl.config.rl import PpoConfig
 from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.group import groups_by_task
 from spa_rl.data.renderer import Prompt
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.merging import folded, merge
@@ -34,11 +35,7 @@ def sample(policy, renderer, tasks):
     worker = make_worker(policy.language_model, renderer, tasks)
 
     def rewarded(**options):
-        episodes = play(worker, **options)
-        for episode in episodes:
-            for turn in episode.turns:
-                turn.reward = float(episode.task == episode.rollout == 0)
-        return episodes
+        return [paying(episode, episode.task == episode.rollout == 0) for episode in play(worker, **options)]
 
     return rewarded
 
@@ -46,7 +43,8 @@ def sample(policy, renderer, tasks):
 def train(policy, episodes, online=False, stale=False, **settings):
     settings = PpoConfig(**{"batch_size": 4, "micro_batch_tokens": 600, "learning_rate": 1e-3} | settings)
     trainer = Learner(policy, settings, total_steps=100, rng=random.Random(0))
-    return trainer.train_round(episodes, online, stale), trainer
+    update = trainer.train_round(groups_by_task(episodes), online, stale)
+    return update.metrics | {"groups_with_gradient": update.n_groups_with_gradient}, trainer
 
 
 def weights(policy):
@@ -122,7 +120,7 @@ def test_off_policy_the_kl_and_its_gradient_are_those_of_the_policys_own_tokens(
 
     settings = PpoConfig(advantage="grpo", loss=loss, kl_weight=1, importance_cap=cap)
     trainer = Learner(policy, settings, 1, random.Random(0))
-    experiences = trainer.make_experience(episodes, **source)
+    experiences = trainer.make_experience(groups_by_task(episodes), **source)
     metrics = trainer.compute_loss(experiences, experiences)
     assert metrics["kl"].item() == pytest.approx(expected.item(), rel=1e-3)
     gradients = (torch.autograd.grad(one, trainable(policy.adapted)) for one in (metrics["loss"], expected))
@@ -136,14 +134,14 @@ def test_a_turn_that_is_not_trained_is_a_time_step_whose_tokens_are_in_no_loss(p
     episodes[1].turns.pop()
     torch.nn.init.normal_(policy.value_head.weight, std=0.1)
     trainer = Learner(policy, PpoConfig(loss=loss), 1, random.Random(0))
-    values, whole = policy(episodes)[1], trainer.make_experience(episodes)
-    gains = [turn.advantage for episode in episodes for turn in episode.turns]
-    for turn in (episodes[0].turns[1], episodes[1].turns[0]):
-        turn.trained, turn.logprobs = False, its_logprobs
+    values, whole = policy(episodes)[1], trainer.make_experience(groups_by_task(episodes))
+    gains = [turn.advantage for experience in whole for turn in experience.episode.turns]
+    untrained = {"trained": False, "logprobs": its_logprobs}
+    episodes = [with_turn(episodes[0], 1, **untrained), with_turn(episodes[1], 0, **untrained)]
 
     torch.testing.assert_close(policy(episodes)[1], values)
-    experiences = trainer.make_experience(episodes)
-    turns = [turn for episode in episodes for turn in episode.turns]
+    experiences = trainer.make_experience(groups_by_task(episodes))
+    turns = [turn for experience in experiences for turn in experience.episode.turns]
     assert [turn.advantage for turn in turns] == pytest.approx(gains)
     metrics, trained = trainer.compute_loss(experiences, experiences), [turn for turn in turns if turn.trained]
     shares = [1 if loss == "gspo" else len(turn.reply_ids) for turn in trained]
@@ -152,16 +150,15 @@ def test_a_turn_that_is_not_trained_is_a_time_step_whose_tokens_are_in_no_loss(p
     errors = policy([one.episode for one in whole])[1] - torch.cat([one.returns for one in whole])
     torch.testing.assert_close(metrics["value_loss"], errors.square().mean() / 2)
 
-    episodes[1].turns[1].trained = False
     with pytest.raises(UserError, match="trained=false"):
-        trainer.make_experience(episodes)
+        trainer.make_experience(groups_by_task([with_turn(episodes[1], 1, trained=False)]))
 
 
 @pytest.mark.parametrize(("target", "factor"), [(None, 1), (1e-9, 1.5), (100, 1 / 1.5)])
 def test_the_kl_weight_follows_its_target(policy, sample, target, factor):
     episodes = sample()
     _, trainer = train(policy, episodes, passes=3, kl_weight=0.1, kl_target=target)
-    assert trainer.train_round(episodes)["kl_weight"] == pytest.approx(0.1 * factor)
+    assert trainer.train_round(groups_by_task(episodes)).metrics["kl_weight"] == pytest.approx(0.1 * factor)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +197,7 @@ def test_micro_batches_and_checkpointing_change_no_update(policy, sample, method
 
 def test_a_step_that_is_not_finite_leaves_the_weights_alone_and_is_reported(policy, sample, capsys):
     episodes, before = sample(), weights(policy)
-    episodes[0].turns[0].reward = float("nan")
+    episodes[0] = with_turn(episodes[0], 0, reward=float("nan"))
     _, trainer = train(policy, episodes)
     assert torch.equal(weights(policy), before)
     assert trainer.optimizer.skipped_steps == 1
@@ -209,10 +206,7 @@ def test_a_step_that_is_not_finite_leaves_the_weights_alone_and_is_reported(poli
 
 def test_the_merged_model_equals_base_plus_adapter_and_not_the_base(model, renderer, tasks, tmp_path):
     model.save_pretrained(tmp_path / "base")
-    episodes = play(make_worker(model, renderer, tasks))
-    for episode in episodes:
-        for turn in episode.turns:
-            turn.reward = float(episode.task)
+    episodes = [paying(episode, episode.task) for episode in play(make_worker(model, renderer, tasks))]
     ids = torch.tensor([episodes[0].token_ids])
     base_logits = model(ids).logits
     policy = Policy(model, LoraConfig(rank=4))
@@ -250,8 +244,6 @@ def test_missing_probabilities_are_those_of_the_policy_that_sampled(policy, samp
     _, trainer = train(policy, stored, passes=5)
     episodes = sample(temperature=0.7, policy_version=1) if policy_version else stored
     recorded = {episode.task: episode.logprobs for episode in episodes}
-    for episode in episodes:
-        for turn in episode.turns:
-            turn.logprobs = []
-    for experience in trainer.make_experience(episodes, online=bool(policy_version)):
+    episodes = [episode.with_turn_values(logprobs=[[]] * len(episode.turns)) for episode in episodes]
+    for experience in trainer.make_experience(groups_by_task(episodes), online=bool(policy_version)):
         assert experience.old_logprobs.tolist() == pytest.approx(recorded[experience.episode.task], abs=1e-4)

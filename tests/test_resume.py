@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import load
+from helpers import load, ppo_log
 from killing import CHECKPOINTS, assert_same_run, run_until
 
 from spa_rl.cli import main
@@ -21,7 +21,7 @@ from spa_rl.runtime.folders import locked
 # Everything that has state is switched on.
 SETTINGS = """pretrain.steps=12 pretrain.copy_steps=3 sft.epochs=2 sft.batch_size=4 explore.tasks=6 rollout.max_turns=3
 rollout.batch_size=4 rewards.match_outcome=false rewards.grounding_weight=1 ppo.stored_epochs=1 ppo.live_rounds=5
-ppo.episodes_per_round=8 ppo.batch_size=4 ppo.dev_every=2 ppo.staleness=1 ppo.kl_target=0.001
+ppo.episodes_per_round=8 ppo.batch_size=4 ppo.dev_every=2 ppo.kl_target=0.001
 ppo.estimator_learning_rate=1e-3 rollout.max_reply_tokens=6 pretrain.optimizer=muon pretrain.swap_share=0.2""".split()
 COMMAND = ["run", str(Path(__file__).with_name("shopper.toml")), *SETTINGS]
 
@@ -41,6 +41,20 @@ def test_a_run_that_is_killed_in_each_trainer_ends_with_the_same_weights_and_log
         assert len(list(tmp_path.glob(f"{stage}.partial/resume/step-*"))) in (1, 2) and not (tmp_path / stage).exists()
     assert run_until(COMMAND, tmp_path)[0] == 0
     assert_same_run(tmp_path, folder)
+
+
+def test_with_staleness_a_killed_run_loses_no_group_and_trains_none_twice(unbroken, tmp_path):
+    """Which groups make a round depends on their timing, so the weights differ from run to run."""
+    stale = [*COMMAND[1:], "ppo.staleness=2", "ppo.dev_every=1", "--from", str(unbroken[0])]
+    assert run_until(["ppo", *stale, *CHECKPOINTS], tmp_path / "killed", "ppo", 250)[0] == -signal.SIGKILL
+    [saved] = sorted((tmp_path / "killed").glob("ppo.partial/resume/step-*"))[-1:]
+    assert load(saved / "checkpoint.json")["state"]["live"]["groups"]
+    trained = []
+    for folder in (tmp_path / "killed", tmp_path / "unbroken"):
+        main(["ppo", *stale, "--out", str(folder)])
+        trained.append(sorted(episode.task for episode in read_episodes(folder / "ppo")))
+        assert max(line.get("staleness", 0) for line in ppo_log(folder)) <= 2
+    assert trained[0] == trained[1]
 
 
 def test_a_killed_exploration_keeps_every_finished_episode(unbroken, tmp_path):

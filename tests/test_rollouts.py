@@ -10,7 +10,7 @@ from spa_rl.eval.metrics import compute_metrics
 from spa_rl.rollout.engine import Request
 from spa_rl.rollout.engines.local import kv_cache
 from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.worker import count_mishaps, in_task_order, new_episodes
+from spa_rl.rollout.worker import ending_metrics, in_task_order, new_episodes
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
@@ -98,7 +98,7 @@ def test_new_weights_on_a_used_engine_equal_a_cold_start(model, renderer, tasks)
 
 def test_a_run_of_zeros_says_why_its_episodes_ended(model, renderer, tasks, capsys):
     episodes = play(make_worker(model, renderer, tasks), temperature=0)
-    assert count_mishaps(episodes) == {
+    assert ending_metrics(episodes) == {
         "endings": {"max_turns": 4},
         "replies": 12,
         "replies_without_action": 12,
@@ -118,7 +118,7 @@ def test_an_episode_that_outgrows_the_context_ends_and_is_reported(model, render
     [episode] = play(make_worker(model, renderer, tasks, max_context=len(first) + 2), [0])
     assert (episode.ending, episode.outcome, len(episode.turns)) == ("context_full", 0, 1)
     assert episode.n_reply_tokens == 2
-    assert count_mishaps([episode])["endings"] == {"context_full": 1}
+    assert ending_metrics([episode])["endings"] == {"context_full": 1}
     assert "1 episodes outgrew model.max_context" in capsys.readouterr().err
 
 

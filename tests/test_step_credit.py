@@ -5,20 +5,21 @@ import random
 
 import numpy as np
 import pytest
-from helpers import ppo_log
+from helpers import ppo_log, with_turn
 
 import spa_rl
-from spa_rl.algorithms.advantage import add_credit_advantages
+from spa_rl.algorithms.advantage import with_credit_advantages
 from spa_rl.algorithms.advantages.graphgpo import graphgpo
 from spa_rl.cli import main
 from spa_rl.credit.methods.graph_value import graph_value
 from spa_rl.credit.truth import Truth
 from spa_rl.data.episode import Episode, Turn
+from spa_rl.data.group import Group
 
 
 def episode(states, outcome):
     turns = [Turn(observation="", reply="", state=state, reward=0.0) for state in states]
-    turns[-1].reward = outcome
+    turns[-1] = turns[-1].changed(reward=outcome)
     return Episode(task=0, turns=turns, outcome=outcome)
 
 
@@ -49,11 +50,9 @@ def test_graphgpo_tells_turns_apart_however_far_the_success_is():
 
 
 def test_credit_as_an_advantage_is_standardised_within_its_task():
-    group = [episode("ab", 1.0), episode("ab", 0.0)]
-    for turn, credit in zip(group[0].turns + group[1].turns, [3, 1, 1, 3], strict=True):
-        turn.progress, turn.advantage = credit, 10
-    add_credit_advantages(group, weight=0.5)
-    assert [turn.advantage for one in group for turn in one.turns] == [10.5, 9.5, 9.5, 10.5]
+    episodes = [episode("ab", 1.0).with_turn_values(progress=own, advantage=[10, 10]) for own in ([3, 1], [1, 3])]
+    group = with_credit_advantages(Group(0, 0, episodes), weight=0.5)
+    assert [turn.advantage for one in group.episodes for turn in one.turns] == [10.5, 9.5, 9.5, 10.5]
 
 
 def test_the_exact_credit_scores_the_ceiling():
@@ -103,8 +102,7 @@ def test_the_value_estimator_sees_what_a_turn_led_to(shopper, tmp_path):
     surprises = [one.turns[-1].credit for one in explored]
     assert np.mean(np.square(surprises)) < np.var([one.outcome for one in explored])
     one = next(one for one in explored if len(one.turns) > 2)
-    other = one.model_copy(deep=True)
-    other.turns[1].context_ids = one.turns[2].context_ids
+    other = with_turn(one, 1, context_ids=one.turns[2].context_ids)
     first, second = spa_rl.assign_credit([one, other], tmp_path)
     assert first.turns[0].credit != pytest.approx(second.turns[0].credit)
     starts = [each.outcome - sum(turn.credit for turn in each.turns) for each in (first, second)]

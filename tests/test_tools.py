@@ -2,9 +2,6 @@
 
 import copy
 import json
-import threading
-import time
-from types import SimpleNamespace
 
 import pytest
 from helpers import ppo_log
@@ -16,15 +13,11 @@ from spa_rl.data.episode import read_episodes, write_episodes
 from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.data.tool_calls import calls_in, with_calls
-from spa_rl.envs import grounding
 from spa_rl.envs.custom import CustomSource, CustomTasks
-from spa_rl.envs.protocol import Step
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.envs.webshop.with_tools import TOOLS
 from spa_rl.models.tokenizer import train_tokenizer
 from spa_rl.rollout.engine import Completion
-from spa_rl.rollout.engines.local.engine import LocalEngine
-from spa_rl.rollout.sampler import Sampler
 from spa_rl.rollout.worker import RolloutWorker, new_episodes
 from spa_rl.runtime.errors import UserError
 
@@ -201,45 +194,18 @@ def test_the_shops_demonstrations_become_calls_that_buy_the_same(shop, tasks, ex
     assert not as_tools.open(0).step("Action: search[shirt]").grounding.valid
 
 
-def test_spare_groups_end_a_round_without_its_straggler_and_leave_the_engine_clean(model, renderer):
-    released, closed = threading.Event(), []
-
-    def opened(task):
-        def step(reply):
-            assert task != 1 or released.wait(60)
-            return Step("A page", grounding.well_formed(reply), done=task != 1)
-
-        return SimpleNamespace(
-            source=None, preamble=(), state="", reset=lambda: "A page", step=step, close=lambda: closed.append(task)
-        )
-
-    slow = SimpleNamespace(waits=True, open=opened)
-    sampler = Sampler(
-        RolloutWorker(LocalEngine(model, 6), renderer, slow, RolloutConfig(max_reply_tokens=2), 512), False
-    )
-    for _ in range(2):
-        episodes = sampler.start(new_episodes([0, 0, 1, 1, 2, 2], 1.0), 0, group_size=2, spare_groups=1)()
-        assert [episode.task for episode in episodes] == [0, 0, 2, 2]
-    released.set()
-    deadline = time.monotonic() + 60
-    while len(closed) < 12 and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert sorted(closed) == [0] * 4 + [1] * 4 + [2] * 4
-
-
-def test_a_run_plays_the_shop_by_tools_with_spare_groups(model, qwen3_tokenizer, shop_folder, tmp_path):
+def test_a_run_plays_the_shop_by_tools(model, qwen3_tokenizer, shop_folder, tmp_path):
     model.save_pretrained(tmp_path / "model")
     qwen3_tokenizer.save_pretrained(tmp_path / "model")
     settings = {"model.name": str(tmp_path / "model"), "shop.path": str(shop_folder), "prompt.tools": True}
     settings |= {"algorithm": "grpo", "sft.max_episodes": 2, "model.max_context": 2048, "rollout.max_reply_tokens": 2}
-    settings |= {"ppo.live_rounds": 2, "ppo.spare_groups": 1, "rollout.max_turns": 2}
+    settings |= {"ppo.live_rounds": 2, "ppo.staleness": 1, "rollout.max_turns": 2}
     recipe = spa_rl.load_recipe("smoke", settings)
     spa_rl.train(recipe, tmp_path / "run")
     expert = read_episodes(tmp_path / "run" / "experts")[0]
     assert expert.tools == TOOLS and '{"name": "search"' in expert.turns[0].reply and expert.turns[1].tool_results
     assert '"name": "click"' in qwen3_tokenizer.decode(read_episodes(tmp_path / "run" / "eval")[0].token_ids)
-    rounds = [(line["sampled"], line["groups_given_up"]) for line in ppo_log(tmp_path / "run")[1:]]
-    assert rounds == [(recipe.ppo.episodes_per_round, 1)] * 2
+    assert [line["sampled"] for line in ppo_log(tmp_path / "run")[1:]] == [recipe.ppo.episodes_per_round] * 2
 
 
 def test_the_last_call_may_lack_its_closing_tag_as_on_vllm():

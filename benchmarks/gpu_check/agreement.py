@@ -10,6 +10,7 @@ from gpu import ON_GPU, SHAPES, settings_of
 from torch import Tensor
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
+from spa_rl.data.episode import Episode, Turn
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import add_lora, prepare_for_training
 from spa_rl.models.weights import trainable
@@ -26,12 +27,12 @@ SHARED_START, REPLY = 30, 16
 FP32_TOLERANCE, TIMES_PLAIN_ERROR = 1e-3, 3
 
 
-def episode_of(token_ids: list[int]) -> Plain:
-    spans = [range(len(token_ids) - REPLY, len(token_ids))]
-    return Plain(token_ids=token_ids, reply_spans=spans, trained_spans=spans)
+def episode_of(token_ids: list[int]) -> Episode:
+    turn = Turn(observation="", reply="", context_ids=token_ids[:-REPLY], reply_ids=token_ids[-REPLY:])
+    return Episode(task=0, turns=[turn])
 
 
-def plain_logprobs(model: Qwen3ForCausalLM, episodes: list[Plain]) -> Tensor:
+def plain_logprobs(model: Qwen3ForCausalLM, episodes: list[Episode]) -> Tensor:
     rows = []
     for episode in episodes:
         token_ids = torch.tensor([episode.token_ids], device=DEVICE)
@@ -46,7 +47,7 @@ def compute_loss(model: Qwen3ForCausalLM, logprobs: Tensor) -> dict[str, Tensor]
     return {"logprobs": logprobs.detach(), "gradient": torch.cat([one.grad.flatten() for one in trainable(model)])}
 
 
-def sampled(model: Qwen3ForCausalLM, prompts: list[list[int]]) -> tuple[list[Plain], Tensor]:
+def sampled(model: Qwen3ForCausalLM, prompts: list[list[int]]) -> tuple[list[Episode], Tensor]:
     engine, samples = LocalEngine(model, len(prompts)), {}
     for key, prompt in enumerate(prompts):
         engine.submit(Request(key, prompt, REPLY, frozenset(), 1.0, key))

@@ -69,7 +69,8 @@ def batched_generate(work: Workload, at_once: int = AT_ONCE) -> list[Episode]:
             mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
             replies = work.model.generate(ids, attention_mask=mask, max_new_tokens=most, use_cache=True, **_SAMPLING)
             for episode, reply in zip(going, replies[:, width:].tolist(), strict=True):
-                episode.turns[turn].reply_ids = reply[: len(episode.turns[turn].reply_ids)]
+                planned = episode.turns[turn]
+                episode.turns[turn] = planned.changed(reply_ids=reply[: len(planned.reply_ids)])
     return played
 
 
@@ -92,7 +93,7 @@ def continuous_batching(work: Workload) -> list[Episode]:
             result = manager.get_result(timeout=3600)
             assert not result.error, result.error
             number, turn = map(int, result.request_id.split())
-            played[number].turns[turn].reply_ids = result.generated_tokens
+            played[number].turns[turn] = played[number].turns[turn].changed(reply_ids=result.generated_tokens)
             if turn + 1 < len(played[number].turns):
                 ask(number, turn + 1)
             elif waiting:

@@ -9,10 +9,11 @@ from datasets import Dataset
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from spa_rl.algorithms.shaping import add_rewards
+from spa_rl.algorithms.shaping import with_step_rewards
 from spa_rl.config.model import ModelConfig
 from spa_rl.config.rl import PpoConfig, RewardConfig
 from spa_rl.config.training import LoraConfig, SftConfig
+from spa_rl.data.group import groups_by_task
 from spa_rl.models.loading import lora_config, prepare_for_training
 from spa_rl.models.policy import Policy
 from spa_rl.trainers.rl.learner import Learner
@@ -68,13 +69,14 @@ def our_grpo(work: Workload) -> Job:
     trainer = Learner(Policy(work.model, settings.lora), settings, 1, random.Random(0))
 
     def play_and_train() -> None:
-        episodes = rollouts.ours(work)
-        for episode in episodes:
-            episode.task, episode.rollout = divmod(episode.task, GROUP)
-            for turn in episode.turns:
-                turn.progress = turn.env_reward
-        add_rewards(episodes, RewardConfig(credit="outcome"))
-        trainer.train_round(episodes, online=True)
+        episodes = []
+        for played in rollouts.ours(work):
+            task, rollout = divmod(played.task, GROUP)
+            credited = played.with_turn_values(progress=[turn.env_reward for turn in played.turns])
+            episodes.append(
+                with_step_rewards(credited.changed(task=task, rollout=rollout), RewardConfig(credit="outcome"))
+            )
+        trainer.train_round(groups_by_task(episodes), online=True)
 
     return play_and_train
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import producer_link
 from test_images import Slides, opened
 from vision_models import VISION_FAMILIES, noise, save_vision_model
 
@@ -16,7 +17,6 @@ from spa_rl.models.policy import Policy, load_policy
 from spa_rl.models.weights import trainable
 from spa_rl.rollout.engine import EngineSetup, Request
 from spa_rl.rollout.engines.vllm import Vllm
-from spa_rl.rollout.opening import Samplers
 from spa_rl.runtime.errors import UserError
 
 PAGES = [["What is this?"], [noise(40, 16), "What is this?"], ["Compare", noise(80, 64), " and", noise(24, 32)]]
@@ -64,10 +64,8 @@ def test_all_weights_reach_a_shared_server_with_their_frozen_tower_and_the_proce
     policy = load_policy(folder, recipe)
     source = SimpleNamespace(tasks=SimpleNamespace(open=Slides, waits=False))
     renderer = opened(folder, processor_options=options)[1]
-    with Samplers(recipe, source, folder, renderer).of_policy(policy, tmp_path) as sampler:
+    with producer_link(recipe, source, folder, renderer, policy, tmp_path) as (_, sample):
         for weight in trainable(policy.language_model):
             weight.data += 0.05 * torch.randn_like(weight)
-        # As in a round of RL, the version is saved while the server has the device.
-        with sampler.turn():
-            episodes = sampler.rollout([1], 1.0, seed=0, version=1)
+        episodes = sample([1], 1.0, version=1)
     torch.testing.assert_close(torch.tensor(episodes[0].logprobs), policy(episodes)[0], atol=0.02, rtol=0)

@@ -2,7 +2,7 @@
 
 import json
 
-from helpers import summary
+from helpers import ppo_log, summary
 
 from spa_rl.cli import main
 from spa_rl.data.episode import read_episodes, write_episodes
@@ -22,7 +22,7 @@ def test_the_server_samples_each_new_version_of_the_policy(shop_folder, model_fo
     assert len(episodes) == 16 and all(len(episode.logprobs) == episode.n_reply_tokens for episode in episodes)
     # The model never buys. These give the estimator, and so PPO, something to learn.
     for number, episode in enumerate(episodes):
-        episode.outcome = number % 3 / 2
+        episodes[number] = episode.changed(outcome=number % 3 / 2)
     write_episodes(tmp_path / "explore", episodes)
     main(["prm", *arguments])
     main(["ppo", *arguments, "hardware.devices=2"])
@@ -36,3 +36,8 @@ def test_the_server_samples_each_new_version_of_the_policy(shop_folder, model_fo
     assert first["mismatch"] < 1e-3 and second["mismatch"] < 1e-3
     assert len(list(tmp_path.glob("ppo/logs/model_worker*.log"))) == 2
     assert not (tmp_path / "ppo" / "adapters").exists()
+
+    # With staleness, the episodes that are unfinished wait while the servers sleep.
+    stale = ["ppo.staleness=1", "ppo.live_rounds=3", "vllm.episodes_per_server=3", "--overwrite"]
+    main(["ppo", *arguments, "hardware.devices=2", *stale])
+    assert [line["staleness"] for line in ppo_log(tmp_path)[1:]] in ([0, 1, 0], [0, 1, 1])

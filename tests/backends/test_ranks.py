@@ -65,7 +65,7 @@ def source(shop_folder, model_folder, tmp_path_factory):
         main([command, *arguments])
     episodes = read_episodes(folder / "explore")
     for number, episode in enumerate(episodes):
-        episode.turns, episode.outcome = episode.turns[: 1 + number % 3], number % 5 / 4
+        episodes[number] = episode.changed(turns=episode.turns[: 1 + number % 3], outcome=number % 5 / 4)
     write_episodes(folder / "explore", episodes)
     for command in ("prm", "rewards"):
         main([command, *arguments])

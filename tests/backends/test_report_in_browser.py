@@ -214,8 +214,8 @@ def test_a_run_on_other_tasks_has_none_of_the_shops_words(page, run, key, identi
 def test_markup_in_a_reply_a_page_or_a_recipe_stays_text_in_the_report(page, shopper, tmp_path):
     run = copy_of(shopper.folder, tmp_path / "<i>run")
     episodes = read_episodes(run / "eval")
-    episodes[0].turns[0].observation = episodes[0].turns[0].reply = episodes[0].error = MARKUP
-    episodes[0].outcome, episodes[0].shortfalls = 0.5, [MARKUP]
+    episodes[0].turns[0] = episodes[0].turns[0].changed(observation=MARKUP, reply=MARKUP)
+    episodes[0] = episodes[0].changed(error=MARKUP, outcome=0.5, shortfalls=[MARKUP])
     set_evaluations(run, episodes, episodes)
     with (run / "recipe.toml").open("a") as recipe:
         recipe.write(f"# </pre>{MARKUP}")

@@ -5,13 +5,12 @@ import signal
 
 import pytest
 import torch
-from helpers import plain_logprobs
+from helpers import plain_logprobs, producer_link
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.envs.registry import open_source
 from spa_rl.models.policy import load_policy
 from spa_rl.models.weights import trainable
-from spa_rl.rollout.opening import Samplers
 
 SMALL = {"model.precision": "fp32", "model.max_context": 2048, "rollout.max_turns": 2, "rollout.max_reply_tokens": 4}
 
@@ -22,10 +21,10 @@ def test_each_version_is_sampled_after_a_sleep_and_after_a_crash(
 ):
     recipe = Recipe().changed(SMALL, sharing, {"shop.path": str(shop_folder), "ppo.full_weights": full_weights})
     policy = load_policy(model_folder, recipe)
-    samplers = Samplers(recipe, open_source(recipe, lambda name: shop_folder), model_folder, renderer)
+    source = open_source(recipe, lambda name: shop_folder)
 
     def sample_and_compare(version):
-        episodes = sampler.rollout([0, 1], 0.7, 0, version)
+        episodes = sample([0, 1], 0.7, version)
         assert is_asleep()
         for episode in episodes:
             tokens = torch.tensor([token for turn in episode.turns for token in turn.reply_ids])
@@ -36,8 +35,8 @@ def test_each_version_is_sampled_after_a_sleep_and_after_a_crash(
     def is_asleep():
         return server.client.get(f"{server.url}/is_sleeping").json()["is_sleeping"]
 
-    with samplers.of_policy(policy, tmp_path) as sampler:
-        (server,) = sampler._worker.engine._servers
+    with producer_link(recipe, source, model_folder, renderer, policy, tmp_path) as (link, sample):
+        (server,) = link.producer.worker.engine._servers
         assert is_asleep() and "--enable-sleep-mode" in server._command
         first = sample_and_compare(0)
         for weight in trainable(policy.language_model):
@@ -45,7 +44,7 @@ def test_each_version_is_sampled_after_a_sleep_and_after_a_crash(
         assert sample_and_compare(1)[0].logprobs != first[0].logprobs
 
         policy.reference_logprobs(first)
-        with sampler.turn():
+        with link.shared_devices.lent_to_servers():
             assert not is_asleep()
             assert {weight.numel() for _, weight in policy.frozen_weights()} == {0}
         recorded = [logprob for episode in first for logprob in episode.logprobs]

@@ -1,11 +1,13 @@
 """What the RL trainer asks of `ppo.advantage`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from spa_rl.algorithms.returns import group_normalize
 from spa_rl.config.parts import Part
-from spa_rl.data.episode import Episode, by_task
+from spa_rl.data.episode import Episode
+from spa_rl.data.group import Group, episodes_in, with_episodes
 from spa_rl.runtime import user_code
 
 # For each episode: a number for each turn, or one for all its turns.
@@ -15,30 +17,33 @@ PerTurn = Sequence[float | Sequence[float]]
 class Advantage(Protocol):
     """From episodes that have step rewards, to how much better than usual each turn was.
 
-    It is called on each task's group or, if it has `needs_groups = False`, on the whole round. One that has a method
+    It is called on each group or, if it has `needs_groups = False`, on the whole round. One that has a method
     `value_targets(episodes)` gets a critic: each turn then has its `value`, and the critic is fitted to those targets.
     """
 
     def __call__(self, episodes: Sequence[Episode]) -> PerTurn: ...
 
 
-def add_advantages(part: Part, advantage: Advantage, episodes: Sequence[Episode]) -> None:
-    """Fill in each turn's `advantage`. An episode that is alone in its group has none to be compared with."""
+def with_advantages(part: Part, advantage: Advantage, groups: Sequence[Group]) -> list[Group]:
+    """Give each turn its `advantage`. An episode that is alone in its group has no other to be compared with."""
     in_groups = part.says("needs_groups", True)
-    for group in by_task(episodes).values() if in_groups else [list(episodes)]:
-        result = [0.0] if in_groups and len(group) == 1 else advantage(group)
-        for episode, values in zip(group, for_each_turn(part, result, group), strict=True):
-            for turn, value in zip(episode.turns, values, strict=True):
-                turn.advantage = value
+    changed = []
+    for episodes in [list(group.episodes) for group in groups] if in_groups else [episodes_in(groups)]:
+        result = [0.0] if in_groups and len(episodes) == 1 else advantage(episodes)
+        for episode, values in zip(episodes, for_each_turn(part, result, episodes), strict=True):
+            changed.append(episode.with_turn_values(advantage=values))
+    return with_episodes(groups, changed)
 
 
-def add_credit_advantages(episodes: Sequence[Episode], weight: float) -> None:
-    """Add each turn's credit, standardised over all the turns of its task, to the advantage that it has."""
-    for group in by_task(episodes).values():
-        turns = [turn for episode in group for turn in episode.turns]
-        credits = group_normalize([None] * len(turns), [turn.credit or 0.0 for turn in turns], divide_by_std=True)
-        for turn, credit in zip(turns, credits, strict=True):
-            turn.advantage = (turn.advantage or 0.0) + weight * credit
+def with_credit_advantages(group: Group, weight: float) -> Group:
+    """Add each turn's credit, standardised over all the turns of its group, to the advantage that it has."""
+    credits = [turn.credit or 0.0 for episode in group.episodes for turn in episode.turns]
+    scaled = iter(group_normalize([None] * len(credits), credits, divide_by_std=True))
+    episodes = [
+        episode.with_turn_values(advantage=[(turn.advantage or 0.0) + weight * next(scaled) for turn in episode.turns])
+        for episode in group.episodes
+    ]
+    return replace(group, episodes=episodes)
 
 
 def for_each_turn(part: Part, result: Any, episodes: Sequence[Episode], may_repeat: bool = True) -> list[list[float]]:

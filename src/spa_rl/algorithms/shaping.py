@@ -1,7 +1,7 @@
 """Step rewards from credit and grounding."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.rl import RewardConfig
@@ -12,28 +12,28 @@ _SAMPLE_SEED = 42
 
 
 def step_rewards(
-    credits: Sequence[float], checks: Sequence[Grounding], outcome: float, settings: RewardConfig
+    credits: Sequence[float], checks: Sequence[Grounding | None], outcome: float, settings: RewardConfig
 ) -> list[float]:
-    rewards = [
-        settings.progress_weight * added
-        + settings.grounding_weight * (check.score - settings.grounding_baseline)
-        + settings.invalid_action_penalty * (not check.valid)
-        for added, check in zip(credits, checks, strict=True)
-    ]
+    """A turn for which the environment gave no grounding gets only its credit."""
+    rewards = []
+    for credit, check in zip(credits, checks, strict=True):
+        reward = settings.progress_weight * credit
+        if check:
+            reward += settings.grounding_weight * (check.score - settings.grounding_baseline)
+            reward += settings.invalid_action_penalty * (not check.valid)
+        rewards.append(reward)
     if settings.match_outcome:
         # A method may move credit between turns, but cannot invent any, whatever its weight.
         rewards[-1] += outcome - settings.progress_weight * sum(credits)
     return rewards
 
 
-def add_rewards(episodes: Iterable[Episode], settings: RewardConfig) -> None:
-    """Fill in each turn's `reward`, from its credit and its `grounding`."""
-    for episode in episodes:
-        assert episode.outcome is not None
-        credits = [turn.progress for turn in episode.turns if turn.progress is not None]
-        checks = [turn.grounding for turn in episode.turns if turn.grounding]
-        for turn, reward in zip(episode.turns, step_rewards(credits, checks, episode.outcome, settings), strict=True):
-            turn.reward = reward
+def with_step_rewards(episode: Episode, settings: RewardConfig) -> Episode:
+    """Give each turn its `reward`, from its credit and its `grounding`."""
+    assert episode.outcome is not None
+    credits = [turn.progress for turn in episode.turns if turn.progress is not None]
+    checks = [turn.grounding for turn in episode.turns]
+    return episode.with_turn_values(reward=step_rewards(credits, checks, episode.outcome, settings))
 
 
 def samples_groups(recipe: Recipe) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from spa_rl.config.layers import Layer, flatten, merge_layers
 from spa_rl.config.presets import ALGORITHM_KEY, METHOD_KEYS, PRESETS
 from spa_rl.config.recipe import Recipe, validated
+from spa_rl.config.tasks import EnvironmentConfig
 from spa_rl.config.training import LoraConfig, PrmConfig
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_text
@@ -159,6 +160,12 @@ def _require_known(key: str, source: str) -> None:
     if len(key) > _LONGEST_KEY:
         raise UserError(f"{source} has a key that is longer than the limit of {_LONGEST_KEY} characters: {key:.40}...")
     keys = known_keys()
+    if key.startswith("environments."):
+        table = ".".join(key.split(".")[:2])
+        of_sections = [known for known in keys if known.partition(".")[0] in EnvironmentConfig.model_fields]
+        keys = [f"{table}.{own}" for own in (*EnvironmentConfig.model_fields, *of_sections)]
+    if key == "ppo.spare_groups":
+        raise UserError(f"{source} sets {key}, which is gone. Set ppo.staleness=2, so that slow groups carry over.")
     is_option = any(known.endswith("_options") and key.startswith(f"{known}.") for known in keys)
     if not is_option and not any(f"{known}.".startswith(f"{key}.") for known in keys):
         close = difflib.get_close_matches(key, keys, n=1)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from spa_rl.config.layers import apply_layer, flatten
 from spa_rl.config.model import HardwareConfig, ModelConfig, PromptConfig
@@ -13,7 +13,7 @@ from spa_rl.config.parts import Part
 from spa_rl.config.rl import GuardConfig, PpoConfig, RewardConfig
 from spa_rl.config.rollout import EvalConfig, ExploreConfig, RolloutConfig, VllmConfig
 from spa_rl.config.section import OneOrMore, Section, Seed
-from spa_rl.config.tasks import AlfWorldConfig, RepairConfig, ShopConfig, TaskConfig, TeacherConfig
+from spa_rl.config.tasks import AlfWorldConfig, EnvironmentConfig, RepairConfig, ShopConfig, TaskConfig, TeacherConfig
 from spa_rl.config.training import PretrainConfig, PrmConfig, SftConfig
 from spa_rl.runtime.errors import UserError, describe_invalid
 from spa_rl.runtime.secrets import move_to_environment
@@ -44,6 +44,7 @@ class Recipe(Section):
     alfworld: AlfWorldConfig = AlfWorldConfig()
     repair: RepairConfig = RepairConfig()
     tasks: TaskConfig = TaskConfig()
+    environments: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], EnvironmentConfig] = {}
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
     teacher: TeacherConfig = TeacherConfig()
@@ -57,14 +58,6 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
 
     @model_validator(mode="after")
-    def _shared_devices_take_turns(self) -> Self:
-        if self.ppo.staleness and self.vllm.share_devices:
-            raise ValueError(
-                "ppo.staleness samples while it trains, and vllm.share_devices takes turns. Set only one of them"
-            )
-        return self
-
-    @model_validator(mode="after")
     def _teacher_can_play(self) -> Self:
         if self.teacher_agent == "oracle" and self.shop.url:
             raise ValueError("the oracle reads goals, which shop.url does not give out. Change teacher.agent")
@@ -72,22 +65,46 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.alfworld.games and (self.tasks.environment or self.tasks.train):
-            raise ValueError("give either alfworld.games, or an environment or files under [tasks]")
-        if self.repair.train and (self.alfworld.games or self.tasks.environment or self.tasks.train):
-            raise ValueError("give either repair.train, or other tasks")
-        if self.prompt.tools and not (self.uses_shop or self.repair.train or self.tasks.environment):
+        if len(named := self._named_sources) > 1:
+            raise ValueError(
+                f"give either {named[0]} or {named[1]}. To mix tasks, give each kind in [environments.NAME]"
+            )
+        if self.prompt.tools and self.source_key in ("tasks.train", "alfworld.games"):
             raise ValueError("prompt.tools is for the shop, for repair, and for an environment of your own")
+        if self.environments and self.sft.data:
+            raise ValueError("sft.data does not say which environment it is for. Move it to environments.NAME.sft_data")
         return self
 
     @property
+    def _named_sources(self) -> list[str]:
+        values = {
+            "environments": self.environments,
+            "alfworld.games": self.alfworld.games,
+            "repair.train": self.repair.train,
+            "tasks.environment": self.tasks.environment,
+            "tasks.train": self.tasks.train,
+        }
+        return [key for key, value in values.items() if value]
+
+    @property
+    def source_key(self) -> str:
+        """The key that says where the tasks come from. A recipe that names no tasks uses the shop."""
+        return next(iter(self._named_sources), "shop")
+
+    @property
     def uses_shop(self) -> bool:
-        return not (self.tasks.environment or self.tasks.train or self.alfworld.games or self.repair.train)
+        return self.source_key == "shop"
 
     @property
     def uses_sft(self) -> bool:
-        """Other tasks than the shop's may come with no expert data. The named model is then the baseline."""
-        return bool(self.sft.epochs and (self.uses_shop or self.sft.data or not self.model.name))
+        """Where the tasks come with no expert data, the named model is the baseline."""
+        return bool(self.sft.epochs and (self.has_experts or not self.model.name))
+
+    @property
+    def has_experts(self) -> bool:
+        if self.environments:
+            return any(self.for_environment(name).has_experts for name in self.environments)
+        return bool(self.uses_shop or self.sft.data)
 
     @property
     def uses_experts(self) -> bool:
@@ -101,7 +118,7 @@ class Recipe(Section):
     @property
     def reads_expert_file(self) -> bool:
         """A teacher takes the place of the shop's own file, and adds to one that the recipe names."""
-        return self.uses_experts and bool(self.sft.data or not self.teacher_agent)
+        return self.uses_experts and not self.environments and bool(self.sft.data or not self.teacher_agent)
 
     @property
     def needs_exploration(self) -> bool:
@@ -116,6 +133,15 @@ class Recipe(Section):
     def parts(self) -> list[Part]:
         parts = [self.model.part("family"), self.rollout.part("engine"), self.rewards.part("credit")]
         return [*parts, self.ppo.part("advantage"), self.ppo.part("loss")]
+
+    def for_environment(self, name: str) -> "Recipe":
+        """Return the recipe of a run on just one of the environments that this one mixes."""
+        own = self.environments[name].model_dump(mode="json", exclude_none=True, exclude={"weight"})
+        keys = {"max_turns": "rollout.max_turns", "sft_data": "sft.data"}
+        layer = {"environments": None} | {keys.get(key, key): value for key, value in own.items()}
+        if own.get("tasks", {}).get("train") or own.get("alfworld", {}).get("games"):
+            layer["prompt.tools"] = False  # It is meant for the other environments.
+        return self.changed(layer)
 
     def seed_for(self, purpose: str) -> int:
         return derive_seed(self.seed, purpose)
@@ -150,13 +176,12 @@ def validated(settings: dict[str, Any], source: str) -> Recipe:
         raise UserError(f"{source}: {describe_invalid(error)}.") from error
 
 
-def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+def _without_secrets(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A recipe is written to many files and trackers, so it must never hold a key."""
-    cleaned = dict(settings)
-    for section, table in settings.items():
-        if isinstance(table, dict):
-            cleaned[section] = {
-                name: move_to_environment(value, f"{section}.{name}") if name.endswith(_MAY_HOLD_SECRETS) else value
-                for name, value in table.items()
-            }
+    cleaned = {}
+    for name, value in settings.items():
+        if prefix not in ("", "environments.") and name.endswith(_MAY_HOLD_SECRETS):
+            cleaned[name] = move_to_environment(value, prefix + name)
+        else:
+            cleaned[name] = _without_secrets(value, f"{prefix}{name}.") if isinstance(value, dict) else value
     return cleaned

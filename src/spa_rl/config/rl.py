@@ -58,7 +58,6 @@ class PpoConfig(ShardedConfig):
     entropy_weight: Amount = 0.0
     dynamic_sampling: bool = False
     most_samplings: Size = 10
-    spare_groups: Count = 0
     task_pool: Literal["all", "pass_rate"] = "all"
     estimator_learning_rate: Amount = 0.0
     staleness: Count = 0

@@ -6,12 +6,13 @@ from pydantic import Field, model_validator
 from pydantic import NonNegativeFloat as Amount
 from pydantic import PositiveFloat as Positive
 
-from spa_rl.config.section import LargeSize, Options, Section, Seed, Size, SmallSize, Url
+from spa_rl.config.section import Count, LargeSize, Options, Section, Seed, Size, SmallSize, Url
 
 
 class RolloutConfig(Section):
     max_turns: Size = 10
     max_reply_tokens: Size = 512
+    history_turns: Count | None = None
     batch_size: Size = 16
     engine: str = "local"
     engine_options: Options = {}

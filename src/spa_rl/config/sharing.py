@@ -15,7 +15,7 @@ _SHARED_TEXT = (
     *("shop.path", "shop.data", "shop.goals", "shop.observation", "shop.protocol", "shop.test_ids", "shop.train_ids"),
     *("tasks.train", "tasks.test", "tasks.prompt_column", "tasks.answer_column", "tasks.image_folder"),
     *("repair.train", "repair.test", "repair.checked", "repair.repositories"),
-    *("pretrain.", "sft.", "prm.", "ppo.schedule", "ppo.offload", "ppo.task_pool", "ppo.lora."),
+    *("pretrain.", "sft.", "sft_data", "prm.", "ppo.schedule", "ppo.offload", "ppo.task_pool", "ppo.lora."),
 )
 _GUARDS = (
     *("vllm.", "tasks.code_", "tasks.step_seconds", "tasks.largest_image"),
@@ -32,17 +32,24 @@ def shareable(recipe: Recipe) -> tuple[str, list[str]]:
     shared = {
         key: value
         for key, value in values.items()
-        if key in built_in_parts or key.startswith(own_options) or _is_harmless(key, value)
+        if key in built_in_parts or key.startswith(own_options) or _is_harmless(_own_key(key), value)
     }
     # Without these, an evaluation would quietly measure something else. So it stops until the reader names them.
-    if recipe.tasks.environment:
-        shared["tasks.environment"] = _PLACEHOLDER
-    if recipe.shop.url:
-        shared["shop.path"] = _PLACEHOLDER
-    rules = [rule.partition("=") for rule in recipe.tasks.rewards]
-    shared["tasks.rewards"] = [f"{source}={_PLACEHOLDER if ':' in reward else reward}" for source, _, reward in rules]
+    for key, value in values.items():
+        if _own_key(key) == "tasks.environment":
+            shared[key] = _PLACEHOLDER
+        elif _own_key(key) == "shop.url":
+            shared[key.removesuffix("url") + "path"] = _PLACEHOLDER
+        elif _own_key(key) == "tasks.rewards":
+            rules = [rule.partition("=") for rule in value]
+            shared[key] = [f"{source}={_PLACEHOLDER if ':' in reward else reward}" for source, _, reward in rules]
     left_out = [key for key, value in without_defaults(values).items() if shared.get(key) != value]
     return tomli_w.dumps(merge_layers([shared.items()])), left_out
+
+
+def _own_key(key: str) -> str:
+    """Return a key of a mixed environment's table without the table's name."""
+    return key.split(".", 2)[2] if key.startswith("environments.") else key
 
 
 def _is_harmless(key: str, value: Any) -> bool:

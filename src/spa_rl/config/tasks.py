@@ -1,9 +1,10 @@
-"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]` and `[teacher]`."""
+"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]`, `[teacher]` and `[environments]`."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
+from pydantic import PositiveFloat as Positive
 
 from spa_rl.config.section import LargeSize, OneOrMore, Options, Section, Size, SmallSize, Url
 
@@ -112,3 +113,16 @@ class RepairConfig(Section):
 class TeacherConfig(Section):
     agent: Literal["copy", "browse", "skim", "oracle"] | None = None
     rollouts: SmallSize = 1
+
+
+class EnvironmentConfig(Section):
+    """One of the environments that a run mixes. Each section that it has takes the place of the recipe's own."""
+
+    weight: Positive = 1.0
+    max_turns: Size | None = None
+    sft_data: Path | None = None
+    shop: ShopConfig | None = None
+    alfworld: AlfWorldConfig | None = None
+    repair: RepairConfig | None = None
+    tasks: TaskConfig | None = None
+    teacher: TeacherConfig | None = None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from spa_rl.algorithms.advantage import for_each_turn
-from spa_rl.algorithms.shaping import add_rewards
+from spa_rl.algorithms.shaping import with_step_rewards
 from spa_rl.credit.context import CreditContext
 from spa_rl.data.episode import Episode
 from spa_rl.runtime.log import Metrics
@@ -25,20 +25,25 @@ class CreditAssigner:
             self._method.setup(self.context)
         self._is_set_up = True
 
-    def add_credit(self, episodes: Sequence[Episode]) -> None:
+    def with_credit(self, episodes: Sequence[Episode]) -> list[Episode]:
         self.set_up()
         credits = for_each_turn(self._part, self._method(list(episodes), self.context), episodes, may_repeat=False)
-        for episode, own in zip(episodes, credits, strict=True):
-            for turn, credit in zip(episode.turns, own, strict=True):
-                turn.progress = credit
+        return [episode.with_turn_values(progress=own) for episode, own in zip(episodes, credits, strict=True)]
 
-    def add_rewards(self, episodes: Sequence[Episode]) -> Metrics:
-        """Online, the method gives credit before it learns from the round, so its errors are on unseen episodes."""
+    def with_rewards(self, episodes: Sequence[Episode]) -> tuple[list[Episode], Metrics]:
+        """Give the episodes their credit and step rewards. One that met a harness error comes back unchanged.
+
+        Online, the method gives credit before it learns from the round, so its errors are on unseen episodes.
+        """
         self.context.n_branches = 0
-        self.add_credit(episodes)
-        add_rewards(episodes, self.context.recipe.rewards)
-        metrics = self._metrics_of("update", episodes) if self.context.online else {}
-        return metrics | ({"branch_episodes": self.context.n_branches} if self.context.n_branches else {})
+        usable = [episode for episode in episodes if episode.trainable]
+        credited = self.with_credit(usable) if usable else []
+        rewarded = [with_step_rewards(episode, self.context.recipe.rewards) for episode in credited]
+        metrics = self._metrics_of("update", rewarded) if self.context.online else {}
+        if self.context.n_branches:
+            metrics["branch_episodes"] = self.context.n_branches
+        in_order = iter(rewarded)
+        return [next(in_order) if episode.trainable else episode for episode in episodes], metrics
 
     def save(self, folder: Path) -> None:
         if self._part.can("save"):

@@ -19,8 +19,10 @@ from spa_rl.models.forward import reply_outputs
 from spa_rl.models.loading import load_language_model
 from spa_rl.models.policy import Policy
 from spa_rl.optim.optimizer import Optimizer
-from spa_rl.rollout.opening import Samplers
-from spa_rl.rollout.sampler import Sampler
+from spa_rl.rollout.factory import RolloutFactory
+from spa_rl.rollout.pool import WorkerPool
+from spa_rl.rollout.producer import ProducerLink
+from spa_rl.rollout.worker import Job, branches_of
 from spa_rl.runtime import ranks
 
 
@@ -28,25 +30,26 @@ from spa_rl.runtime import ranks
 class Baseline:
     """It loads the model, or starts an engine, only if the method asks for it."""
 
-    samplers: Callable[[], Samplers]
+    rollouts: Callable[[], RolloutFactory]
     out: Path
     stack: ExitStack
 
     def logprobs(self, episodes: Sequence[Episode], reference: bool) -> list[list[list[float]]]:
         model = self._model
         with torch.no_grad():
-            return reply_logprobs(model, episodes, self.samplers().recipe.ppo.micro_batch_tokens, ranks.map_gather)
+            return reply_logprobs(model, episodes, self.rollouts().recipe.ppo.micro_batch_tokens, ranks.map_gather)
 
     def continue_from(self, starts: Starts, seed: int) -> list[Episode]:
-        return self._sampler.continue_from(starts, self.samplers().recipe.explore.temperature, seed)
+        branches = branches_of(starts, self.rollouts().recipe.explore.temperature)
+        return _by_number(self._workers.play(branches, seed))
 
     @cached_property
     def _model(self) -> PreTrainedModel:
-        return load_language_model(self.samplers().model, self.samplers().recipe.model)
+        return load_language_model(self.rollouts().model, self.rollouts().recipe.model)
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        return self.stack.enter_context(self.samplers().of_model(self.out))
+    def _workers(self) -> WorkerPool:
+        return self.stack.enter_context(self.rollouts().workers(self.out))
 
 
 @dataclass
@@ -55,16 +58,21 @@ class Learning:
 
     policy: Policy
     optimizer: Optimizer
-    sampler: Sampler
+    link: ProducerLink
     settings: PpoConfig
-    version: Callable[[], int]
 
     def logprobs(self, episodes: Sequence[Episode], reference: bool) -> list[list[list[float]]]:
         with self.policy.reference() if reference else nullcontext(self.policy.language_model) as model:
             return reply_logprobs(model, episodes, self.settings.micro_batch_tokens, self.optimizer.read)
 
     def continue_from(self, starts: Starts, seed: int) -> list[Episode]:
-        return self.sampler.continue_from(starts, self.settings.temperature, seed, self.version())
+        job = Job(branches_of(starts, self.settings.temperature), seed)
+        self.link.start(job)
+        return _by_number(self.link.episodes_of(job))
+
+
+def _by_number(branches: list[Episode]) -> list[Episode]:
+    return sorted(branches, key=lambda branch: branch.rollout)
 
 
 def reply_logprobs(

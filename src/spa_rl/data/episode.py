@@ -1,10 +1,11 @@
 """Turn and Episode: the one record that every stage reads and writes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, Field, InstanceOf
 
@@ -14,6 +15,9 @@ from spa_rl.data.tool_calls import Schema
 from spa_rl.runtime.files import checked, write_records
 
 Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
+PREVIOUS: Final = "previous"
+# The turn before, an earlier turn by its number, or None.
+Parent = Literal["previous"] | int | None
 # 1, less the rounding in a sum such as ten times 0.1.
 _FULL_REWARD = 1 - 1e-9
 
@@ -39,8 +43,14 @@ class Grounding(BaseModel):
     reason: str
 
 
-class Turn(BaseModel):
-    """An observation and the reply to it. Each stage fills in the fields that it knows."""
+class _Frozen(BaseModel, frozen=True):
+    def changed(self, **fields: Any) -> Self:
+        """Return a copy that has other values in these fields."""
+        return self.model_copy(update=fields)
+
+
+class Turn(_Frozen, frozen=True):
+    """An observation and the reply to it. Each stage makes a copy with the fields that it knows."""
 
     observation: str
     reply: str
@@ -50,12 +60,18 @@ class Turn(BaseModel):
     after_results: str = ""
     # Equal for two turns of a task that start from the same state. The observation may hide part of that.
     state: str | None = None
-    # Every token between the last reply and this one, the template's included.
+    # The turn whose tokens this one extends. With no parent, it starts a new token sequence, which is called a row.
+    parent: Parent = PREVIOUS
+    # With no parent: the numbers of the earlier turns whose observations its context shows again.
+    recalled: list[int] = []
+    # Every token between the parent's reply and this one, the template's included.
     context_ids: list[int] = []
     # Exactly as sampled: with the end marker, unless the reply was cut off.
     reply_ids: list[int] = []
     # Empty where the sampler gave none that hold at its temperature. PPO then works them out.
     logprobs: list[float] = []
+    # The RL rounds that the policy had trained for when it sampled this reply. None stands for the episode's version.
+    policy_version: int | None = None
     cut_off: bool = False
     # False for an expert's reply that is only context.
     trained: bool = True
@@ -78,8 +94,8 @@ class Turn(BaseModel):
         return self.progress
 
 
-class Episode(BaseModel):
-    """One rollout of one task. Its turns' token ids, joined, are one training row."""
+class Episode(_Frozen, frozen=True):
+    """One rollout of one task. It is the unit of reward, however many rows its turns make."""
 
     version: Literal[1] = 1
     task: int | None
@@ -106,11 +122,54 @@ class Episode(BaseModel):
     metrics: dict[str, float] = {}
     error: str | None = None
     temperature: float = 0.0
-    # PPO rounds that the sampling policy had trained for. 0 is the SFT model.
+    # The RL rounds that the policy had trained for at the first turn. 0 is the SFT model.
     policy_version: int = 0
     seconds: float = 0.0
     # Those that its texts' marks name, by hash. A file of episodes has them in a folder beside it.
     images: dict[str, InstanceOf[Image]] = Field(default={}, exclude=True)
+
+    def with_turn_values(self, **columns: Sequence[Any]) -> Self:
+        """Return a copy whose turns have other values. Each keyword is a field, with a value for each turn."""
+        by_turn = zip(self.turns, *columns.values(), strict=True)
+        return self.changed(turns=[turn.changed(**dict(zip(columns, own, strict=True))) for turn, *own in by_turn])
+
+    @property
+    def rows(self) -> list[Self]:
+        """Split the episode into token sequences, each as an episode of its own. Every turn is in exactly one."""
+        starts = [number for number in range(len(self.turns)) if not number or self._parent_of(number) != number - 1]
+        if len(starts) <= 1:
+            return [self]
+        return [self._row(start, end) for start, end in pairwise([*starts, len(self.turns)])]
+
+    def _parent_of(self, number: int) -> int | None:
+        parent = self.turns[number].parent
+        if parent == PREVIOUS:
+            return number - 1 if number else None
+        return parent
+
+    def _row(self, start: int, end: int) -> Self:
+        """The tokens of the first turn's ancestors become part of its context, so that they are not trained again."""
+        path = [start]
+        while (parent := self._parent_of(path[0])) is not None:
+            path.insert(0, parent)
+        ancestors = [self.turns[number] for number in path[:-1]]
+        prefix = [token for turn in ancestors for token in turn.context_ids + turn.reply_ids]
+        first = self.turns[start].changed(
+            parent=PREVIOUS, recalled=[], context_ids=prefix + self.turns[start].context_ids
+        )
+        # The preamble gets the earlier observations, so that the row knows all the images that its tokens show.
+        shown = [self.turns[number] for number in self.turns[path[0]].recalled] + ancestors
+        preamble = self.preamble + [Message(role="user", content=turn.observation) for turn in shown]
+        return self.changed(turns=[first, *self.turns[start + 1 : end]], preamble=preamble)
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that the model reads at once."""
+        return max(row.n_tokens for row in self.rows)
+
+    @property
+    def turn_versions(self) -> list[int]:
+        return [self.policy_version if turn.policy_version is None else turn.policy_version for turn in self.turns]
 
     @property
     def texts_shown(self) -> list[str]:
@@ -123,7 +182,7 @@ class Episode(BaseModel):
 
     @property
     def token_ids(self) -> list[int]:
-        """The whole episode, as the model saw it."""
+        """The tokens of all turns, joined. For an episode of one row, this is what the model saw."""
         return [token for turn in self.turns for token in turn.context_ids + turn.reply_ids]
 
     @property
@@ -179,6 +238,10 @@ class Episode(BaseModel):
         return self.outcome is not None and bool(self.turns)
 
 
+def rows_of(episodes: Iterable[Episode]) -> list[Episode]:
+    return [row for episode in episodes for row in episode.rows]
+
+
 def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
     groups = defaultdict(list)
     for episode in episodes:
@@ -193,11 +256,13 @@ def read_episodes(path: str | Path) -> list[Episode]:
 
 
 def with_images(episodes: list[Episode], stored: Images) -> list[Episode]:
-    """Each is given those that it shows."""
-    for episode in episodes if stored else ():
+    """Give each episode those of the stored images that it shows."""
+
+    def with_own(episode: Episode) -> Episode:
         hashes = MARK.findall("".join([*episode.texts_shown, episode.last_observation or ""]))
-        episode.images = {found: stored[found] for found in hashes if found in stored}
-    return episodes
+        return episode.changed(images={found: stored[found] for found in hashes if found in stored})
+
+    return [with_own(episode) for episode in episodes] if stored else episodes
 
 
 def _storing_images(folder: Path, episodes: Iterable[Episode]) -> Iterator[Episode]:

@@ -31,12 +31,12 @@ def read_experts(
         if not all(turn.reply for turn in turns if turn.trained):
             raise ValueError("one of its replies is empty")
         read = Episode(task=record.task, turns=turns, images=images, tools=record.tools)
-        read.outcome = record.agent_final_reward
+        read = read.changed(outcome=record.agent_final_reward)
         if "turns" in value and (value.get("outcome") is not None or value.get("error")):
-            read.success = Episode.model_validate(value).succeeded  # A run has sampled it, so it may have failed.
+            # A run has sampled it, so it may have failed.
+            read = read.changed(success=Episode.model_validate(value).succeeded)
         if for_task_files:
-            read.task = None
-            read.preamble = [said for said in record.messages if said.role == "system"]
+            read = read.changed(task=None, preamble=[said for said in record.messages if said.role == "system"])
         return read
 
     return read_with_images(path, episode, skipped, image_folder, most_pixels)
@@ -58,10 +58,12 @@ def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, 
 def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:
     turns = read_dialogue([Message(role=said.role, content=said.text.replace("\r\n", "\n")) for said in record.said])
     exchanges = [(before, said) for before, said in pairwise(record.said) if said.role == "assistant"]
-    for turn, (before, said) in zip(reversed(turns), reversed(exchanges), strict=False):
-        turn.trained = said.trained
-        turn.tool_results = before.tool_results or turn.tool_results
-        turn.after_results = before.after_results
+    # The first exchanges may have been the rules or an example, so the two lists are matched from their ends.
+    for number, (before, said) in zip(reversed(range(len(turns))), reversed(exchanges), strict=False):
+        results = before.tool_results or turns[number].tool_results
+        turns[number] = turns[number].changed(
+            trained=said.trained, tool_results=results, after_results=before.after_results
+        )
     if not any(turn.trained for turn in turns):
         raise ValueError("every reply is marked as not to be trained on")
     return turns

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from spa_rl.data.context import next_context
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import MARK, Content, Image, Images, images_in
 from spa_rl.data.tool_calls import Schema, with_calls
@@ -61,7 +62,7 @@ class Sight(Protocol):
 
     def token_ids(self, image: Image) -> list[int]: ...
 
-    def input_ids(self, episode: Episode) -> list[int]: ...
+    def as_input(self, reply_ids: list[int]) -> list[int]: ...
 
     def save(self, folder: Path) -> None: ...
 
@@ -136,26 +137,25 @@ class Renderer:
         page = observation if MARK.match(observation) else self._page_gap + observation
         return before + self._with_images(page, images, self._encode_page) + after
 
-    def input_ids(self, episode: Episode) -> list[int]:
-        return self.vision.input_ids(episode) if self.vision else episode.token_ids
+    def as_input(self, reply_ids: list[int]) -> list[int]:
+        return self.vision.as_input(reply_ids) if self.vision else reply_ids
 
     def reply_text(self, reply_ids: list[int]) -> str:
         return str(self.tokenizer.decode([token for token in reply_ids if token not in self.stop_ids]))
 
-    def tokenize(self, written: Episode) -> Episode:
+    def tokenize(self, written: Episode, history_turns: int | None = None) -> Episode:
         """Give token ids to a recorded episode. Sampled ids are kept, if this tokenizer reads them as the replies."""
         sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []
         for turn in written.turns:
             shown = Content(turn.observation, tool_results=turn.tool_results)
-            around = written.preamble, written.images, written.tools, turn.after_results
-            ids = {"context_ids": self.context_ids(turns, shown, *around)}
+            ids = next_context(self, written.changed(turns=turns), shown, history_turns, turn.after_results)._asdict()
             if not sampled:
                 text = self._reply_gap + turn.reply.removeprefix(self._reply_gap)
                 reply = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
                 ids |= {"reply_ids": [*reply, self.end_id], "logprobs": []}
-            turns.append(turn.model_copy(update=ids))
-        return written.model_copy(update={"turns": turns})
+            turns.append(turn.changed(**ids))
+        return written.changed(turns=turns)
 
     def _spells(self, ids: list[int], reply: str) -> bool:
         return bool(ids) and self.reply_text(ids).strip() == reply.strip()
@@ -257,19 +257,23 @@ def sees_no_images(model: str) -> UserError:
 
 
 def tokenize_fitting(
-    episodes: list[Episode], renderer: Renderer, max_context: int, skip_bad: bool = False
+    episodes: list[Episode],
+    renderer: Renderer,
+    max_context: int,
+    skip_bad: bool = False,
+    history_turns: int | None = None,
 ) -> list[Episode]:
     """The episodes that fit the context, whole. A few may be left out with a warning, but none is ever cut."""
     if empty := [episode.task for episode in episodes if not episode.turns]:
         raise UserError(f"The record for task {empty[0]} has no token to train on. Remove it.")
-    tokenized = [renderer.tokenize(episode) for episode in track(episodes, "tokenising")]
-    fitting = [episode for episode in tokenized if episode.n_tokens <= max_context]
+    tokenized = [renderer.tokenize(episode, history_turns) for episode in track(episodes, "tokenising")]
+    fitting = [episode for episode in tokenized if episode.longest_row <= max_context]
     if len(fitting) < len(tokenized):
         problem = (
             f"{len(tokenized) - len(fitting)} of {len(tokenized)} episodes are longer than "
             f"model.max_context ({max_context} tokens)"
         )
-        remedy = f"Raise it to {max(episode.n_tokens for episode in tokenized)} to keep all."
+        remedy = f"Raise it to {max(episode.longest_row for episode in tokenized)} to keep all."
         if not fitting:
             raise UserError(f"{problem}. {remedy}")
         if len(tokenized) - len(fitting) > _MOST_TOO_LONG * len(tokenized) and not skip_bad:

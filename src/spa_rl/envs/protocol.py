@@ -10,7 +10,7 @@ from spa_rl.data.episode import Grounding, Message, Turn
 @dataclass(frozen=True)
 class Step:
     observation: str
-    grounding: Grounding
+    grounding: Grounding | None = None
     # For this step. An episode's outcome is their sum.
     reward: float = 0.0
     done: bool = False
@@ -24,7 +24,7 @@ class Step:
 class Env(Protocol):
     """One episode. It raises `OSError` when the harness fails, as opposed to the agent.
 
-    It may have `tools`, a list of schemas for the chat template to show.
+    It may have `tools`, a list of schemas for the chat template to show, and `max_turns`, a limit of its own.
     """
 
     @property

@@ -2,28 +2,21 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.envs.source import TaskSource
 
+# By the recipe key that chooses it. `Recipe.source_key` lists the same keys.
+_SOURCES = {
+    "shop": "spa_rl.envs.webshop.source:WebShop",
+    "alfworld.games": "spa_rl.envs.alfworld.tasks:AlfWorld",
+    "repair.train": "spa_rl.envs.repair.tasks:Repairs",
+    "tasks.train": "spa_rl.envs.verifiable.tasks:TaskFiles",
+    "tasks.environment": "spa_rl.envs.custom:CustomSource",
+    "environments": "spa_rl.envs.mixture:Mixture",
+}
+
 
 def open_source(recipe: Recipe, stage_folder: Callable[[str], Path]) -> TaskSource:
-    if recipe.tasks.environment:
-        from spa_rl.envs.custom import CustomSource
-
-        return CustomSource(recipe, stage_folder)
-    if recipe.tasks.train:
-        from spa_rl.envs.verifiable.tasks import TaskFiles
-
-        return TaskFiles(recipe, stage_folder)
-    if recipe.repair.train:
-        from spa_rl.envs.repair.tasks import Repairs
-
-        return Repairs(recipe, stage_folder)
-    if recipe.alfworld.games:
-        from spa_rl.envs.alfworld.tasks import AlfWorld
-
-        return AlfWorld(recipe, stage_folder)
-    from spa_rl.envs.webshop.source import WebShop
-
-    return WebShop(recipe, stage_folder)
+    return resolve_name(_SOURCES[recipe.source_key])(recipe, stage_folder)

@@ -12,6 +12,7 @@ from spa_rl.data.images import Image
 from spa_rl.data.tool_calls import Schema
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.envs.splits import Splits
+from spa_rl.envs.task_pool import TaskPool
 from spa_rl.runtime.errors import NotHereError, UserError
 from spa_rl.runtime.files import digest
 from spa_rl.runtime.log import Metrics
@@ -152,6 +153,10 @@ class TaskSource(ABC):
 
     def play_reference(self, name: str, tasks: Sequence[int], out: Path | None) -> list[Episode]:
         raise NotImplementedError
+
+    def pool_of(self, tasks: Sequence[int]) -> TaskPool:
+        """Return the pool from which training draws these tasks."""
+        return TaskPool([tasks])
 
     def cluster_of(self, task: int) -> str | None:
         """A name that alike tasks share. Intervals resample whole clusters. Only an evaluation may ask."""

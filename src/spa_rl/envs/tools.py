@@ -34,7 +34,9 @@ def answer_calls(reply: str, tools: Sequence[Schema], call: Callable[[str, dict[
     return replace(
         steps[-1],
         observation=as_results([step.observation for step in steps]),
-        grounding=min((step.grounding for step in steps), key=lambda check: check.score),
+        grounding=min(
+            (step.grounding for step in steps if step.grounding), key=lambda check: check.score, default=None
+        ),
         reward=sum(step.reward for step in steps),
         success=next((step.success for step in reversed(steps) if step.success is not None), None),
         metrics={name: value for step in steps for name, value in step.metrics.items()},

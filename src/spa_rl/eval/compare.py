@@ -22,7 +22,7 @@ _MUST_AGREE = ("shop", "tagger", "search", "splits", "test_set", "reward", "envi
 
 # No gain is claimed across a difference in the first. One in the second may be the very thing that is being tested.
 _SHAPING_SCORES = ("temperature", "top_p", "top_k", "max_turns", "max_reply_tokens", "max_context")
-_NOTED = ("seed", "rollouts", "engine", "prompt", "observation")
+_NOTED = ("seed", "rollouts", "engine", "prompt", "observation", "history_turns")
 
 
 class _Metrics(BaseModel):
@@ -114,9 +114,28 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
         "n_unpaired": len(a.tasks) - len(tasks),
         "success_test": sign_test(*means("task_completion_rate")),
         "changes": changes,
+        **(
+            {"by_environment": _by_environment(tasks, groups_a, scores_a, scores_b)}
+            if "environments" in a.metrics
+            else {}
+        ),
         "a": a.metrics,
         "b": b.metrics,
     }
+
+
+def _by_environment(
+    tasks: Sequence[Hashable], episodes: Mapping[Hashable, list[Episode]], scores_a: list[float], scores_b: list[float]
+) -> dict[str, dict[str, Any]]:
+    """Return the paired difference in score for each environment of a mixture."""
+    differences = {}
+    firsts = [episodes[task][0] for task in tasks]
+    for name in sorted({str(episode.source) for episode in firsts}):
+        own = [number for number, episode in enumerate(firsts) if episode.source == name]
+        before, after = ([scores[number] for number in own] for scores in (scores_a, scores_b))
+        difference = paired_difference(before, after, [str(firsts[number].cluster) for number in own])
+        differences[name] = {key: difference[key] for key in ("n_tasks", "delta", "ci_low", "ci_high")}
+    return differences
 
 
 def _outdated(a: Evaluation, b: Evaluation) -> str | None:

@@ -87,6 +87,14 @@ def metrics_with_sources(episodes: Sequence[Episode], in_shop: bool = False) -> 
     return compute_metrics(episodes, in_shop) | ({"by_source": by_source} if sources else {})
 
 
+def scores_by_source(episodes: Sequence[Episode], prefix: str) -> dict[str, float | None]:
+    """Return the mean outcome of each source's episodes, under the name `prefix/source`."""
+    sources = sorted({episode.source for episode in episodes if episode.source})
+    return {
+        f"{prefix}/{name}": mean_of_known(one.outcome for one in episodes if one.source == name) for name in sources
+    }
+
+
 def write_metrics(out: Path, episodes: Sequence[Episode], notes: dict[str, Any]) -> dict[str, Any]:
     metrics = {"version": 1, COMPLETION_TIME: None} | metrics_with_sources(episodes, "shop" in notes) | notes
     write_json(out / METRICS_FILE, metrics)

@@ -38,9 +38,9 @@ def comparison_rows(
     labels = _ONE_TURN_ROWS if "test_set" in sides[0] else _ROWS
     rows = [["", name_a, name_b, "Change", _INTERVAL, *others]]
 
-    def add(label: str, path: tuple[str, ...], scale: int = 100, digits: int = 1) -> None:
+    def add(label: str, path: tuple[str, ...], scale: int = 100, digits: int = 1, change: Any = None) -> None:
         a, b, *rest = (_find(metrics, path) for metrics in (*sides, *others.values()))
-        change = comparison["changes"].get(path[0])
+        change = change or comparison["changes"].get(path[0])
         delta = change["delta"] if change else None if a is None or b is None else b - a
         if path == (COMPLETION_TIME,):
             delta, digits = None, 3
@@ -58,6 +58,8 @@ def comparison_rows(
         add(key.removeprefix(ENVIRONMENT_PREFIX), (key,), scale=1, digits=3)
     for k in dict.fromkeys(k for side in sides for k in side.get("pass_at", {}) if k != "1"):
         add(f"pass@{k} %", ("pass_at", k))
+    for name, change in comparison.get("by_environment", {}).items():
+        add(f"{name}: score", ("by_source", name, "avg_reward"), change=change)
     for source in sources if len(sources := sides[0].get("by_source", {})) > 1 else ():
         add(f"{source}: pass@1 %", ("by_source", source, "task_completion_rate"))
     return rows
@@ -108,7 +110,9 @@ def small_print(comparison: dict[str, Any]) -> str:
     p = "p < 0.001" if test["p"] < 0.001 else f"p = {test['p']:.3f}"
     text = f"Task completion rose on {test['better']} of {comparison['n_tasks']} tasks"
     text += f" and fell on {test['worse']} (exact {p})."
-    if n_products := comparison.get("n_clusters"):
+    if "by_environment" in comparison:
+        text += " The overall score is the mean over all test tasks, whatever their environments' weights."
+    elif n_products := comparison.get("n_clusters"):
         low, high = (100 * end for end in comparison["over_tasks"])
         text += f" The intervals resample the {n_products} products, each with all its tasks."
         text += f" Resampling single tasks would give the score {low:+.1f} to {high:+.1f}."

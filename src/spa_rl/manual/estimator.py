@@ -81,7 +81,9 @@ def _read_tokenized(run: Run, path: Path) -> list[Episode]:
 
     renderer = load_renderer(run, run.path("sft_merged"))
     episodes = [dialogue.episode for dialogue in _with_reward(read_dialogues(path, run.recipe.skip_bad_records), path)]
-    return tokenize_fitting(episodes, renderer, run.recipe.model.max_context, run.recipe.skip_bad_records)
+    return tokenize_fitting(
+        episodes, renderer, run.recipe.model.max_context, run.recipe.skip_bad_records, run.recipe.rollout.history_turns
+    )
 
 
 def _with_reward(dialogues: list[Dialogue], path: Path) -> list[Dialogue]:
@@ -112,15 +114,17 @@ def score_exploration() -> None:
     dialogues = read_dialogues(flags.data_path, run.recipe.skip_bad_records)
     usable = _with_reward(dialogues, flags.data_path)
     for dialogue in usable:
-        dialogue.episode = renderer.tokenize(dialogue.episode)
-    episodes = [dialogue.episode for dialogue in usable if dialogue.episode.n_tokens <= run.recipe.model.max_context]
-    if not episodes:
+        dialogue.episode = renderer.tokenize(dialogue.episode, run.recipe.rollout.history_turns)
+    fitting = [dialogue for dialogue in usable if dialogue.episode.longest_row <= run.recipe.model.max_context]
+    if not fitting:
         raise UserError(f"No record of {flags.data_path} has a reward and fits model.max_context. Check the file.")
-    if len(episodes) < len(usable):
-        warn(f"{len(usable) - len(episodes)} records are longer than model.max_context, and get no values.")
+    if len(fitting) < len(usable):
+        warn(f"{len(usable) - len(fitting)} records are longer than model.max_context, and get no values.")
 
     with open_credit(run, run.folder) as credit:
-        credit.add_credit(episodes)
+        credited = credit.with_credit([dialogue.episode for dialogue in fitting])
+    for dialogue, episode in zip(fitting, credited, strict=True):
+        dialogue.episode = episode
     results = [_result(position, dialogue) for position, dialogue in enumerate(dialogues)]
     ranks.run_on_rank_zero(lambda: write_json(flags.output_path, results, indent=None))
     scored = [result for result in results if result["turn_values"]]

@@ -102,8 +102,8 @@ def _dialogue(record: Record) -> Dialogue:
 
     checks = record.grounding_checks or []
     if len(checks) in (len(turns), len(replies)):
-        for turn, check in zip(reversed(turns), reversed(checks), strict=False):
-            turn.grounding = check
+        own_checks = checks[len(checks) - len(turns) :]
+        turns = [turn.changed(grounding=check) for turn, check in zip(turns, own_checks, strict=True)]
     elif checks:
         raise ValueError(f"it has {len(checks)} grounding_checks for {len(turns)} actions")
     # The manual paid an unfinished episode what it might have earned. Ours pays for a purchase alone.
@@ -111,13 +111,9 @@ def _dialogue(record: Record) -> Dialogue:
     episode = Episode(task=record.task, rollout=record.iteration, turns=turns, outcome=outcome, temperature=1)
     # A record whose turns were edited is read from its text.
     if (sampled := record.sampled) and len(sampled.ids) == len(sampled.logprobs) == len(turns):
-        episode.temperature = sampled.temperature
-        episode.ending = sampled.ending
-        for turn, ids, logprobs in zip(turns, sampled.ids, sampled.logprobs, strict=True):
-            turn.reply_ids = ids
-            turn.logprobs = logprobs
-        for turn, state in zip(turns, sampled.states, strict=False):
-            turn.state = state
+        states = sampled.states if len(sampled.states) == len(turns) else [None] * len(turns)
+        episode = episode.with_turn_values(reply_ids=sampled.ids, logprobs=sampled.logprobs, state=states)
+        episode = episode.changed(temperature=sampled.temperature, ending=sampled.ending)
     preamble = (
         [Message(role="user", content=pages[0]), Message(role="assistant", content=replies[0])] if has_preamble else []
     )
@@ -189,16 +185,18 @@ def read_evaluation(folder: Path) -> list[Episode]:
         episode = _dialogue(Record.model_validate(value)).episode
         # It has no check for a reply without an action.
         checks = iter(meta.grounding_checks)
+        groundings = []
         for turn in episode.turns:
             checked = "Action: " in turn.reply or len(meta.grounding_checks) == len(episode.turns)
-            turn.grounding = (next(checks, None) if checked else None) or unparseable(None)
-        episode.ending = "finished" if meta.success else "max_turns"
-        episode.seconds = meta.total_time
-        episode.outcome = meta.reward if meta.success else 0.0
-        return episode
+            groundings.append((next(checks, None) if checked else None) or unparseable(None))
+        return episode.with_turn_values(grounding=groundings).changed(
+            ending="finished" if meta.success else "max_turns",
+            seconds=meta.total_time,
+            outcome=meta.reward if meta.success else 0.0,
+        )
 
     return [
-        episode.model_copy(update={"task": int(path.stem)})
+        episode.changed(task=int(path.stem))
         for path in folder.glob("*.json")
         if path.stem.isdecimal()
         for episode in read_records(path, episode_of)
@@ -257,9 +255,7 @@ def training_episodes(value: dict[str, Any]) -> list[Episode]:
         dialogue = _dialogue(Record.model_validate({"id": task, "messages": messages, "sampled": sampled}))
         if not dialogue.episode.turns:
             raise ValueError(f"{place} has no action")
-        for turn, reward in zip(dialogue.episode.turns, rewards[dialogue.n_earlier :], strict=True):
-            turn.reward = reward
-        episodes.append(dialogue.episode)
+        episodes.append(dialogue.episode.with_turn_values(reward=rewards[dialogue.n_earlier :]))
     return episodes
 
 

@@ -98,8 +98,10 @@ def _reinforce(run: Run, flags: Namespace) -> None:
 
 def _read_stored(run: Run, path: Path) -> tuple[list[Episode], Metrics]:
     episodes, counts = training_episodes(run, read_training_file(path), path)
+    recipe = run.recipe
+    renderer = load_renderer(run, run.path("sft_merged"))
     fitting = tokenize_fitting(
-        episodes, load_renderer(run, run.path("sft_merged")), run.recipe.model.max_context, run.recipe.skip_bad_records
+        episodes, renderer, recipe.model.max_context, recipe.skip_bad_records, recipe.rollout.history_turns
     )
     from_text = sum(not episode.logprobs for episode in fitting)
     return fitting, counts | {"left_out_too_long": len(episodes) - len(fitting), "without_logprobs": from_text}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
-from spa_rl.algorithms.shaping import add_rewards, sample_for_ppo
+from spa_rl.algorithms.shaping import sample_for_ppo, with_step_rewards
 from spa_rl.credit.validation import split_by_task
 from spa_rl.data.dialogues import turn_list
 from spa_rl.data.episode import Episode, Grounding
@@ -71,8 +71,7 @@ def make_training_file() -> None:
         values = dialogue.record.turn_values
         if not dialogue.record.grounding_checks:
             recorded = ground_recorded(episode.turns, dialogue.record.available_actions)
-            for turn, check in zip(episode.turns, recorded, strict=True):
-                turn.grounding = check
+            episode = dialogue.episode = episode.with_turn_values(grounding=list(recorded))
         if not episode.trainable:
             left_out["no_reward_or_no_action"] += 1
         elif len(values) != dialogue.n_earlier + len(episode.turns):
@@ -80,8 +79,7 @@ def make_training_file() -> None:
         elif len(values) >= flags.max_turns:
             left_out["max_turns"] += 1
         else:
-            for turn, value in zip(episode.turns, values[dialogue.n_earlier :], strict=True):
-                turn.progress = value
+            dialogue.episode = episode.with_turn_values(progress=values[dialogue.n_earlier :])
             kept.append(dialogue)
     if not kept:
         raise UserError(
@@ -92,7 +90,8 @@ def make_training_file() -> None:
 
     dialogue_of = {id(dialogue.episode): dialogue for dialogue in kept}
     chosen = [dialogue_of[id(episode)] for episode in sample_for_ppo([one.episode for one in kept], run.recipe)]
-    _add_rewards(run, [dialogue.episode for dialogue in chosen])
+    for dialogue, rewarded in zip(chosen, _with_rewards(run, [one.episode for one in chosen]), strict=True):
+        dialogue.episode = rewarded
     write_json(flags.output, training_file(chosen, flags.template), indent=None)
     checks = [turn.grounding for dialogue in dialogues for turn in dialogue.episode.turns if turn.grounding]
     for name, figure in _grounding_metrics(checks).items():
@@ -100,13 +99,12 @@ def make_training_file() -> None:
     say(f"Wrote {len(chosen)} episodes to {flags.output}. --max_samples left out {len(kept) - len(chosen)}.")
 
 
-def _add_rewards(run: Run, episodes: list[Episode]) -> None:
+def _with_rewards(run: Run, episodes: list[Episode]) -> list[Episode]:
     """A method that learns has given its credit in step 11."""
     if run.recipe.fits_credit:
-        add_rewards(episodes, run.recipe.rewards)
-    else:
-        with open_credit(run, run.folder) as credit:
-            credit.add_rewards(episodes)
+        return [with_step_rewards(episode, run.recipe.rewards) for episode in episodes]
+    with open_credit(run, run.folder) as credit:
+        return credit.with_rewards(episodes)[0]
 
 
 def _grounding_metrics(checks: list[Grounding]) -> dict[str, float | None]:

@@ -1,6 +1,6 @@
 """The policy's backbone with a scalar head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import MODEL_MAPPING, PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GenericForTokenClassification
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, rows_of
 from spa_rl.models.forward import hidden_states
 from spa_rl.models.heads import apply_head
 from spa_rl.models.loading import load_config, load_model
@@ -58,19 +58,22 @@ def _estimator_class(config: PretrainedConfig) -> type[PreTrainedModel]:
 
 def turn_progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
     """For each episode, what each of its turns added to the final reward."""
-    return _read_at(model, episodes, [[span.stop - 1 for span in episode.reply_spans] for episode in episodes])
+    return _read_at(model, episodes, lambda reply: reply.stop - 1)
 
 
 def prefix_values(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
     """For each episode, the outcome to be expected just before each of its replies."""
-    return _read_at(model, episodes, [[span.start - 1 for span in episode.reply_spans] for episode in episodes])
+    return _read_at(model, episodes, lambda reply: reply.start - 1)
 
 
-def _read_at(model: PreTrainedModel, episodes: Sequence[Episode], places: list[list[int]]) -> Sequence[Tensor]:
+def _read_at(model: PreTrainedModel, episodes: Sequence[Episode], place: Callable[[range], int]) -> Sequence[Tensor]:
+    """`place` is given the span of a reply in its row, and returns the position at which the head is read."""
     if any(episode.images for episode in episodes):
         raise estimator_is_blind()
-    hidden = hidden_states(model, [episode.token_ids for episode in episodes], places)
-    return apply_head(model.score, hidden)[:, 0].split([len(own) for own in places])
+    rows = rows_of(episodes)
+    places = [[place(span) for span in row.reply_spans] for row in rows]
+    hidden = hidden_states(model, [row.token_ids for row in rows], places)
+    return apply_head(model.score, hidden)[:, 0].split([len(episode.turns) for episode in episodes])
 
 
 def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_weight: float = 0.0) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, rows_of
 from spa_rl.models.family import takes_fast_path
 from spa_rl.models.heads import entropies_of, entropy, head_reading, logprobs_of
 from spa_rl.models.image_features import reusing_features
@@ -39,6 +39,7 @@ class ReplyOutputs(NamedTuple):
 
 
 def reply_outputs(model: PreTrainedModel, episodes: Sequence[Episode]) -> ReplyOutputs:
+    episodes = rows_of(episodes)
     rows = [episode.token_ids for episode in episodes]
     wanted, targets = before_tokens(rows, [episode.reply_spans for episode in episodes])
     temperatures = torch.tensor(
@@ -55,6 +56,7 @@ def reply_outputs(model: PreTrainedModel, episodes: Sequence[Episode]) -> ReplyO
 
 def trained_logprobs(wrapped: Any, model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
     """Of the trained replies' tokens, through a wrapper of `model`, such as DDP, that follows only its `forward`."""
+    episodes = rows_of(episodes)
     if takes_fast_path(model):
         pack, targets = Pack.predicting_replies(episodes)
         return pack.logprobs(wrapped, model, targets)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, rows_of
 from spa_rl.models.attention import attend_to, forward_replaced, model_inputs, spread
 from spa_rl.models.heads import token_logprobs
 from spa_rl.models.lean_layers import make_lean
@@ -73,6 +73,7 @@ class Pack:
     @classmethod
     def predicting_replies(cls, episodes: Sequence[Episode]) -> tuple[Pack, Tensor]:
         """It wants the position before each token of a trained reply. Those tokens come with it."""
+        episodes = rows_of(episodes)
         rows = [episode.token_ids for episode in episodes]
         wanted, targets = before_tokens(rows, [episode.trained_spans for episode in episodes])
         return cls(rows, wanted), targets

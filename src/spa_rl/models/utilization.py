@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from transformers import PreTrainedModel
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, rows_of
 from spa_rl.models.family import takes_fast_path
 from spa_rl.models.packing import shared_lengths
 from spa_rl.models.shape import Shape
@@ -30,7 +30,7 @@ def utilization(model: PreTrainedModel, episodes: Sequence[Episode], seconds: fl
         return {}
     shape = Shape.of(model.config, model.dtype.itemsize)
     backward = "trained" if model.get_input_embeddings().weight.requires_grad else "frozen"
-    rows = sorted(episode.token_ids for episode in episodes)
+    rows = sorted(row.token_ids for row in rows_of(episodes))
     shared = shared_lengths(rows) if takes_fast_path(model) else [0] * len(rows)
     operations = shape.operations(0, sum(episode.n_reply_tokens for episode in episodes), 0, backward)
     for row, start in zip(rows, shared, strict=True):

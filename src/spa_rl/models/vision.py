@@ -65,13 +65,14 @@ class Vision:
             self._tokens[image.hash] = self._processed(image)["input_ids"][0].tolist()
         return self._tokens[image.hash]
 
-    def input_ids(self, episode: Episode) -> list[int]:
+    def as_input(self, reply_ids: list[int]) -> list[int]:
         """An image token that was sampled ended its reply. It stands for no image, so it is read as an end marker."""
-        token_ids = episode.token_ids
-        for span in episode.reply_spans:
-            if span and token_ids[span[-1]] == self.image_token_id:
-                token_ids[span[-1]] = self.tokenizer.eos_token_id
-        return token_ids
+        if reply_ids and reply_ids[-1] == self.image_token_id:
+            return [*reply_ids[:-1], self.tokenizer.eos_token_id]
+        return reply_ids
+
+    def input_ids(self, row: Episode) -> list[int]:
+        return [token for turn in row.turns for token in turn.context_ids + self.as_input(turn.reply_ids)]
 
     def pixels(self, images: Sequence[Image], device: torch.device) -> dict[str, Tensor]:
         """The model's arguments for these images, whose tokens come in this order."""

@@ -13,26 +13,28 @@ from typing import Any
 
 from transformers import set_seed
 
-from spa_rl.algorithms.advantage import add_advantages
-from spa_rl.algorithms.shaping import add_rewards
+from spa_rl.algorithms.advantage import with_advantages
+from spa_rl.algorithms.shaping import with_step_rewards
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.config.loading import with_checked_parts
 from spa_rl.config.rl import RewardConfig
 from spa_rl.credit.truth import ByTurn, Truth
 from spa_rl.data.episode import Episode, by_task, read_episodes, write_episodes
+from spa_rl.data.group import episodes_in, groups_by_task
 from spa_rl.data.stage_records import CREDIT_AUDIT
 from spa_rl.models.batches import chunks
 from spa_rl.models.hubs import model_digest
 from spa_rl.pipeline.any_model import open_run
 from spa_rl.pipeline.branching import borrow_stages
 from spa_rl.pipeline.plan import stage_named
-from spa_rl.pipeline.rendering import samplers_of
+from spa_rl.pipeline.rendering import rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import run_stages
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.pipeline.stages.credit import open_credit
 from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.report.page import REPORT_FILE, write_report
+from spa_rl.rollout.worker import branches_of
 from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_json
@@ -91,7 +93,7 @@ def _with_part(run: Run, key: str, name: str) -> Run:
 def _measure(run: Run, out: Path, n_episodes: int, n_branches: int) -> tuple[list[Episode], Truth, list[int]]:
     """A group of episodes for each task, the truth about the first of each, and where those stand among them all."""
     stage = stage_named(run.recipe, "explore")
-    settings = ("rollout", "explore.temperature", "seed", "model.max_context", *run.source.settings)
+    settings = ("rollout", "environments", "explore.temperature", "seed", "model.max_context", *run.source.settings)
     fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
     fingerprint |= run.source.measured_on | {"the model": model_digest(run.baseline_model)}
     if not out.exists() or changed_keys(read_json(out / _BRANCHES_FILE)["made_from"], fingerprint):
@@ -115,8 +117,9 @@ def _branch(run: Run, out: Path, n_episodes: int, n_branches: int) -> dict[str, 
     tasks = [task for task in recipe.rng("audited tasks").sample(dev, n_episodes) for _ in range(_GROUP)]
     temperature = recipe.explore.temperature
     seed = recipe.seed_for("audit")
-    with samplers_of(run, run.baseline_model).of_model(out) as sampler:
-        sampled = sampler.rollout_into(out, tasks, temperature, seed, "sampling")
+    with rollouts_of(run, run.baseline_model).workers(out) as workers:
+        sampled = workers.play_with_journal(out, tasks, temperature, seed, "sampling")
+        write_episodes(out, sampled)
         episodes = [episode for episode in sampled if episode.trainable]
         audited = [episodes.index(group[0]) for group in by_task(episodes).values()]
         if len(audited) < 2:
@@ -126,7 +129,7 @@ def _branch(run: Run, out: Path, n_episodes: int, n_branches: int) -> dict[str, 
         for number in track(audited, "branching"):
             turns = range(len(episodes[number].turns))
             starts = [(episodes[number], turn) for turn in turns for _ in range(n_branches)]
-            branches = sampler.continue_from(starts, temperature, derive_seed(seed, number))
+            branches = workers.play(branches_of(starts, temperature), derive_seed(seed, number))
             if failed := [branch.error for branch in branches if branch.outcome is None]:
                 raise UserError(f"A branch met a harness error, so its state has no value: {failed[0]}")
             each = iter(branch.outcome for branch in branches)
@@ -140,14 +143,13 @@ def _credit_of(run: Run, episodes: Sequence[Episode], home: Path) -> ByTurn:
     learns_online = part.can("update") and not part.can("fit")
     if part.can("fit") or learns_online:
         run = _fitted(run, home)
-    copies = [episode.model_copy(deep=True) for episode in episodes]
     set_seed(run.recipe.seed_for("audit"))
     with tempfile.TemporaryDirectory() as scratch, open_credit(run, Path(scratch)) as credit:
         credit.context.online = learns_online
         for batch in chunks(explored_episodes(run), run.recipe.ppo.episodes_per_round) if learns_online else ():
-            credit.add_rewards(batch)
-        credit.add_credit(copies)
-    return [[turn.credit or 0.0 for turn in episode.turns] for episode in copies]
+            credit.with_rewards(batch)
+        credited = credit.with_credit(episodes)
+    return [[turn.credit or 0.0 for turn in episode.turns] for episode in credited]
 
 
 def _fitted(run: Run, home: Path) -> Run:
@@ -163,10 +165,9 @@ def _fitted(run: Run, home: Path) -> Run:
 
 def _advantages_of(run: Run, episodes: Sequence[Episode]) -> ByTurn:
     """On the outcome alone, with nothing for grounding."""
-    copies = [episode.model_copy(deep=True) for episode in episodes]
-    for turn in (turn for episode in copies for turn in episode.turns):
-        turn.progress = turn.env_reward
-    add_rewards(copies, RewardConfig(grounding_weight=0))
+    paid = [episode.with_turn_values(progress=[turn.env_reward for turn in episode.turns]) for episode in episodes]
+    groups = groups_by_task(with_step_rewards(episode, RewardConfig(grounding_weight=0)) for episode in paid)
     part = run.recipe.ppo.part("advantage")
-    add_advantages(part, part.build(), copies)
-    return [[turn.advantage or 0.0 for turn in episode.turns] for episode in copies]
+    # The episodes are in the order of their tasks, which the groups keep.
+    judged = episodes_in(with_advantages(part, part.build(), groups))
+    return [[turn.advantage or 0.0 for turn in episode.turns] for episode in judged]

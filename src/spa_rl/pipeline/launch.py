@@ -16,6 +16,7 @@ from spa_rl.pipeline.plan import Stage, stage_named
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.errors import UserError, run_command
+from spa_rl.runtime.files import write_text
 from spa_rl.runtime.launcher import run_ranks
 from spa_rl.runtime.log import Metrics
 
@@ -105,9 +106,7 @@ def _be_a_rank(folder: Path) -> None:
         outcome = _Outcome(summary=_Job.model_validate_json((folder / "job.json").read_bytes()).do())
     except UserError as error:
         outcome = _Outcome(error=str(error))
-    draft = folder / str(world.RANK)
-    draft.write_text(outcome.model_dump_json(), encoding="utf-8")
-    draft.rename(draft.with_suffix(".outcome"))
+    write_text(folder / f"{world.RANK}.outcome", outcome.model_dump_json())
     if outcome.error:
         sys.exit(2)  # The parent prints the message, once.
     ranks.leave()

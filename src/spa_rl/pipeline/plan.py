@@ -62,17 +62,20 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
         "model.name",
         "model.max_context",
         "model.precision",
+        "rollout.history_turns",
         *_with_options("model.family"),
         *IMAGE_KEYS,
     )
     # With no SFT, the stages that would have followed it come first.
     start = baseline or base or built
     first = () if recipe.uses_experts else tasks + rendering
-    exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", "rollout", *first)
+    playing = ("rollout", *(f"environments.{name}.max_turns" for name in recipe.environments))
+    shares = tuple(f"environments.{name}.weight" for name in recipe.environments)
+    exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", *playing, *shares, *first)
     fitting = ("prm", "explore.used_episodes", *_with_options("rewards.credit"))
     rewarding = ("rewards", "explore.used_episodes")
-    training = ("ppo", "guards", *rewarding, "rollout", *first)
-    evaluation = ("eval", "rollout")
+    training = ("ppo", "guards", *rewarding, *playing, *shares, *first)
+    evaluation = ("eval", *playing)
 
     if source.build_stage:
         name, keys = source.build_stage

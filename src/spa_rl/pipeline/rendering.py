@@ -6,7 +6,7 @@ from spa_rl.data.episode import Message
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.run import Run
-from spa_rl.rollout.opening import Samplers
+from spa_rl.rollout.factory import RolloutFactory
 from spa_rl.runtime.console import say
 
 
@@ -27,5 +27,5 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     return Renderer.load(model, prompt or build_prompt(run), load_vision(model, run.recipe.model))
 
 
-def samplers_of(run: Run, model: Path) -> Samplers:
-    return Samplers(run.recipe, run.source, model, load_renderer(run, model))
+def rollouts_of(run: Run, model: Path) -> RolloutFactory:
+    return RolloutFactory(run.recipe, run.source, model, load_renderer(run, model))

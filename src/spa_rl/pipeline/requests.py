@@ -19,11 +19,12 @@ from spa_rl.pipeline.any_model import as_run, enclosing_run, open_run, provide_t
 from spa_rl.pipeline.doctor.checks import check_packages
 from spa_rl.pipeline.execution import StageExecutor
 from spa_rl.pipeline.plan import Stage, stage_named
-from spa_rl.pipeline.rendering import samplers_of
+from spa_rl.pipeline.rendering import rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
 from spa_rl.pipeline.stages.credit import open_credit
 from spa_rl.pipeline.stages.evaluate import PLAYED_BEFORE, evaluate_endpoint
+from spa_rl.rollout.worker import new_episodes
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
 
@@ -82,8 +83,9 @@ def sample_model(
         chosen = dev[:tasks] if isinstance(tasks, int) else list(tasks)
         if not chosen or not all(task in range(len(run.source.tasks)) for task in chosen):
             raise UserError(f"Give task ids from 0 to {len(run.source.tasks) - 1}.")
-        with samplers_of(run, run.path("merged")).of_model(run.folder) as sampler:
-            return sampler.rollout([int(task) for task in chosen for _ in range(rollouts)], temperature, seed)
+        with rollouts_of(run, run.path("merged")).workers(run.folder) as workers:
+            repeated = [int(task) for task in chosen for _ in range(rollouts)]
+            return workers.play(new_episodes(repeated, temperature), seed)
 
 
 def credit_episodes(episodes: Sequence[Episode], folder: Path, overrides: Overrides) -> list[Episode]:
@@ -94,8 +96,5 @@ def credit_episodes(episodes: Sequence[Episode], folder: Path, overrides: Overri
     method.check()
     if run.recipe.fits_credit and (method.name != fitted_for or not run.path("prm").is_dir()):
         raise UserError(f"{method} must be fitted first, and {folder} has not done that. Train a run with it.")
-    copies = [episode.model_copy(deep=True) for episode in episodes]
-    if usable := [episode for episode in copies if episode.trainable]:
-        with tempfile.TemporaryDirectory() as scratch, open_credit(run, Path(scratch)) as credit:
-            credit.add_rewards(usable)
-    return copies
+    with tempfile.TemporaryDirectory() as scratch, open_credit(run, Path(scratch)) as credit:
+        return credit.with_rewards(episodes)[0]

@@ -59,6 +59,9 @@ _CURVES = [
         "Seconds of each round.",
         {f"seconds_{part}": part for part in ("sampling", "environment", "training", "waiting")},
     ),
+    _Curves(
+        "Rollouts' wait", "Seconds of each round in which they waited for the trainer.", {"rollouts_waited_seconds": ""}
+    ),
     _Curves("Tokens a second", "The round's throughput.", {"tokens_per_second": ""}),
     _Curves("SFT's GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100, "sft"),
     _Curves("GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100),
@@ -66,9 +69,20 @@ _CURVES = [
 
 
 def draw(logs: Mapping[str, Log], audit: dict[str, Any] | None) -> list[Chart]:
+    every = [*_CURVES[:3], *_curves_of_environments(logs["ppo"]), *_CURVES[3:]]
     with rc_context(_STYLE):
-        drawn = [chart for curves in _CURVES if (chart := _draw_curves(curves, logs[curves.stage]))]
+        drawn = [chart for curves in every if (chart := _draw_curves(curves, logs[curves.stage]))]
         return drawn + ([_draw_calibration(audit)] if audit else [])
+
+
+def _curves_of_environments(log: Log) -> list[_Curves]:
+    """A run that mixes environments has a chart for each."""
+    names = dict.fromkeys(key.partition("/")[2] for line in log for key in line if key.startswith("dev_score/"))
+    caption = "The score of a round's own episodes in this environment, and the score on its dev tasks."
+    return [
+        _Curves(f"PPO: {name}", caption, {f"outcome/{name}": "true score", f"dev_score/{name}": "dev score"}, 100)
+        for name in names
+    ]
 
 
 def last_stored_round(log: Log) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from spa_rl.config.loading import read_toml
+from spa_rl.config.loading import load_for_evaluation, read_toml
 from spa_rl.data.episode import Episode, read_episodes
 from spa_rl.data.records import EPISODES_FILE
 from spa_rl.data.stage_records import CREDIT_AUDIT, RECORD_FILE, StageRecord, read_record, redone_before, stage_folders
@@ -42,8 +42,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     if not (folder / "recipe.toml").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no recipe.toml. Name the --out of `spa-rl run`.")
     settings = read_toml(folder / "recipe.toml")
-    on_shop = not any(settings.get("tasks", {}).get(key) for key in ("environment", "train"))
-    on_shop &= not (settings.get("alfworld", {}).get("games") or settings.get("repair", {}).get("train"))
+    on_shop = load_for_evaluation(folder / "recipe.toml").uses_shop
     stages = stage_folders(folder)
     records = _records(stages)
     sides = {name: Evaluation.read(stages[stage]) for name, stage in _SIDES.items() if stage in records}
@@ -89,12 +88,9 @@ def _with_credit(episodes: list[Episode], stage: str, stages: Mapping[str, Path]
     if credited and (credited / EPISODES_FILE).is_file():
         return read_episodes(credited)
     credits = credited and (_optional(credited.parent, "progress.json") or {}).get(stage)
-    for number, episode in enumerate(episodes):
-        for turn, credit in zip(episode.turns, credits[number] if credits else (), strict=False):
-            turn.progress = credit
-        for turn in episode.turns:
-            turn.reward = None
-    return episodes
+    if credits:
+        episodes = [episode.with_turn_values(progress=own) for episode, own in zip(episodes, credits, strict=True)]
+    return [episode.with_turn_values(reward=[None] * len(episode.turns)) for episode in episodes]
 
 
 def _audited(folder: Path) -> list[Audited]:

@@ -63,10 +63,11 @@ function card(side, number, isOpen, { texts, images }) {
     box.append(element("small", "had ended"));
     return box;
   }
-  const [observation, reply, fault, ...figures] = side.turns[number];
+  const [observation, reply, fault, history, ...figures] = side.turns[number];
   const known = figures.flatMap((value, at) => (value === null ? [] : [`${FIGURES[at]} ${value}`]));
   known.push(...Object.entries(side.audit ?? {}).map(([name, turns]) => `${name} ${turns[number]}`));
   box.append(element("small", [`Turn ${number + 1}`, ...known].join(" · ")), " ", element("small", texts[fault], "fault"));
+  if (isOpen && texts[history]) box.append(element("p", texts[history], "history"));
   if (isOpen) box.append(withImages(texts[observation], images));
   box.append(element("pre", texts[reply], "reply"));
   return box;

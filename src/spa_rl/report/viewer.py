@@ -78,7 +78,7 @@ class _Packer:
         check = turn.grounding
         fault = "cut off" if turn.cut_off else check.reason if check and not check.valid else ""
         return [
-            *map(self._text, (turn.observation, turn.reply, fault)),
+            *map(self._text, (turn.observation, turn.reply, fault, _history_note(turn))),
             _points(turn.progress),
             check and round(check.score, 2),
             _points(getattr(turn, "env_reward", None)),
@@ -88,6 +88,17 @@ class _Packer:
 
     def _text(self, value: str) -> int:
         return self.texts.setdefault(value, len(self.texts))
+
+
+def _history_note(turn: Turn) -> str:
+    """Say what the model saw of the earlier turns, if that was not all of them."""
+    if turn.parent is not None or not turn.recalled:
+        return ""
+    numbers = [number + 1 for number in turn.recalled[1:]]
+    if not numbers:
+        return "The model saw the task, and no earlier turn."
+    turns = f"turn {numbers[0]}" if len(numbers) == 1 else f"turns {numbers[0]} to {numbers[-1]}"
+    return f"The model saw the task and {turns}."
 
 
 def _test_entries(sides: Mapping[str, Sequence[Episode]], packer: _Packer) -> Iterator[Entry]:

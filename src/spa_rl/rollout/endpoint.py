@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
-from spa_rl.data.episode import Episode, Message, Turn
+from spa_rl.data.episode import Message, Turn
 from spa_rl.data.images import MARK, Images
 from spa_rl.data.renderer import Prompt
 from spa_rl.data.tool_calls import Schema
@@ -61,8 +61,8 @@ class ChatEndpoint:
         self._ids = count(_END + 1)
         self._pending: dict[Future[Answer], Hashable] = {}
 
-    def input_ids(self, episode: Episode) -> list[int]:
-        return episode.token_ids
+    def as_input(self, reply_ids: list[int]) -> list[int]:
+        return reply_ids
 
     def context_ids(
         self,
@@ -71,6 +71,7 @@ class ChatEndpoint:
         preamble: Sequence[Message],
         images: Images,
         tools: Sequence[Schema],
+        after_results: str = "",
     ) -> list[int]:
         if tools:
             raise UserError("The tasks have tools, which an endpoint is not sent. Evaluate the model's folder instead.")

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from spa_rl.config.recipe import Recipe
-from spa_rl.data.episode import Episode, Message, Turn
-from spa_rl.data.images import Image, Images
-from spa_rl.data.tool_calls import Schema
+from spa_rl.data.images import Image
 
 
 @dataclass(frozen=True)
 class Request:
-    # Names the episode. Each prompt under one key extends the last prompt and its reply.
+    # Each prompt under one key extends the last prompt and its reply. An episode gets a new key for each new row,
+    # and after each change of the weights.
     key: Hashable
     prompt_ids: list[int]
     max_tokens: int
@@ -48,7 +47,7 @@ class EngineSetup:
     # The folder of the model to sample from. In RL, that is the one that training starts from.
     model: Path
     logs: Path
-    # For an `in_process` engine: the model itself. In RL its weights change between episodes.
+    # For an `in_process` engine: the model itself. In RL its weights change while it holds no key.
     language_model: Any = None
     # For one that `starts_servers`: a GPU for each.
     gpus: Sequence[str] = ()
@@ -77,29 +76,4 @@ class Engine(Protocol):
         """Wait for at least one submitted request, if there is any. Returns the finished ones by key."""
 
     def release(self, key: Hashable) -> None:
-        """The episode is over, and its cache may go."""
-
-
-class Codec(Protocol):
-    """Between text and an engine's ids. `Renderer` is a model's."""
-
-    @property
-    def stop_ids(self) -> frozenset[int]: ...
-
-    @property
-    def reply_opening(self) -> str:
-        """What the template has already written of each reply: a think block's start, or nothing."""
-
-    def context_ids(
-        self,
-        earlier: list[Turn],
-        observation: str,
-        preamble: Sequence[Message],
-        images: Images,
-        tools: Sequence[Schema],
-    ) -> list[int]: ...
-
-    def input_ids(self, episode: Episode) -> list[int]:
-        """Its turns so far, as the engine is to read them."""
-
-    def reply_text(self, reply_ids: list[int]) -> str: ...
+        """The key will not be used again, and its cache may go."""

@@ -18,6 +18,11 @@ def shares_devices(recipe: Recipe) -> bool:
     return recipe.vllm.share_devices and _starts_servers(recipe)
 
 
+def samples_during_updates(recipe: Recipe) -> bool:
+    """On shared devices, unfinished episodes carry over to the next round, but they pause during the update."""
+    return bool(recipe.ppo.staleness and recipe.ppo.live_rounds) and not shares_devices(recipe)
+
+
 def count_devices_that_only_serve(recipe: Recipe, stage: str) -> int:
     return 0 if stage == "ppo" and shares_devices(recipe) else count_servers(recipe, stage)
 

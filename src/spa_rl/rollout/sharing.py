@@ -20,17 +20,12 @@ class SharedDevices:
         # transformers maps the files, so a machine's ranks share one copy, in the page cache.
         stored = load_model(folder, dtype, device=torch.device("cpu"))
         self._stored = {name: weight.data for name, weight in stored.named_parameters()}
-        self._servers_have_them = False
         # Rank 0's, once it has started.
         self.engine: Any = None
 
     @contextmanager
-    def servers_turn(self) -> Iterator[None]:
-        """One inside another costs nothing. After an error nothing is handed back, since other ranks may be gone."""
-        if self._servers_have_them:
-            yield
-            return
-        self._servers_have_them = True
+    def lent_to_servers(self) -> Iterator[None]:
+        """Give the GPUs to the servers. After an error they are not handed back, since other ranks may be gone."""
         frozen = self._policy.frozen_weights()
         for _, weight in frozen:
             weight.data = weight.new_empty(0)
@@ -41,4 +36,3 @@ class SharedDevices:
         ranks.run_on_rank_zero(lambda: self.engine.sleep())
         for name, weight in frozen:
             weight.data = self._stored[name].to(weight.device, weight.dtype, copy=True)
-        self._servers_have_them = False

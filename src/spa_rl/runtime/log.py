@@ -10,9 +10,11 @@ from spa_rl.runtime import world
 Metrics = dict[str, Any]
 # What the RL trainer itself logs. The report and the guards read these.
 NAMES_OF_A_ROUND = frozenset(
-    """round live_episodes source staleness outcome training_return reply_tokens endings replies replies_without_action
-    replies_cut_off groups_given_up groups_with_gradient gradient_share sampled trained_on guards dev_score loss
-    policy_loss value_loss kl kl_weight entropy mismatch grad_norm learning_rate""".split()
+    """round live_episodes source staleness mean_staleness outcome training_return reply_tokens endings replies
+    replies_without_action replies_cut_off gradient_share sampled trained_on guards dev_score dev_success loss
+    policy_loss value_loss kl kl_weight entropy mismatch grad_norm learning_rate seconds seconds_sampling
+    seconds_environment seconds_training seconds_waiting rollouts_waited_seconds tokens_per_second
+    gpu_utilization""".split()
 )
 LOG_FILE = "log.jsonl"
 

@@ -4,6 +4,7 @@
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,14 @@ MODEL_FILES = "the model's files"
 USER_MODULES = "the modules beside your code"
 BY_GROUP = "sampling by group"
 # An older record lacks these, or has one that its stage no longer depends on. They count where both sides have them.
-NOT_IN_EVERY_RECORD = {MODEL_FILES, USER_MODULES, BY_GROUP, "eval.temperature", "tasks.check_overlap"}
+NOT_IN_EVERY_RECORD = {
+    MODEL_FILES,
+    USER_MODULES,
+    BY_GROUP,
+    "eval.temperature",
+    "tasks.check_overlap",
+    "ppo.spare_groups",
+}
 # `qwen3-8b` was released with another value. It shapes a checkpoint, and not a finished adapter.
 ONLY_IN_CHECKPOINTS = {"sft.zero_stage"}
 
@@ -35,7 +43,9 @@ ALWAYS_IN_A_STUDYS_FOLDER_NAME = {f"{table}.{name}" for table, names in _STUDY_K
 
 
 def upgrade_recipe(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Take a recipe file's dotted keys. Only the `recipe.toml` that a run wrote is changed."""
+    """Take a recipe file's dotted keys. Only the `recipe.toml` that a run or a merge wrote is changed."""
+    if values.keys() >= {"guards.window", "pretrain.copy_steps"}:
+        values = {key: value for key, value in values.items() if key != "ppo.spare_groups"}
     was_written_by_a_run = values.keys() >= {"guards.window", "pretrain.copy_steps", "tasks.code_memory_mb"}
     is_in_its_run = path.name == "recipe.toml" and any(path.parent.glob("*/stage.json"))
     if was_written_by_a_run and is_in_its_run and values.get("tasks.environment"):
@@ -68,10 +78,28 @@ def upgrade_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
-def upgrade_rl_state(state: dict[str, Any], dev_temperature: float, budget: int) -> dict[str, Any]:
+def upgrade_rl_state(state: dict[str, Any], dev_temperature: float, budget: int, group_size: int) -> dict[str, Any]:
     """Take the state in a checkpoint of RL. An older one lacks two settings, which were then the recipe's."""
     live = state["live"] and {"budget": budget, "images": []} | state["live"]
+    if live and "ahead" in live:
+        groups = _groups_sampled_ahead(live["ahead"], state["counts"][0], group_size)
+        live |= {"groups": groups, "replaced": [], "n_groups": len(groups)}
     return {"dev_temperature": dev_temperature} | state | {"live": live}
+
+
+def _groups_sampled_ahead(ahead: list[list[Any]], next_round: int, group_size: int) -> list[dict[str, Any]]:
+    """An older checkpoint has the finished episodes of each coming round, in place of a queue of groups."""
+    by_group = defaultdict(list)
+    for last_round, episodes in enumerate(ahead, next_round):
+        for episode in episodes:
+            by_group[last_round, episode["task"], episode["rollout"] // group_size * group_size].append(episode)
+    return [
+        {
+            "order": {"id": number, "task": task, "first_rollout": first, "seed": 0, "last_round": last, "attempt": 1},
+            "episodes": episodes,
+        }
+        for number, ((last, task, first), episodes) in enumerate(by_group.items())
+    ]
 
 
 def settings_of_an_unrecorded_shop(manifest: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class AlfWorld(TaskSource):
 
     def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
         """Their ids are from other people's lists of the games."""
-        return (episode.model_copy(update={"task": None}) for episode in super().read_experts(path, skipped))
+        return (episode.changed(task=None) for episode in super().read_experts(path, skipped))
 
     def tasks_worded_like(self, episode: Episode) -> Sequence[int]:
         """Many games open alike, and hide their objects in other places. So the dialogue is played in each."""
@@ -89,9 +89,10 @@ class Games:
         return _Visit(game, self._compact)
 
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
-        turns = plain_dialogue(messages)
-        for turn in turns:
-            turn.observation = dialogue.shown(turn.observation.removeprefix("Observation:").lstrip(), self._compact)
+        turns: list[Turn] = []
+        for turn in plain_dialogue(messages):
+            shown = dialogue.shown(turn.observation.removeprefix("Observation:").lstrip(), self._compact)
+            turns.append(turn.changed(observation=shown if turns else WELCOME + shown.removeprefix(WELCOME)))
             if (said := dialogue.dialect_of(dialogue.command_in(turn.reply) or "")) and said != self.dialect:
                 # No `ValueError`, which `skip_bad_records` would pass over one dialogue at a time.
                 raise UserError(
@@ -99,7 +100,6 @@ class Games:
                     f"`{dialogue.PUTTING[self.dialect]}`. A model that learned from them could not win. "
                     "Use dialogues and games of one release of ALFWorld."
                 )
-        turns[0].observation = WELCOME + turns[0].observation.removeprefix(WELCOME)
         return turns
 
     def tasks_matching(self, first_observation: str) -> Sequence[int]:

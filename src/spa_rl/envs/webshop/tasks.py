@@ -113,11 +113,7 @@ class WebShopTasks:
 
     def read_dialogue(self, messages: list[Message]) -> list[Turn]:
         turns = dialogue.read_dialogue(messages)
-        for turn in turns:
-            action = dialogue.find_action(turn.reply)
-            if action and not self._thoughts:
-                turn.reply = f"Action: {action}"
-        return self.restyled(turns)
+        return self.restyled(turns if self._thoughts else [_without_thought(turn) for turn in turns])
 
     def restyled(self, turns: list[Turn]) -> list[Turn]:
         """Recorded turns in this task set's style."""
@@ -162,7 +158,8 @@ class WebShopTasks:
                         raise ValueError(f"its page {number} is not the one that this shop shows")
                     shown = dialogue.as_observation(ours, self._style.mode) if replayed else ours
                 before = page
-                clicked = env.step(turn.reply).grounding.argument
+                check = env.step(turn.reply).grounding
+                clicked = check.argument if check else None
                 reply = turn.reply if recorded == self._style else self._with_own_label(turn.reply, clicked, page)
                 replayed.append(Turn(observation=shown, reply=reply))
         return replayed
@@ -177,15 +174,22 @@ class WebShopTasks:
         return reply if label == clicked else re.sub(re.escape(clicked), label, reply, flags=re.IGNORECASE)
 
 
+def _without_thought(turn: Turn) -> Turn:
+    action = dialogue.find_action(turn.reply)
+    return turn.changed(reply=f"Action: {action}") if action else turn
+
+
 def _style_of(turns: list[Turn]) -> Style:
     return Style.of([dialogue.bare_page(turn.observation) for turn in turns])
 
 
 def compact_turns(turns: list[Turn]) -> list[Turn]:
     before = turns[0].observation
+    changed = turns[:1]
     for turn in turns[1:]:
         if turn.observation != dialogue.NO_ACTION_NOTICE:
             page = dialogue.bare_page(turn.observation)
-            turn.observation = dialogue.OBSERVATION_PREFIX + compacted(page, before)
+            turn = turn.changed(observation=dialogue.OBSERVATION_PREFIX + compacted(page, before))
             before = page
-    return turns
+        changed.append(turn)
+    return changed

@@ -32,14 +32,15 @@ def as_action(name: str, arguments: dict[str, Any]) -> str:
 
 def as_calls(turns: list[Turn]) -> list[Turn]:
     """Recorded turns, with each action as a call and each page that follows as its result."""
-    was_called = False
+    changed: list[Turn] = []
     for turn in turns:
-        if was_called:
-            turn.tool_results = [turn.observation]
+        if changed and OPENING in changed[-1].reply:
+            turn = turn.changed(tool_results=[turn.observation])
         elif turn.observation == dialogue.NO_ACTION_NOTICE:
-            turn.observation = NO_CALL_NOTICE
+            turn = turn.changed(observation=NO_CALL_NOTICE)
         if OPENING not in turn.reply and (parts := well_formed(dialogue.find_action(turn.reply))):
             thought = turn.reply.rpartition("Action:")[0].strip().removeprefix("Thought:").strip()
-            turn.reply = with_calls(thought, [{"name": parts[0], "arguments": {_ARGUMENTS[parts[0]]: parts[1]}}])
-        was_called = OPENING in turn.reply
-    return turns
+            call = {"name": parts[0], "arguments": {_ARGUMENTS[parts[0]]: parts[1]}}
+            turn = turn.changed(reply=with_calls(thought, [call]))
+        changed.append(turn)
+    return changed

@@ -10,7 +10,13 @@ from spa_rl.pipeline.doctor.needs import GPU_OVERHEAD, checkpoint_size, training
 from spa_rl.pipeline.doctor.rates import Rates
 from spa_rl.pipeline.doctor.workload import Workload
 from spa_rl.pipeline.layout import count_ranks
-from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process, shares_devices
+from spa_rl.rollout.placement import (
+    count_servers,
+    ppo_uses_servers,
+    samples_during_updates,
+    samples_in_process,
+    shares_devices,
+)
 
 # Assumptions that `--measure` does not replace. Rates are in bytes a second, and that of RAM is a rank's.
 _DISK = 1e9
@@ -122,7 +128,7 @@ class Timetable:
         handing = shares_devices(recipe) * 4 * self.shape.weights() / self.rates.host
         handing += bool(settings.full_weights and servers) * 2 * self.shape.weights() / _DISK
         sampling = settings.live_rounds * (handing + self._sampling(size, servers, ranks))
-        online = max(learning, sampling) if settings.staleness and servers else learning + sampling
+        online = max(learning, sampling) if samples_during_updates(recipe) and servers else learning + sampling
 
         n_checks = 1 + ceil(ceil((stored + live) / size) / settings.dev_every)
         checks = n_checks * (handing + self._sampling(self.work.dev, servers, ranks))

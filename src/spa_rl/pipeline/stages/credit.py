@@ -13,7 +13,8 @@ from spa_rl.credit.context import CreditContext
 from spa_rl.credit.policies import Baseline
 from spa_rl.credit.validation import split_by_task
 from spa_rl.data.episode import read_episodes, write_episodes
-from spa_rl.pipeline.rendering import load_renderer, samplers_of
+from spa_rl.eval.metrics import mean_of_known
+from spa_rl.pipeline.rendering import load_renderer, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.runtime import ranks, world
@@ -28,7 +29,7 @@ VALIDATION_TASKS_FILE = "validation_tasks.json"
 def open_credit(run: Run, out: Path, fitted: Path | None = None) -> Iterator[CreditAssigner]:
     """The recipe's method, with the baseline as its policy. `out` is for the logs of any server."""
     with ExitStack() as stack:
-        policy = Baseline(cache(lambda: samplers_of(run, run.baseline_model)), out, stack)
+        policy = Baseline(cache(lambda: rollouts_of(run, run.baseline_model)), out, stack)
         folder = fitted or run.path("prm")
         yield CreditAssigner(CreditContext(run.recipe, folder, run.baseline_model, run.recipe.rng("prm"), policy))
 
@@ -53,7 +54,7 @@ def audit_credit(run: Run, out: Path) -> Metrics:
     held_out = set(read_json(run.path("prm") / VALIDATION_TASKS_FILE))
     episodes = [episode for episode in explored_episodes(run) if episode.task in held_out]
     with open_credit(run, out) as credit:
-        credit.add_credit(episodes)
+        episodes = credit.with_credit(episodes)
     truth = run.source.true_progress(episodes)
     if truth is None:
         say("  These tasks do not tell what each turn was worth, so the audit leaves that part out.")
@@ -68,14 +69,14 @@ def reward_exploration(run: Run, out: Path) -> Metrics:
     explored = explored_episodes(run)
     episodes = sample_for_ppo(explored, run.recipe)
     with open_credit(run, out) as credit:
-        metrics = credit.add_rewards(episodes)
+        episodes, metrics = credit.with_rewards(episodes)
     ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
     checks = [turn.grounding for episode in episodes for turn in episode.turns if turn.grounding]
     return {
         "episodes": len(episodes),
         "left_out_by_max_episodes": len(explored) - len(episodes),
         "mean_return": fmean(sum(episode.step_rewards) for episode in episodes),
-        "valid_actions": fmean(check.valid for check in checks),
+        "valid_actions": mean_of_known(check.valid for check in checks),
         **metrics,
     }
 
@@ -85,8 +86,7 @@ def credit_test_episodes(run: Run, out: Path) -> Metrics:
     credits = {}
     with open_credit(run, out) as credit:
         for stage in ("eval_baseline", "eval"):
-            episodes = read_episodes(run.path(stage))
-            credit.add_rewards([episode for episode in episodes if episode.trainable])
+            episodes, _ = credit.with_rewards(read_episodes(run.path(stage)))
             (out / stage).mkdir()
             write_episodes(out / stage, episodes)
             credits[stage] = [[turn.credit for turn in episode.turns] for episode in episodes]

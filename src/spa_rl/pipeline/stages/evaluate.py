@@ -1,17 +1,16 @@
 """Evaluating a model on the test tasks."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from spa_rl.data.episode import Episode, read_episodes, write_episodes
 from spa_rl.data.renderer import Prompt
 from spa_rl.eval.metrics import headline, write_metrics
-from spa_rl.pipeline.rendering import build_prompt, samplers_of
+from spa_rl.pipeline.rendering import build_prompt, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.journal import Journal
-from spa_rl.rollout.sampler import Sampler
-from spa_rl.rollout.worker import RolloutWorker, count_mishaps
+from spa_rl.rollout.pool import WorkerPool
+from spa_rl.rollout.worker import RolloutWorker, ending_metrics
 from spa_rl.runtime import ranks
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
@@ -30,9 +29,9 @@ def evaluate_final(run: Run, out: Path) -> Metrics:
 
 
 def _evaluate_model(run: Run, model: Path, out: Path) -> Metrics:
-    samplers = samplers_of(run, model)
-    with samplers.of_model(out) as sampler:
-        return _evaluate(run, out, sampler, run.model_label or _label(run, model), samplers.renderer.prompt)
+    rollouts = rollouts_of(run, model)
+    with rollouts.workers(out) as workers:
+        return _evaluate(run, out, workers, run.model_label or _label(run, model), rollouts.renderer.prompt)
 
 
 def _label(run: Run, model: Path) -> str:
@@ -42,15 +41,15 @@ def _label(run: Run, model: Path) -> str:
     return str(model) if run.recipe.uses_sft else run.base_model
 
 
-def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt, has_tokens: bool = True) -> Metrics:
+def _evaluate(run: Run, out: Path, workers: WorkerPool, model: str, prompt: Prompt, has_tokens: bool = True) -> Metrics:
     recipe = run.recipe
     settings = recipe.eval
     seed = recipe.seed if settings.seed is None else settings.seed
     tasks = [task for task in run.eval_tasks for _ in range(settings.rollouts)]
-    sampler.limit_to_likeliest(settings.top_p, settings.top_k)
+    workers.set_top_p_and_k(settings.top_p, settings.top_k)
     if PLAYED_BEFORE in run.places:
         ranks.run_on_rank_zero(lambda: Journal(out).add(read_episodes(run.path(PLAYED_BEFORE))))
-    episodes = sampler.rollout_into(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
+    episodes = workers.play_with_journal(out, tasks, settings.temperature, derive_seed(seed, "eval"), "evaluating")
     if all(episode.outcome is None for episode in episodes):
         raise UserError(
             f"All {len(episodes)} episodes met a harness error, so there is no score. The first: {episodes[0].error}. "
@@ -58,14 +57,17 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt,
         )
     # An endpoint bills each reply, so it gets the fewest replays.
     timed = settings if has_tokens else settings.model_copy(update={"timing_seconds": 0})
-    timing = sampler.time_alone(episodes, timed, derive_seed(seed, "eval"))
+    timing = workers.time_alone(episodes, timed, derive_seed(seed, "eval"))
     if not has_tokens:
-        _forget_token_ids(episodes, timing)
-    ranks.run_on_rank_zero(lambda: _write_with_rewards(run, out, episodes))
+        # An endpoint's ids stand for whole messages. So it has no count of tokens, and no time for each.
+        timing["timing"].pop("model_seconds_a_token", None)
+        episodes = [_without_token_ids(episode) for episode in episodes]
+    episodes = [_as_evaluated(run, episode) for episode in episodes]
+    ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
     ranks.run_on_rank_zero(lambda: run.source.write_beside(out, episodes, model))
-    mishaps = count_mishaps(episodes)
+    mishaps = ending_metrics(episodes)
     sampling = settings.model_dump(include={"temperature", "top_p", "top_k", "rollouts"}) | {"seed": seed}
-    sampling |= recipe.rollout.model_dump(include={"max_turns", "max_reply_tokens", "engine"})
+    sampling |= recipe.rollout.model_dump(include={"max_turns", "max_reply_tokens", "engine", "history_turns"})
     sampling |= {"max_context": recipe.model.max_context, "prompt": f"{derive_seed(prompt.model_dump()):08x}"}
     sampling |= recipe.model.model_dump(
         include={"min_pixels", "max_pixels", "processor_options"}, exclude_defaults=True
@@ -75,22 +77,15 @@ def _evaluate(run: Run, out: Path, sampler: Sampler, model: str, prompt: Prompt,
     return headline(metrics) | mishaps
 
 
-def _forget_token_ids(episodes: Sequence[Episode], timing: Metrics) -> None:
-    """An endpoint's ids stand for whole messages. So it has no count of tokens, and no time for each."""
-    timing["timing"].pop("model_seconds_a_token", None)
-    for turn in (turn for episode in episodes for turn in episode.turns):
-        turn.context_ids = []
-        turn.reply_ids = []
+def _without_token_ids(episode: Episode) -> Episode:
+    return episode.changed(turns=[turn.changed(context_ids=[], reply_ids=[]) for turn in episode.turns])
 
 
-def _write_with_rewards(run: Run, out: Path, episodes: Sequence[Episode]) -> None:
-    """As the environment paid them, so that they depend on no setting of training."""
-    for episode in episodes:
-        assert episode.task is not None
-        episode.cluster = run.source.cluster_of(episode.task)
-        for turn in episode.turns:
-            turn.progress = turn.reward = turn.env_reward
-    write_episodes(out, episodes)
+def _as_evaluated(run: Run, episode: Episode) -> Episode:
+    """The rewards are those that the environment paid, so that they depend on no setting of training."""
+    assert episode.task is not None
+    paid = [turn.env_reward for turn in episode.turns]
+    return episode.with_turn_values(progress=paid, reward=paid).changed(cluster=run.source.cluster_of(episode.task))
 
 
 def evaluate_endpoint(url: str, model: str, run: Run, out: Path) -> Metrics:
@@ -99,4 +94,4 @@ def evaluate_endpoint(url: str, model: str, run: Run, out: Path) -> Metrics:
     with closing(ChatEndpoint(url, model, build_prompt(run), run.recipe.rollout.batch_size)) as chat:
         # The endpoint counts tokens, so the context has no limit of ours.
         worker = RolloutWorker(chat, chat, run.source.tasks, run.recipe.rollout, max_context=1 << 60)
-        return _evaluate(run, out, Sampler(worker, shared=False), model, build_prompt(run), has_tokens=False)
+        return _evaluate(run, out, WorkerPool(worker, on_every_rank=False), model, build_prompt(run), has_tokens=False)

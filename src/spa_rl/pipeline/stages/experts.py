@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from spa_rl.data.episode import Episode, write_episodes
 from spa_rl.data.records import skipping
+from spa_rl.envs.mixture import Mixture
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
@@ -22,6 +24,8 @@ def select_experts(run: Run, out: Path) -> Metrics:
 
 def gather_experts(run: Run) -> tuple[list[Episode], Metrics]:
     """Those of the recipe's file, and those of its teacher."""
+    if isinstance(run.source, Mixture):
+        return _gather_from_each(run, run.source)
     kept: list[Episode] = []
     counts: Metrics = {}
     if run.recipe.reads_expert_file:
@@ -36,9 +40,21 @@ def gather_experts(run: Run) -> tuple[list[Episode], Metrics]:
         kept += taught
         counts |= metrics
     tools = list(run.source.tools)
-    for episode in kept:
-        episode.tools = episode.tools or tools
-    return kept, counts
+    return [episode.changed(tools=episode.tools or tools) for episode in kept], counts
+
+
+def _gather_from_each(run: Run, mixture: Mixture) -> tuple[list[Episode], Metrics]:
+    kept = []
+    counts: Metrics = {}
+    for name, source in mixture.sources.items():
+        if source.recipe.has_experts:
+            episodes, counts[name] = gather_experts(replace(run, recipe=source.recipe))
+            own = [episode for episode in episodes if not mixture.is_held_out_elsewhere(name, episode)]
+            counts[name]["left_out_for_another_environment"] = len(episodes) - len(own)
+            kept += [mixture.tasks.adopt(name, episode) for episode in own]
+    if not kept:
+        raise UserError("No environment has episodes to learn from. Set model.name, or environments.NAME.sft_data.")
+    return kept, counts | {"kept": len(kept)}
 
 
 def _good_enough(episodes: list[Episode], least: float | None, source: Path) -> tuple[list[Episode], int]:
@@ -51,7 +67,7 @@ def _good_enough(episodes: list[Episode], least: float | None, source: Path) -> 
     good = [one for one in episodes if least is None or (one.outcome is not None and round(one.outcome, 9) >= least)]
     if not good:
         raise UserError(f"No episode in {source} has a reward of sft.min_reward ({least}) or more. Lower it.")
-    return [one.model_copy(update={"outcome": None, "success": None}) for one in good], len(episodes) - len(good)
+    return [one.changed(outcome=None, success=None) for one in good], len(episodes) - len(good)
 
 
 def leave_out_held_out(run: Run, episodes: Iterable[Episode], source: Path) -> tuple[list[Episode], Metrics]:

@@ -3,10 +3,11 @@
 from pathlib import Path
 from statistics import fmean
 
-from spa_rl.data.episode import Episode, read_episodes
-from spa_rl.pipeline.rendering import samplers_of
+from spa_rl.data.episode import Episode, read_episodes, write_episodes
+from spa_rl.pipeline.rendering import rollouts_of
 from spa_rl.pipeline.run import Run
-from spa_rl.rollout.worker import count_mishaps
+from spa_rl.rollout.worker import ending_metrics
+from spa_rl.runtime import ranks
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
 from spa_rl.runtime.seeds import derive_seed
@@ -15,9 +16,11 @@ from spa_rl.runtime.seeds import derive_seed
 def explore(run: Run, out: Path) -> Metrics:
     settings = run.recipe.explore
     tasks = [task for task in run.exploration_tasks for _ in range(settings.rollouts)]
-    with samplers_of(run, run.baseline_model).of_model(out) as sampler:
-        episodes = sampler.rollout_into(out, tasks, settings.temperature, run.recipe.seed_for("explore"), "exploring")
-    mishaps = count_mishaps(episodes)
+    seed = run.recipe.seed_for("explore")
+    with rollouts_of(run, run.baseline_model).workers(out) as workers:
+        episodes = workers.play_with_journal(out, tasks, settings.temperature, seed, "exploring")
+    ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
+    mishaps = ending_metrics(episodes)
     if len({episode.task for episode in episodes if episode.trainable}) < 2:
         raise UserError(f"Fewer than two tasks gave an episode to learn from: {mishaps['endings']}. See {out}.")
     return {

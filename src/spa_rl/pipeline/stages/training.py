@@ -3,19 +3,21 @@
 from pathlib import Path
 
 from spa_rl.data.episode import read_episodes
+from spa_rl.envs.task_pool import TaskPool
 from spa_rl.models.adapters import name_base
 from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import compute_dtype
 from spa_rl.models.merging import merge
 from spa_rl.models.model_card import write_model_card
-from spa_rl.pipeline.rendering import build_prompt, load_renderer, samplers_of
+from spa_rl.pipeline.rendering import build_prompt, load_renderer, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.explore import explored_episodes
 from spa_rl.runtime import ranks
+from spa_rl.runtime.console import warn
 from spa_rl.runtime.log import Metrics
 from spa_rl.trainers.pretrain.loop import pretrain
 from spa_rl.trainers.rl.loop import RlInputs, train_rl
-from spa_rl.trainers.rl.rounds import pass_rate_pool
+from spa_rl.trainers.rl.offline import tasks_sometimes_passed
 from spa_rl.trainers.sft.loop import train_sft
 
 
@@ -34,9 +36,9 @@ def fine_tune(run: Run, out: Path) -> Metrics:
 def reinforce(run: Run, out: Path) -> Metrics:
     inputs = RlInputs(
         recipe=run.recipe,
-        samplers=samplers_of(run, run.baseline_model),
+        rollouts=rollouts_of(run, run.baseline_model),
         offline=read_episodes(run.path("rewards")) if run.recipe.ppo.stored_epochs else [],
-        pool=ranks.run_on_rank_zero(lambda: task_pool(run)) if run.recipe.ppo.live_rounds else [],
+        pool=ranks.run_on_rank_zero(lambda: task_pool(run)) if run.recipe.ppo.live_rounds else TaskPool([]),
         dev_tasks=ranks.run_on_rank_zero(lambda: run.dev_tasks),
         credit_folder=run.path("prm"),
     )
@@ -46,8 +48,12 @@ def reinforce(run: Run, out: Path) -> Metrics:
     return metrics
 
 
-def task_pool(run: Run) -> list[int]:
-    return run.source.splits.train if run.recipe.ppo.task_pool == "all" else pass_rate_pool(explored_episodes(run))
+def task_pool(run: Run) -> TaskPool:
+    settings = run.recipe.ppo
+    tasks = run.source.splits.train if settings.task_pool == "all" else tasks_sometimes_passed(explored_episodes(run))
+    if len(tasks) < settings.episodes_per_round // settings.rollouts_per_task:
+        warn(f"The pool has only {len(tasks)} tasks, so a round will repeat some.")
+    return run.source.pool_of(tasks)
 
 
 def merge_sft(run: Run, out: Path) -> Metrics:

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_see
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import PretrainConfig
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, rows_of
 from spa_rl.data.images import MARK
 from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
 from spa_rl.envs.protocol import TaskSet
@@ -65,7 +65,7 @@ def pretrain(recipe: Recipe, tasks: TaskSet, prompt: Prompt, experts: list[Episo
     )
     vision = tiny_vision.save_processor(tokenizer, recipe.model, out) if has_images else None
     renderer = Renderer(vision.tokenizer if vision else tokenizer, prompt, vision)
-    episodes = tokenize_fitting(experts, renderer, max_context, recipe.skip_bad_records)
+    episodes = tokenize_fitting(experts, renderer, max_context, recipe.skip_bad_records, recipe.rollout.history_turns)
 
     set_seed(recipe.seed_for("base"))
     config = tiny_config(settings, len(renderer.tokenizer), max_context, renderer.end_id)
@@ -92,8 +92,9 @@ def _train(model: PreTrainedModel, episodes: list[Episode], recipe: Recipe, out:
     def update(batch: Tensor | Sequence[Episode]) -> dict[str, float]:
         if isinstance(batch, Tensor):
             return optimizer.step([batch], lambda rows: {"loss": model(rows, labels=rows, use_cache=False).loss})
-        split = micro_batches(model, batch, settings.micro_batch_tokens)
-        return optimizer.step(split, partial(_loss, model, settings.page_weight, batch))
+        rows = rows_of(batch)
+        split = micro_batches(model, rows, settings.micro_batch_tokens)
+        return optimizer.step(split, partial(_loss, model, settings.page_weight, rows))
 
     rng = recipe.rng("copying")
     drills = (_repeating_rows(vocabulary, rng) for _ in range(settings.copy_steps))

@@ -31,12 +31,10 @@ class Swapper:
         chosen = [token for token in sorted(shown - invented - self._common) if self._rng.random() < self._share]
         swaps = dict(zip(chosen, self._rng.sample(self._others, len(chosen)), strict=True))
         turns = [
-            turn.model_copy(
-                update={
-                    "context_ids": [swaps.get(token, token) for token in turn.context_ids],
-                    "reply_ids": [swaps.get(token, token) for token in turn.reply_ids],
-                }
+            turn.changed(
+                context_ids=[swaps.get(token, token) for token in turn.context_ids],
+                reply_ids=[swaps.get(token, token) for token in turn.reply_ids],
             )
             for turn in episode.turns
         ]
-        return episode.model_copy(update={"turns": turns})
+        return episode.changed(turns=turns)

@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -12,11 +11,12 @@ import torch
 from torch import Tensor
 
 from spa_rl.algorithms import objectives
-from spa_rl.algorithms.advantage import add_advantages, add_credit_advantages, for_each_turn
+from spa_rl.algorithms.advantage import for_each_turn, with_advantages, with_credit_advantages
 from spa_rl.algorithms.loss import UNITS, LossInputs
 from spa_rl.config.rl import PpoConfig
-from spa_rl.data.episode import Episode
-from spa_rl.models.batches import chunks, micro_batches, plan_passes
+from spa_rl.data.episode import Episode, rows_of
+from spa_rl.data.group import Group, episodes_in, with_episodes
+from spa_rl.models.batches import chunks, plan_passes
 from spa_rl.models.policy import Policy
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime.errors import UserError
@@ -45,6 +45,36 @@ class Experience:
     # Whether another policy than the one that began the round may have sampled it.
     off_policy: bool
 
+    def split_into_rows(self) -> list["Experience"]:
+        """Return a piece for each row, so that a long episode can be spread over several micro-batches."""
+        rows = self.episode.rows
+        lengths = [_trained_lengths(row) for row in rows]
+        if len(rows) == 1 or not all(lengths):
+            return [self]
+        n_tokens = [sum(own) for own in lengths]
+        references = [None] * len(rows) if self.reference_logprobs is None else self.reference_logprobs.split(n_tokens)
+        pieces = zip(
+            rows,
+            self.sampler_logprobs.split(n_tokens),
+            self.old_logprobs.split(n_tokens),
+            references,
+            self.advantages.split([len(own) for own in lengths]),
+            self.returns.split([len(row.turns) for row in rows]),
+            [self.off_policy] * len(rows),
+            strict=True,
+        )
+        return [Experience(*piece) for piece in pieces]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one round of training did."""
+
+    # The groups that it trained on. Their turns have advantages, and values where there is a critic.
+    groups: list[Group]
+    n_groups_with_gradient: int
+    metrics: dict[str, float]
+
 
 class Learner:
     def __init__(self, policy: Policy, settings: PpoConfig, total_steps: int, rng: random.Random) -> None:
@@ -63,62 +93,54 @@ class Learner:
         heads = [(policy.value_head, settings.value_learning_rate)] if self._has_critic else []
         self.optimizer = Optimizer(policy.language_model, settings, total_steps, heads)
 
-    def train_round(self, episodes: Sequence[Episode], online: bool = False, stale: bool = False) -> dict[str, float]:
-        """Update on episodes that have step rewards. Returns the round's metrics."""
+    def train_round(self, groups: Sequence[Group], online: bool = False, stale: bool = False) -> Update:
+        """Update the policy on groups whose episodes have step rewards."""
+        if not groups:
+            return Update([], 0, {})
         settings = self._settings
-        experiences = self.make_experience(episodes, online, stale)
-        model = self._policy.language_model
-        updates = []
-        for batch in self._batches(experiences):
-            passes = plan_passes(model, [experience.episode for experience in batch], settings.micro_batch_tokens)
-            split = [[batch[number] for number in numbers] for numbers in passes]
-            updates.append(self.optimizer.step(split, partial(self.compute_loss, batch)))
-        names = dict.fromkeys(name for update in updates for name in update if name != "mismatch")
-        metrics = {name: fmean(update[name] for update in updates if name in update) for name in names}
+        experiences = self.make_experience(groups, online, stale)
+        groups = with_episodes(groups, [experience.episode for experience in experiences])
+        remaining = iter(experiences)
+        by_group = [[next(remaining) for _ in group.episodes] for group in groups]
+        steps = [self._step(batch) for batch in self._batches(by_group)]
+
+        names = dict.fromkeys(name for step in steps for name in step if name != "mismatch")
+        metrics = {name: fmean(step[name] for step in steps if name in step) for name in names}
         if online:
-            # Only the first update sees the policy as the round found it.
-            metrics["mismatch"] = updates[0]["mismatch"]
+            # Only the first step sees the policy as the round found it.
+            metrics["mismatch"] = steps[0]["mismatch"]
         metrics["kl_weight"] = self.kl_weight
         if settings.kl_target:
             self.kl_weight = objectives.adapted_kl_weight(self.kl_weight, metrics["kl"], settings.kl_target)
-        useful = {experience.episode.task_key for experience in experiences if experience.advantages.any()}
-        return metrics | {"groups_with_gradient": len(useful)}
+        n_useful = sum(any(experience.advantages.any() for experience in group) for group in by_group)
+        return Update(groups, n_useful, metrics)
 
-    def make_experience(
-        self, episodes: Sequence[Episode], online: bool = False, stale: bool = False
-    ) -> list[Experience]:
-        """It makes only the passes whose results are needed and not on record."""
-        split = micro_batches(self._policy.language_model, episodes, self._settings.micro_batch_tokens)
-        ordered = [episode for micro_batch in split for episode in micro_batch]
-        if not all(map(_trained_lengths, ordered)):
+    def make_experience(self, groups: Sequence[Group], online: bool = False, stale: bool = False) -> list[Experience]:
+        """Return an experience for each episode, in order. A pass is made only for numbers that are not on record."""
+        episodes = episodes_in(groups)
+        if not all(map(_trained_lengths, episodes)):
             raise UserError("Every turn of one of PPO's episodes has trained=false. Remove that episode.")
-        recorded = [_recorded_logprobs(episode) for episode in ordered]
+        recorded = [_recorded_logprobs(episode) for episode in episodes]
         on_record = all(logprobs is not None for logprobs in recorded)
-
-        def by_episode(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-            return torch.cat(list(outputs)).to(DEVICE).split([sum(_trained_lengths(episode)) for episode in ordered])
+        reading = _Reading(self._policy, self.optimizer, episodes, self._settings.micro_batch_tokens)
 
         clip_to_current = self._loss_part.says("recomputes_old_logprobs") or (online and (stale or not on_record))
-        current = recorded
-        values = [[0.0] * len(episode.turns) for episode in ordered]
+        current: Sequence[Tensor | None] = recorded
+        values: Sequence[Sequence[float | None]] = [[None] * len(episode.turns) for episode in episodes]
         if self._has_critic or clip_to_current:
-            outputs = self.optimizer.read(
-                lambda micro_batch: [output.cpu() for output in self._policy(micro_batch)], split
-            )
-            current = list(by_episode([logprobs for logprobs, _ in outputs]))
-            every_value = torch.cat([turns for _, turns in outputs])
-            values = [turns.tolist() for turns in every_value.split([len(episode.turns) for episode in ordered])]
+            current, critics_values = reading.logprobs_and_values()
+            values = critics_values if self._has_critic else values
 
-        references: Sequence[Tensor | None] = [None] * len(ordered)
-        if on_record and not online and all(episode.policy_version == 0 for episode in ordered):
+        references: Sequence[Tensor | None] = [None] * len(episodes)
+        if on_record and not online and all(episode.policy_version == 0 for episode in episodes):
             references = recorded  # The reference itself sampled these.
         elif self.kl_weight or self._loss_part.says("needs_reference") or not (online or on_record):
-            references = by_episode(
-                self.optimizer.read(lambda micro_batch: self._policy.reference_logprobs(micro_batch).cpu(), split)
-            )
+            references = reading.reference_logprobs()
 
+        with_values = [episode.with_turn_values(value=own) for episode, own in zip(episodes, values, strict=True)]
+        episodes = episodes_in(self._with_advantages(with_episodes(groups, with_values)))
         experiences = []
-        columns = ordered, recorded, current, references, self.compute_advantages(ordered, values)
+        columns = episodes, recorded, current, references, self._value_targets(episodes)
         for episode, sampler, now, reference, targets in zip(*columns, strict=True):
             if sampler is None:
                 # The reference sampled an offline episode, and the policy as it stands an online one.
@@ -131,26 +153,32 @@ class Learner:
             )
         return experiences
 
-    def _batches(self, experiences: Sequence[Experience]) -> Iterator[Sequence[Experience]]:
-        """A task's episodes stay together, so that their common start is computed once."""
-        groups = defaultdict(list)
-        for experience in sorted(experiences, key=lambda each: (str(each.episode.task_key), each.episode.rollout)):
-            groups[experience.episode.task_key].append(experience)
+    def _with_advantages(self, groups: Sequence[Group]) -> list[Group]:
+        groups = with_advantages(self._advantage_part, self._advantage, groups)
+        weight = self._settings.credit_weight
+        return [with_credit_advantages(group, weight) for group in groups] if weight else groups
+
+    def _value_targets(self, episodes: Sequence[Episode]) -> list[list[float]]:
+        if not self._has_critic:
+            return [[0.0] * len(episode.turns) for episode in episodes]
+        return for_each_turn(self._advantage_part, self._advantage.value_targets(episodes), episodes)
+
+    def _batches(self, by_group: list[list[Experience]]) -> Iterator[Sequence[Experience]]:
+        """A group's episodes stay together, so that their common start is computed once."""
+        groups = [sorted(group, key=lambda experience: experience.episode.rollout) for group in by_group]
+        groups.sort(key=lambda group: str(group[0].episode.task_key))
         for _ in range(self._settings.passes):
-            shuffled = self._rng.sample(list(groups.values()), len(groups))
+            shuffled = self._rng.sample(groups, len(groups))
             yield from chunks([experience for group in shuffled for experience in group], self._settings.batch_size)
 
-    def compute_advantages(self, episodes: Sequence[Episode], values: list[list[float]]) -> list[list[float]]:
-        """Fills in each turn's `advantage`. Returns what the critic is fitted to."""
-        for episode, own in zip(episodes, values, strict=True):
-            for turn, value in zip(episode.turns, own, strict=True):
-                turn.value = value if self._has_critic else None
-        add_advantages(self._advantage_part, self._advantage, episodes)
-        if self._settings.credit_weight:
-            add_credit_advantages(episodes, self._settings.credit_weight)
-        if not self._has_critic:
-            return values
-        return for_each_turn(self._advantage_part, self._advantage.value_targets(episodes), episodes)
+    def _step(self, batch: Sequence[Experience]) -> dict[str, float]:
+        # A user's loss may read whole episodes, and a loss for each episode must.
+        if self._unit != "episodes" and not self._loss_part.is_users:
+            batch = [piece for experience in batch for piece in experience.split_into_rows()]
+        episodes = [experience.episode for experience in batch]
+        passes = plan_passes(self._policy.language_model, episodes, self._settings.micro_batch_tokens)
+        micro_batches = [[batch[number] for number in numbers] for numbers in passes]
+        return self.optimizer.step(micro_batches, partial(self.compute_loss, batch))
 
     def compute_loss(self, batch: Sequence[Experience], micro_batch: Sequence[Experience]) -> dict[str, Tensor]:
         """The micro-batch's share of the batch's means."""
@@ -217,6 +245,34 @@ class Learner:
         return losses, {name: torch.as_tensor(value) for name, value in apart_from_ours(metrics, "loss").items()}
 
 
+class _Reading:
+    """Forward passes with no gradient over some episodes. The results come for each episode, in order."""
+
+    def __init__(self, policy: Policy, optimizer: Optimizer, episodes: Sequence[Episode], budget: int) -> None:
+        self._policy = policy
+        self._optimizer = optimizer
+        self._episodes = episodes
+        self._rows = rows_of(episodes)
+        self._passes = plan_passes(policy.language_model, self._rows, budget)
+        self._micro_batches = [[self._rows[number] for number in numbers] for numbers in self._passes]
+
+    def logprobs_and_values(self) -> tuple[Sequence[Tensor], list[list[float]]]:
+        outputs = self._optimizer.read(lambda rows: [own.cpu() for own in self._policy(rows)], self._micro_batches)
+        logprobs = self._by_episode([logprobs for logprobs, _ in outputs], _n_trained_tokens)
+        values = self._by_episode([values for _, values in outputs], lambda episode: len(episode.turns))
+        return logprobs, [own.tolist() for own in values]
+
+    def reference_logprobs(self) -> Sequence[Tensor]:
+        outputs = self._optimizer.read(lambda rows: self._policy.reference_logprobs(rows).cpu(), self._micro_batches)
+        return self._by_episode(outputs, _n_trained_tokens)
+
+    def _by_episode(self, outputs: list[Tensor], size: Callable[[Episode], int]) -> Sequence[Tensor]:
+        order = [number for numbers in self._passes for number in numbers]
+        by_row = dict(zip(order, torch.cat(outputs).split([size(self._rows[number]) for number in order]), strict=True))
+        joined = torch.cat([by_row[number] for number in range(len(self._rows))])
+        return joined.to(DEVICE).split([size(episode) for episode in self._episodes])
+
+
 def _count(experiences: Sequence[Experience], unit: str) -> int:
     """Of the trained tokens, turns or episodes."""
     if unit == "episodes":
@@ -226,6 +282,10 @@ def _count(experiences: Sequence[Experience], unit: str) -> int:
 
 def _trained_lengths(episode: Episode) -> list[int]:
     return [len(span) for span in episode.trained_spans]
+
+
+def _n_trained_tokens(episode: Episode) -> int:
+    return sum(_trained_lengths(episode))
 
 
 def _recorded_logprobs(episode: Episode) -> Tensor | None:

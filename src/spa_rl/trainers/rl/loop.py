@@ -1,13 +1,14 @@
-"""Training on offline episodes, then on online ones. The checkpoint that does best on dev is kept."""
+"""The RL loop: take groups, assign credit, update the policy, and publish it.
+
+It trains on offline episodes first, and then on online ones. The checkpoint that does best on dev is kept.
+"""
 
 import random
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from transformers import set_seed
@@ -16,36 +17,37 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.credit.assigner import CreditAssigner
 from spa_rl.credit.context import CreditContext
 from spa_rl.credit.policies import Learning
-from spa_rl.data.episode import Episode, append_episodes, by_task
-from spa_rl.eval.metrics import environment_metrics, means_of
+from spa_rl.data.episode import Episode, append_episodes
+from spa_rl.data.group import Group, episodes_in, with_episodes
+from spa_rl.envs.task_pool import TaskPool
 from spa_rl.models.batches import count_batches
 from spa_rl.models.policy import Policy, load_policy
 from spa_rl.optim.checkpoints import Checkpoints
-from spa_rl.rollout.opening import Samplers
-from spa_rl.rollout.sampler import Sampler
-from spa_rl.rollout.worker import count_mishaps
+from spa_rl.rollout.factory import RolloutFactory
+from spa_rl.rollout.producer import ProducerLink
+from spa_rl.rollout.queue import GroupQueue
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import progress, warn
 from spa_rl.runtime.folders import RESUME
-from spa_rl.runtime.log import Metrics, apart_from_ours, log_metrics
+from spa_rl.runtime.log import Metrics, apart_from_ours
 from spa_rl.runtime.migrations import upgrade_rl_state
-from spa_rl.trainers.rl.clock import RoundClock
-from spa_rl.trainers.rl.dev_checks import DevChecks
+from spa_rl.trainers.rl.dev_checks import DevChecks, require_trainable
 from spa_rl.trainers.rl.guards import Guards
-from spa_rl.trainers.rl.learner import Learner
-from spa_rl.trainers.rl.rounds import OnlineRounds, Round, offline_rounds
+from spa_rl.trainers.rl.learner import Learner, Update
+from spa_rl.trainers.rl.offline import offline_rounds
+from spa_rl.trainers.rl.round_log import RoundClock, RoundLog, episode_metrics, staleness_metrics
 
 
 @dataclass(frozen=True)
 class RlInputs:
     recipe: Recipe
-    # The model that training starts from, which is also the reference.
-    samplers: Samplers
-    # With their step rewards.
+    # Its model is the one that training starts from, which is also the reference.
+    rollouts: RolloutFactory
+    # These have their step rewards.
     offline: list[Episode]
     # The tasks that online rounds draw from.
-    pool: Sequence[int]
-    # With none, nothing is sampled, and the last policy is kept.
+    pool: TaskPool
+    # With no dev tasks, nothing is sampled, and the last policy is kept.
     dev_tasks: Sequence[int]
     # What the credit method's `fit` wrote.
     credit_folder: Path
@@ -54,18 +56,27 @@ class RlInputs:
 def train_rl(inputs: RlInputs, out: Path) -> Metrics:
     recipe = inputs.recipe
     set_seed(recipe.seed_for("ppo"))
-    policy = load_policy(inputs.samplers.model, recipe)
+    policy = load_policy(inputs.rollouts.model, recipe)
     checkpoints = Checkpoints(out, recipe.ppo.checkpoint_minutes)
+    offline = offline_rounds(inputs.offline, recipe.ppo, recipe.rng("ppo"))
+    queue = GroupQueue(recipe, inputs.pool, first_round=len(offline))
 
-    with inputs.samplers.of_policy(policy, out) if inputs.dev_tasks else nullcontext() as sampler:
-        training = _Training(inputs, out, policy, sampler)
+    with inputs.rollouts.producer(policy, queue, out) if inputs.dev_tasks else nullcontext() as link:
+        training = _Training(inputs, out, policy, offline, link)
         if checkpoints.latest:
-            training.load(checkpoints.latest, checkpoints.state)
-        elif sampler:
-            log_metrics(out, round=0, live_episodes=0, **training.dev.check(0))
+            training.load(checkpoints.latest, checkpoints.state, queue)
+        else:
+            training.check_baseline()
         with checkpoints, progress("PPO episodes", training.n_episodes) as reach:
             while not training.is_over:
-                training.next_round()
+                clock = RoundClock(link)
+                with clock.sampling():
+                    groups = training.take_groups()
+                groups, credit_metrics = training.assign_credit(groups)
+                with clock.training():
+                    update = training.update(groups)
+                training.publish()
+                training.review(groups, credit_metrics, update, clock)
                 reach(training.n_seen)
                 checkpoints.after(training.number, training.save)
         checkpoints.keep_last(training.number, training.save)
@@ -73,98 +84,129 @@ def train_rl(inputs: RlInputs, out: Path) -> Metrics:
 
 
 class _Training:
-    def __init__(self, inputs: RlInputs, out: Path, policy: Policy, sampler: Sampler | None) -> None:
+    """The steps of a round, and the state that lasts from one round to the next."""
+
+    def __init__(
+        self, inputs: RlInputs, out: Path, policy: Policy, offline: list[list[Group]], link: ProducerLink | None
+    ) -> None:
         recipe = self._recipe = inputs.recipe
         settings = self._settings = recipe.ppo
         self._out = out
         self._best = out / RESUME / "best"
         self._policy = policy
-        self._renderer = inputs.samplers.renderer
+        self._renderer = inputs.rollouts.renderer
+        self._offline = offline
+        self._link = link
         self._rng = random.Random()
-        self._offline = offline_rounds(inputs.offline, settings, recipe.rng("ppo"))
-        sizes = [len(batch.sampled) for batch in self._offline] + [settings.episodes_per_round] * settings.live_rounds
+        sizes = [len(episodes_in(groups)) for groups in offline] + [settings.episodes_per_round] * settings.live_rounds
         total_steps = sum(count_batches(size, settings.batch_size, settings.passes) for size in sizes)
         self._learner = Learner(policy, settings, total_steps, self._rng)
-        self._online = self._credit = None
-        if sampler and settings.live_rounds:
-            self._online = OnlineRounds(recipe, sampler, inputs.pool)
-            access = Learning(policy, self._learner.optimizer, sampler, settings, lambda: self.number)
-            context = CreditContext(recipe, inputs.credit_folder, inputs.samplers.model, self._rng, access, online=True)
+        self._credit = None
+        if link and settings.live_rounds:
+            access = Learning(policy, self._learner.optimizer, link, settings)
+            context = CreditContext(recipe, inputs.credit_folder, inputs.rollouts.model, self._rng, access, online=True)
             self._credit = CreditAssigner(context)
             self._credit.set_up()
         self._guards = Guards(recipe.guards)
-        keep_best = partial(self._save_policy, self._best)
-        self.dev = DevChecks(sampler, inputs.dev_tasks, recipe.seed_for("dev"), keep_best, recipe.eval.temperature)
+        self._dev = DevChecks(recipe, link, inputs.dev_tasks, self._best, self._save_policy) if link else None
+        self._log = RoundLog(out, self._dev)
+        self._n_rounds_lost = 0
         self.n_episodes = sum(sizes)
-        self.number = self.n_seen = self._n_online = 0
+        # The rounds that are finished, which is also the policy's version.
+        self.number = 0
+        self.n_seen = self._n_online = 0
 
     @property
     def is_over(self) -> bool:
-        return self.n_seen == self.n_episodes or self._stopped
+        return self.n_seen == self.n_episodes or self._is_stopped
 
-    def next_round(self) -> None:
+    @property
+    def _is_stopped(self) -> bool:
+        return self._recipe.guards.stop and bool(self._guards.tripped)
+
+    @property
+    def _is_online(self) -> bool:
+        """Whether the coming round trains on the policy's own episodes."""
+        return self.number >= len(self._offline)
+
+    def check_baseline(self) -> None:
+        if self._dev:
+            self._dev.start(0)
+            self._log.add({"round": 0, "live_episodes": 0})
+
+    def take_groups(self) -> list[Group]:
+        self._rng.seed(self._recipe.seed_for(f"round {self.number}"))
+        if not self._is_online:
+            return self._offline[self.number]
+        assert self._link, "online rounds need tasks"
+        self._link.publish(self.number)
+        groups = self._link.next_batch()
+        # Groups that fail end first. So with staleness, one batch may hold nothing else by chance.
+        self._n_rounds_lost = 0 if episodes_in(groups) else self._n_rounds_lost + 1
+        if self._n_rounds_lost > self._settings.staleness:
+            require_trainable([episode for group in groups for episode in group.lost])
+        return groups
+
+    def assign_credit(self, groups: list[Group]) -> tuple[list[Group], Metrics]:
+        """Give online episodes their step rewards. Offline ones have them already."""
+        if not (self._is_online and self._credit and episodes_in(groups)):
+            return groups, {}
+        episodes, metrics = self._credit.with_rewards(episodes_in(groups))
+        return with_episodes(groups, episodes), apart_from_ours(metrics, "credit")
+
+    def update(self, groups: list[Group]) -> Update:
         settings = self._settings
         optimizer = self._learner.optimizer
-        self._rng.seed(self._recipe.seed_for(f"round {self.number}"))
-        clock = RoundClock(self.dev.sampler)
-        batch, metrics = self._draw(clock)
         # The schedule follows the episodes spent, however many of them dynamic sampling drops.
         optimizer.steps = max(optimizer.steps, self.n_seen * settings.passes // settings.batch_size)
-        if batch.kept:
-            with clock.timing("training"):
-                metrics |= self._learner.train_round(batch.kept, batch.online, stale=bool(metrics.get("staleness")))
-        share = metrics.pop("groups_with_gradient", 0) / len(by_task(batch.sampled))
-        metrics |= {"gradient_share": share, "sampled": len(batch.sampled), "trained_on": len(batch.kept)}
+        kept = [group for group in groups if group.episodes and not group.is_dropped]
+        is_stale = self._is_online and any(episode.policy_version < self.number for episode in episodes_in(kept))
+        update = self._learner.train_round(kept, self._is_online, is_stale)
+        n_sampled = sum(len(group.sampled) for group in groups)
+        self.n_seen += n_sampled
+        self._n_online += n_sampled if self._is_online else 0
         self.number += 1
-        self.n_seen += len(batch.sampled)
-        self._n_online += len(batch.sampled) * batch.online
+        return update
 
-        tripped = self._guards.check(metrics, [one for one in batch.sampled if batch.online and one.trainable])
+    def publish(self) -> None:
+        if self._link and self._is_online and not self.is_over:
+            self._link.publish(self.number)
+
+    def review(self, groups: list[Group], credit_metrics: Metrics, update: Update, clock: RoundClock) -> None:
+        """Follow up the round that has just ended: the guards, the dev check, the log and copies of the policy."""
+        was_online = self.number > len(self._offline)
+        trained = episodes_in(update.groups)
+        metrics = credit_metrics | episode_metrics(groups, was_online, bool(self._recipe.environments)) | update.metrics
+        metrics |= {"gradient_share": update.n_groups_with_gradient / len(groups), "trained_on": len(trained)}
+        if was_online:
+            metrics |= staleness_metrics(trained, self.number - 1)
+
+        tripped = self._guards.check(metrics, episodes_in(groups) if was_online else [])
         for message in tripped.values():
             warn(f"Round {self.number}: {message}")
-        if self._stopped:
+        if self._is_stopped:
             warn(f"guards.stop is set, so training ends at round {self.number}.")
-        if self.number % settings.dev_every == 0 or self.is_over:
-            with clock.timing("sampling"):
-                metrics |= self.dev.check(self.number, share)
+
+        if self.number % self._settings.dev_every == 0 or self.is_over:
+            with clock.sampling():
+                self._check_on_dev()
             if world.IS_MAIN:
-                append_episodes(self._out, batch.sampled)
-        metrics |= clock.metrics(self._policy.language_model, batch.kept, settings.passes)
-        log_metrics(
-            self._out, **{"round": self.number, "live_episodes": self._n_online, **metrics, "guards": list(tripped)}
-        )
+                with_advantages = {group.id: group for group in update.groups}
+                latest = [with_advantages.get(group.id, group) for group in groups]
+                append_episodes(self._out, [episode for group in latest for episode in group.sampled])
+        metrics |= clock.metrics(self._policy.language_model, trained, self._settings.passes)
+        self._log.add({"round": self.number, "live_episodes": self._n_online, **metrics, "guards": list(tripped)})
         if self.is_over:
-            optimizer.require_a_finite_step()
+            self._learner.optimizer.require_a_finite_step()
         for name in self._copies_due():
             self._save_policy(self._out / name)
 
-    @property
-    def _stopped(self) -> bool:
-        return self._recipe.guards.stop and bool(self._guards.tripped)
-
-    def _draw(self, clock: RoundClock) -> tuple[Round, Metrics]:
-        """The round with its step rewards, and what is known of it before training."""
-        metrics: Metrics
-        if self.number < len(self._offline):
-            batch = self._offline[self.number]
-            usable = batch.sampled
-            metrics = {"source": "stored"}
-        else:
-            assert self._online and self._credit, "online rounds need tasks"
-            # With staleness, the sampling runs beside the training, which only waits for what is left of it.
-            with clock.timing("waiting" if self._settings.staleness else "sampling"):
-                batch = self._online.draw(version=self.number)
-            usable = [episode for episode in batch.sampled if episode.trainable]
-            of_credit = apart_from_ours(self._credit.add_rewards(usable), "credit")
-            metrics = {**of_credit, "source": "live", **count_mishaps(batch.sampled)}
-            if batch.groups_given_up:
-                metrics["groups_given_up"] = batch.groups_given_up
-            metrics["staleness"] = self.number - min(episode.policy_version for episode in usable)
-        outcomes = [episode.outcome for episode in batch.sampled if episode.outcome is not None]
-        metrics["training_return"] = fmean(sum(episode.step_rewards) for episode in usable)
-        metrics["reply_tokens"] = fmean(len(turn.reply_ids) for episode in usable for turn in episode.turns)
-        metrics |= means_of(environment_metrics(usable), usable)
-        return batch, metrics | ({"outcome": fmean(outcomes)} if outcomes else {})
+    def _check_on_dev(self) -> None:
+        if self._dev:
+            self._log.flush()  # This ends any check that is still under way.
+            self._dev.start(self.number)
+            if not self._dev.must_wait():
+                self._log.finish_dev_check()
 
     def _copies_due(self) -> Iterator[str]:
         if not self._settings.keep_every:
@@ -180,6 +222,7 @@ class _Training:
         ranks.run_on_rank_zero(lambda: self._renderer.save(folder))
 
     def save(self, folder: Path) -> dict[str, Any]:
+        self._log.flush()
         self._learner.optimizer.save(folder)
         if self._credit:
             self._credit.save(folder / "estimator")
@@ -188,34 +231,37 @@ class _Training:
         return {
             "counts": [self.number, self.n_seen, self._n_online],
             "kl_weight": self._learner.kl_weight,
-            "dev": list(self.dev.scores.items()),
-            "dev_temperature": self.dev.temperature,
+            "dev": list(self._dev.scores.items()) if self._dev else [],
+            "dev_temperature": self._dev.temperature if self._dev else self._recipe.eval.temperature,
             "guards": self._guards.history.model_dump(),
-            "live": self._online and self._online.state(),
+            "live": self._link.queue_state() if self._link and self._credit else None,
         }
 
-    def load(self, folder: Path, state: dict[str, Any]) -> None:
-        budget = self._settings.live_rounds * self._settings.episodes_per_round
-        state = upgrade_rl_state(state, self.dev.temperature, budget)
-        self._learner.optimizer.load(folder)
-        if self._online and self._credit and state["live"]:
-            self._credit.load(folder / "estimator")
-            self._online.restore(state["live"])
-        _copy(folder / "best", self._best)
+    def load(self, folder: Path, state: dict[str, Any], queue: GroupQueue) -> None:
+        settings = self._settings
+        budget = settings.live_rounds * settings.episodes_per_round
+        state = upgrade_rl_state(state, self._recipe.eval.temperature, budget, settings.rollouts_per_task)
         self.number, self.n_seen, self._n_online = state["counts"]
+        self._learner.optimizer.load(folder)
         self._learner.kl_weight = state["kl_weight"]
-        self.dev.scores = dict(state["dev"])
-        self.dev.temperature = state["dev_temperature"]
+        if self._credit and state["live"]:
+            self._credit.load(folder / "estimator")
+            queue.restore(state["live"], next_round=self.number)
+        _copy(folder / "best", self._best)
+        if self._dev:
+            self._dev.scores = dict(state["dev"])
+            self._dev.temperature = state["dev_temperature"]
         self._guards.history = self._guards.history.model_validate(state["guards"])
 
     def conclude(self) -> Metrics:
-        if self.dev.sampler:
+        if self._dev:
             _copy(self._best, self._out)
         else:
             self._save_policy(self._out)
         n_offline = min(self.number, len(self._offline))
         counts = {"stored_rounds": n_offline, "live_rounds": self.number - n_offline, "live_episodes": self._n_online}
-        return self.dev.conclude() | counts | {"guards": list(self._guards.tripped), **self._learner.optimizer.summary}
+        of_dev = self._dev.conclude() if self._dev else {}
+        return of_dev | counts | {"guards": list(self._guards.tripped), **self._learner.optimizer.summary}
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -36,7 +36,9 @@ def train_sft(
     """`trainer_options` are arguments of trl's `SFTConfig`, and override the recipe's."""
     settings = recipe.sft
     renderer = Renderer.load(base, prompt, load_vision(base, recipe.model))
-    fitting = tokenize_fitting(experts, renderer, recipe.model.max_context, recipe.skip_bad_records)
+    fitting = tokenize_fitting(
+        experts, renderer, recipe.model.max_context, recipe.skip_bad_records, recipe.rollout.history_turns
+    )
     episodes = recipe.rng("sft").sample(fitting, len(fitting))[: settings.max_episodes]
 
     options = {**_trainer_options(recipe, out), **trainer_options}

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Sampler
 from trl import SFTTrainer
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, rows_of
 from spa_rl.models.batches import micro_batches
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.utilization import utilization
@@ -66,7 +66,8 @@ class PackedTrainer(SFTTrainer):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self._last_update = inputs["episodes"], time.monotonic()
         n_tokens = sum(len(span) for episode in inputs["episodes"] for span in episode.trained_spans)
-        own_batches = ranks.shard(micro_batches(self.model, inputs["episodes"], self._pass_tokens))
+        rows = [row for row in rows_of(inputs["episodes"]) if row.trained_spans]
+        own_batches = ranks.shard(micro_batches(self.model, rows, self._pass_tokens))
         losses = []
         for number, (micro_batch, counts) in enumerate(own_batches, 1):
             last = number == len(own_batches)

@@ -40,7 +40,7 @@ class _Reply:
 
 
 class LocalEngine:
-    """Caches live no longer than their episodes, so the weights may change between episodes."""
+    """A cache lives no longer than its key, so the weights may change once all keys are released."""
 
     sees_images = True
 

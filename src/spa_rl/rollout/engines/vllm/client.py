@@ -63,7 +63,7 @@ class VllmEngine:
         say(f"  its log-probabilities are within {max(gaps):.1g} of ours, on average")
 
     def use_adapter(self, folder: Path) -> None:
-        """Call it between episodes, with a new folder each time. vLLM would reuse an old name's cache."""
+        """Call it while no request is open, with a new folder each time. vLLM would reuse an old name's cache."""
         self._adapter = f"{folder.name}-{uuid.uuid4().hex}", folder.resolve()
 
     def use_weights(self, folder: Path) -> None:
@@ -71,7 +71,7 @@ class VllmEngine:
         self._weights = folder.resolve()
 
     def sleep(self) -> None:
-        """Between episodes. The servers have left their GPUs when it returns."""
+        """Call it while no request is open. The servers have left their GPUs when it returns."""
         self._on_every_server(orders.sleep)
 
     def wake(self) -> None:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,18 +14,26 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.models.loading import compute_dtype, load_language_model
 from spa_rl.models.policy import Policy
 from spa_rl.rollout.engine import EngineSetup
-from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process, shares_devices
-from spa_rl.rollout.sampler import Sampler, TakeTurn
+from spa_rl.rollout.placement import (
+    count_servers,
+    ppo_uses_servers,
+    samples_during_updates,
+    samples_in_process,
+    shares_devices,
+)
+from spa_rl.rollout.pool import WorkerOnEveryRank, WorkerPool
+from spa_rl.rollout.producer import Producer, ProducerLink
+from spa_rl.rollout.queue import GroupQueue
 from spa_rl.rollout.sharing import SharedDevices
-from spa_rl.rollout.weight_sync import VersionFolders, nothing_to_capture, twin_of
+from spa_rl.rollout.weights import CopiedWeights, SameWeights, WeightFolders, WeightStore
 from spa_rl.rollout.worker import RolloutWorker
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.errors import UserError
 
 
 @dataclass(frozen=True)
-class Samplers:
-    """Of one model on one source's tasks. Every rank makes the same calls."""
+class RolloutFactory:
+    """Creates rollout workers for one model and one task source. Every rank makes the same calls."""
 
     recipe: Recipe
     source: TaskSource
@@ -33,58 +41,72 @@ class Samplers:
     renderer: Renderer
 
     @contextmanager
-    def of_model(self, out: Path) -> Iterator[Sampler]:
+    def workers(self, out: Path) -> Iterator[WorkerPool]:
+        """Start workers for the model as it is stored."""
         setup = EngineSetup(self.recipe, self.model, out / "logs")
         with ExitStack() as stack:
             if samples_in_process(self.recipe):
                 setup = replace(setup, language_model=load_language_model(self.model, self.recipe.model))
-                yield Sampler(self._worker(self.recipe.rollout.part("engine"), setup, stack), shared=True)
+                yield WorkerPool(self._worker(self.recipe.rollout.part("engine"), setup, stack), on_every_rank=True)
             else:
-                yield Sampler(self._on_rank_zero(setup, 0, count_servers(self.recipe, "explore"), stack), shared=False)
+                worker = self._on_rank_zero(setup, 0, count_servers(self.recipe, "explore"), stack)
+                yield WorkerPool(worker, on_every_rank=False)
 
     @contextmanager
-    def of_policy(self, policy: Policy, out: Path) -> Iterator[Sampler]:
-        """For a policy that is being trained, and that starts as this model."""
+    def producer(self, policy: Policy, queue: GroupQueue, out: Path) -> Iterator[ProducerLink]:
+        """Start a producer for a policy that is being trained, and that starts as this model."""
         recipe = self.recipe
-        overlap = recipe.ppo.staleness > 0
         lora = recipe.ppo.policy_lora
         rank = lora.rank if lora else None
         setup = EngineSetup(recipe, self.model, out / "logs", lora_rank=rank, follows_training=True)
+        in_background = samples_during_updates(recipe)
+        on_every_rank = not (ppo_uses_servers(recipe) or in_background)
+        devices = None
+        weights: WeightStore = SameWeights()
+        worker = None
         with ExitStack() as stack:
             if ppo_uses_servers(recipe):
                 versions = out / ("adapters" if lora else "versions")
                 if world.IS_MAIN:
                     stack.callback(shutil.rmtree, versions, ignore_errors=True)
-                worker, turn = self._beside_ranks(policy, setup, stack)
-                sampler = Sampler(
-                    worker, False, VersionFolders(policy, versions, worker and worker.engine), overlap, turn
+                worker, devices = self._beside_ranks(policy, setup, stack)
+                weights = WeightFolders(policy, versions, worker and worker.engine)
+            elif on_every_rank:
+                # With only dev checks to sample, the local engine stands in for one that needs servers.
+                engine = (recipe.rollout if samples_in_process(recipe) else RolloutConfig()).part("engine")
+                worker = self._worker(
+                    engine, replace(setup, language_model=policy.language_model), stack, WorkerOnEveryRank
                 )
-            else:
-                model = policy.language_model
-                sampling, snapshot = twin_of(model) if overlap else (model, nothing_to_capture)
-                settings = recipe.rollout if samples_in_process(recipe) else RolloutConfig()
-                setup = replace(setup, language_model=sampling)
-                sampler = Sampler(self._worker(settings.part("engine"), setup, stack), True, snapshot, overlap)
-            yield stack.enter_context(closing(sampler))
+            elif world.IS_MAIN:
+                weights = copied = CopiedWeights(policy.language_model)
+                worker = self._worker(recipe.rollout.part("engine"), replace(setup, language_model=copied.model), stack)
+            producer = Producer(worker, weights, queue, in_background) if worker else None
+            if producer:
+                stack.callback(producer.close)
+            yield ProducerLink(producer, weights, on_every_rank, in_background, devices)
 
     def _beside_ranks(
         self, policy: Policy, setup: EngineSetup, stack: ExitStack
-    ) -> tuple[RolloutWorker | None, TakeTurn]:
+    ) -> tuple[RolloutWorker | None, SharedDevices | None]:
         """Servers take the GPUs after the ranks', or else share those of rank 0's machine."""
         if not shares_devices(self.recipe):
-            return self._on_rank_zero(setup, world.LOCAL_SIZE, count_servers(self.recipe, "ppo"), stack), nullcontext
+            return self._on_rank_zero(setup, world.LOCAL_SIZE, count_servers(self.recipe, "ppo"), stack), None
         devices = SharedDevices(policy, self.model, compute_dtype(self.recipe.model))
-        with devices.servers_turn():
+        with devices.lent_to_servers():
             worker = self._on_rank_zero(replace(setup, shares_devices=True), 0, world.LOCAL_SIZE, stack)
             devices.engine = worker and worker.engine
-        return worker, devices.servers_turn
+        return worker, devices
 
-    def _worker(self, part: Part, setup: EngineSetup, stack: ExitStack) -> RolloutWorker:
+    def _worker(
+        self, part: Part, setup: EngineSetup, stack: ExitStack, kind: type[RolloutWorker] = RolloutWorker
+    ) -> RolloutWorker:
         tasks = self.source.tasks  # Tasks that will not open stop the stage before the servers' slow start.
         engine = part.build(setup)
         if part.can("close"):
             stack.callback(engine.close)
-        return RolloutWorker(engine, self.renderer, tasks, self.recipe.rollout, self.recipe.model.max_context)
+        worker = kind(engine, self.renderer, tasks, self.recipe.rollout, self.recipe.model.max_context)
+        stack.callback(worker.close)
+        return worker
 
     def _on_rank_zero(
         self, setup: EngineSetup, first_gpu: int, n_servers: int, stack: ExitStack
