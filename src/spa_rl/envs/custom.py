@@ -3,12 +3,14 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
+
+from pydantic import PydanticUserError
 
 from spa_rl.config.presets import as_overrides
 from spa_rl.config.tasks import TaskConfig
@@ -24,7 +26,7 @@ from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.time_limit import within
 from spa_rl.envs.tool_schemas import example_arguments, fault_in, schema_of, typed_arguments, validator_of
-from spa_rl.envs.tools import answer_calls, as_observation, as_plain_data
+from spa_rl.envs.tools import answer_calls, as_plain_data, as_step_values, is_about_arguments, is_outage
 from spa_rl.runtime import user_code
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
@@ -33,8 +35,6 @@ from spa_rl.runtime.secrets import hide
 _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " * 2000)
 _CHECKED_TASKS = 5
 _MOST_TASKS = 10_000_000
-# Errors that a wrong path from the model causes. Any other `OSError` is the machine's, and so a harness error.
-_ERRORS_OF_A_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 _DESCRIPTION = ("n_tasks", "rules", "waits")
 
 
@@ -141,18 +141,18 @@ class CustomTasks:
         if fault_in(arguments, tool):
             warn(f"The tool {name} was not tried, since no simple arguments fit its schema.")
             return 0
-        errors = []
-        for task in range(min(_CHECKED_TASKS, len(self))):
+        errors: list[Exception] = []
+        for task in range(n_tried := min(_CHECKED_TASKS, len(self))):
             with closing(self.open(task)) as env:
                 env.reset()
                 env.use_tool(name, arguments)
-                errors.append(env.tool_error)
-        if all(errors):
+                errors += [env.tool_error] if env.tool_error else []
+        if len(errors) == n_tried:
             problem = f"The tool {name} of {self._name} raised {errors[0]!r} on every task, when given {arguments}."
-            if not isinstance(errors[0], (ValueError, LookupError, *_ERRORS_OF_A_PATH)):
+            if not isinstance(errors[0], ValueError | LookupError) and not is_about_arguments(errors[0]):
                 raise UserError(f"{problem} Correct it. To refuse a model's arguments, raise ValueError.")
             warn(f"{problem} That is right only if those arguments are wrong. The model would be told the error.")
-        return len(errors)
+        return n_tried
 
     def _trace(self, task: int, first_reply: int, max_turns: int) -> list[object]:
         with closing(self.open(task)) as env:
@@ -162,6 +162,10 @@ class CustomTasks:
                 if step.done:
                     break
         return trace
+
+
+async def _gathered(results: AsyncIterator[Any]) -> list[Any]:
+    return [result async for result in results]
 
 
 class _CustomEnv:
@@ -183,6 +187,11 @@ class _CustomEnv:
             self.tools = [schema_of(tool) if callable(tool) else as_schema(tool) for tool in declared]
             for tool in self.tools:
                 validator_of(tool)
+        except PydanticUserError as error:
+            raise UserError(
+                f"{self._who} has a tool with a parameter that JSON cannot give ({str(error).partition('. ')[0]}). "
+                "Use text, numbers, lists, dictionaries, enums or dataclasses."
+            ) from error
         except (ValueError, TypeError, NameError, AttributeError) as error:
             raise UserError(
                 f"{self._who} has a tool that cannot be described: {error}. Correct it. "
@@ -216,9 +225,7 @@ class _CustomEnv:
         """A policy will find arguments that a tool cannot take. It is told the error, and the turn is invalid."""
         if name not in self._functions and not hasattr(self.own, "call"):
             raise UserError(f"{self._who} has only a schema for the tool {name}. Add a method call(name, arguments).")
-        result = self._call(name, lambda: self._result_of(name, arguments))
-        shown, *rest = result if isinstance(result, tuple) else (result, 0.0, False)
-        shown = as_observation(shown)
+        shown, *rest = self._call(name, lambda: self._result_of(name, arguments))
         if isinstance(shown, str) and len(shown) > LONGEST_MESSAGE:
             shown = f"Error: The result has {len(shown):,} characters, and the limit is {LONGEST_MESSAGE:,}."
         return self._as_step(name, f"{name}({json.dumps(arguments, ensure_ascii=False)})", (shown, *rest))
@@ -229,10 +236,21 @@ class _CustomEnv:
         self.tool_error = None
         try:
             result = function(**typed_arguments(function, arguments)) if function else self.own.call(name, arguments)
-            return user_code.awaited(result)
+            result = user_code.awaited(_gathered(result) if inspect.isasyncgen(result) else result)
+            # A generator or a cursor does its work only as it is read, so it may raise here too.
+            if values := as_step_values(result):
+                return values
+            raise UserError(
+                f"{self._who} returned {result!r:.80} from {name}. A tuple means (result, reward, done), "
+                "where done is True or False. Return a row of data as a list or a dictionary."
+            )
+        except UserError:
+            raise
         except Exception as error:
-            if isinstance(error, OSError | UserError) and not isinstance(error, _ERRORS_OF_A_PATH):
-                raise
+            if is_outage(error):
+                if isinstance(error, OSError):
+                    raise
+                raise ConnectionError(f"{type(error).__name__}: {error}") from error
             self.tool_error = error
             return hide(f"Error: {type(error).__name__}: {error}"), 0.0, False, False
 

@@ -1,11 +1,17 @@
 """Answering a reply's tool calls."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+import re
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
+from errno import ENAMETOOLONG
+from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from spa_rl.data.images import Content, is_image
@@ -15,6 +21,10 @@ from spa_rl.envs.protocol import Step
 from spa_rl.envs.tool_schemas import fault_in
 
 _MALFORMED = 'A call must be one JSON object, with "name" and "arguments", between <tool_call> and </tool_call>.'
+_IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}|II\*\0|MM\0\*", re.DOTALL)
+_ERRORS_OF_A_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+# The statuses below 500 that no other arguments would have avoided.
+_STATUSES_OF_THE_HARNESS = (401, 407, 408, 429)
 
 
 def answer_calls(reply: str, tools: Sequence[Schema], call: Callable[[str, dict[str, Any]], Step]) -> Step | None:
@@ -53,16 +63,103 @@ def _fault(name: str, arguments: dict[str, Any], tools: Sequence[Schema]) -> str
     return fault_in(arguments, by_name[name])
 
 
-def as_observation(result: Any) -> Any:
-    """What a tool returned, as JSON unless it is text or has an image."""
-    parts = result if isinstance(result, list) else [result]
-    if isinstance(result, str) or any(map(is_image, parts)):
+def is_about_arguments(error: BaseException) -> bool:
+    """Whether the model named a file or a page that cannot be had."""
+    if status := _status_of(error):
+        return status < 500 and status not in _STATUSES_OF_THE_HARNESS
+    return isinstance(error, _ERRORS_OF_A_PATH) or getattr(error, "errno", None) == ENAMETOOLONG
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the machine or a server failed. Clients such as httpx wrap that in errors which are no `OSError`."""
+    if isinstance(error, OSError) or _status_of(error):
+        return not is_about_arguments(error)
+    causes: list[BaseException] = []
+    # A built-in error, such as `ValueError`, is the tool's own word on what happened.
+    cause = None if type(error).__module__ == "builtins" else error
+    while cause is not None and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return any(isinstance(one, ConnectionError | TimeoutError | socket.gaierror) for one in causes)
+
+
+def _status_of(error: BaseException) -> int | None:
+    """As requests and httpx give it, or else urllib and aiohttp."""
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    return status if isinstance(status, int) and 400 <= status < 600 else None
+
+
+def as_step_values(result: Any) -> tuple[Any, ...] | None:
+    """What a tool returned, in the form of `step`. None for a tuple that might be either a row or a step."""
+    if isinstance(result, tuple) and {"reward", "done"} & set(getattr(result, "_fields", ["reward"])):
+        if len(result) in (3, 4) and _is_flag(result[2]):
+            return _as_observation(result[0]), *result[1:]
+        if len(result) > 1 and hasattr(result[1], "__float__"):
+            return None
+    return _as_observation(result), 0.0, False
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or (not hasattr(value, "__len__") and value in (0, 1))
+
+
+def _as_observation(result: Any) -> Any:
+    """JSON, unless it is text or has an image."""
+    if isinstance(result, str):
         return result
-    return json.dumps(result, ensure_ascii=False, default=partial(as_plain_data, fallback=str))
+    parts = result if isinstance(result, list) else [result]
+    others = [part for part in parts if not _is_picture(part)]
+    # A listing of files is not meant to be looked at, though some of them may be images.
+    if len(others) < len(parts) and not any(isinstance(part, Path) for part in others):
+        return [part if _is_picture(part) else _as_observation(part) for part in parts]
+    plain = _plain(result)
+    return plain if isinstance(result, bytes | Path) else json.dumps(plain, ensure_ascii=False)
 
 
-def as_plain_data(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
-    """For `json.dumps`, of a user's value. With no `fallback`, an unknown type raises `ValueError`."""
+def _is_picture(part: Any) -> bool:
+    """`is_image` takes any path, bytes or table for one, and a tool has other reasons to return those."""
+    if isinstance(part, Path):
+        with suppress(OSError):
+            if part.is_file():
+                with part.open("rb") as file:
+                    return _is_picture(file.read(16))
+        return False
+    if isinstance(part, bytes):
+        return bool(_IMAGE_FILE.match(part))
+    if is_image(part) and len(getattr(part, "shape", ())) == 2:
+        return getattr(getattr(part, "dtype", None), "kind", None) in ("u", "b")
+    return is_image(part)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can hold. The usual `repr` would show the model an address in place of the content."""
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, BaseModel):
+        return _plain(value.model_dump(by_alias=True))
+    if is_dataclass(value):
+        return {one.name: _plain(getattr(value, one.name)) for one in fields(value)}
+    if hasattr(value, "_asdict"):
+        return _plain(value._asdict())
+    if hasattr(value, "iterrows"):
+        return _plain(value.to_dict("records"))
+    if callable(getattr(value, "keys", None)):
+        return {str(_plain(key)): _plain(inner) for key, inner in dict(value).items()}
+    if hasattr(value, "tolist") or isinstance(value, set | frozenset):
+        return _plain(as_plain_data(value))
+    if isinstance(value, Iterable):
+        return [_plain(inner) for inner in value]
+    if hasattr(value, "__dict__") and str(value) == object.__repr__(value):
+        return {name: _plain(inner) for name, inner in vars(value).items() if not name.startswith("_")}
+    return to_jsonable_python(value, fallback=str)
+
+
+def as_plain_data(value: Any) -> Any:
+    """For `json.dumps`, of a user's value. An unknown type raises `ValueError`."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
-    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value, fallback=fallback)
+    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)
