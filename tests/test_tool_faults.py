@@ -17,8 +17,17 @@ from spa_rl.envs.custom import CustomTasks
 from spa_rl.runtime.errors import UserError
 
 DESK = """
-import asyncio, enum, os
+import asyncio, collections, datetime, enum, os, pathlib, sqlite3, urllib.error
 from dataclasses import dataclass
+
+import httpx, numpy
+
+class Hit:
+    def __init__(self):
+        self.title = "Oban"
+
+def status(code):
+    httpx.Response(code, request=httpx.Request("GET", "http://127.0.0.1")).raise_for_status()
 
 class Side(enum.Enum):
     PORT = "port"
@@ -68,6 +77,15 @@ def called(environment, **arguments):
         ("def look(self): return ['a', 'b']", {}, '["a", "b"]'),
         ("def look(self): return []", {}, "[]"),
         ("def look(self): return [{'a': 1}, Point(2)]", {}, '[{"a": 1}, {"x": 2}]'),
+        ("def look(self): return [pathlib.Path('a.txt'), pathlib.Path(__file__).parent]", {}, '["a.txt", "/'),
+        ("def look(self): return b'BMW caf\\xc3\\xa9'", {}, "BMW café"),
+        ("def look(self): return numpy.eye(2)", {}, "[[1.0, 0.0], [0.0, 1.0]]"),
+        ("def look(self): return 'a', 'b', 'c'", {}, '["a", "b", "c"]'),
+        ("def look(self): return collections.namedtuple('Row', 'a b c')('x', 2, True)", {}, '{"a": "x", "b": 2'),
+        ("def look(self): return {datetime.date(2024, 1, 2): b'a', Side.PORT: 1}", {}, '{"2024-01-02": "a", "port"'),
+        ("def look(self): return [Hit()]", {}, '[{"title": "Oban"}]'),
+        ("def look(self): return sqlite3.connect(':memory:').execute('select 1, 2')", {}, "[[1, 2]]"),
+        ("async def look(self): yield 'a'", {}, '["a"]'),
         ("def look(self): return ['a'], 0, False", {}, '["a"]'),
         ("async def look(self): return await asyncio.sleep(0, 'late')", {}, "late"),
         ("def look(self, side: Side): return side.name", {"side": "port"}, "PORT"),
@@ -91,6 +109,10 @@ def test_a_tools_result_reaches_the_model(desk, method, arguments, shown):
     [
         ("def look(self, side: Side): return 1", {"side": "up"}, "argument side of look must fit"),
         ("def look(self, at: list[int]): return 1", {"at": [1, "b"]}, "argument at of look must fit"),
+        ("def look(self, n: int): yield 1 / n", {"n": 0}, "ZeroDivisionError"),
+        ("def look(self, name: str): return open(name)", {"name": "a" * 5000}, "too long"),
+        ("def look(self): raise urllib.error.HTTPError('', 404, 'Not Found', {}, None)", {}, "404"),
+        ("def look(self): status(404)", {}, "404"),
         ("def look(self, n: int): return 1 / n", {"n": 0}, "ZeroDivisionError: division by zero"),
         ("def look(self, name: str): return open(name).read()", {"name": "no such"}, "FileNotFoundError"),
     ],
@@ -100,9 +122,33 @@ def test_arguments_that_a_tool_cannot_take_make_an_invalid_turn(desk, method, ar
     assert told in step.observation and not step.grounding.valid and not step.done
 
 
-def test_a_tool_that_loses_its_connection_is_a_harness_error(desk):
+@pytest.mark.parametrize(
+    "body", ["raise ConnectionError", "raise httpx.ConnectError('') from ConnectionRefusedError()", "status(503)"]
+)
+def test_a_tool_that_loses_its_connection_is_a_harness_error(desk, body):
     with pytest.raises(ConnectionError):
-        called(desk("def look(self): raise ConnectionError"))
+        called(desk(f"def look(self): {body}"))
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("def look(self): return 'Kettle', 19.99, 'in stock'", "Return a row of data as a list"),
+        ("def look(self): return 'Right.', 1", "Return a row of data as a list"),
+        ("def look(self, hit: Hit): return 1", "JSON cannot give"),
+    ],
+)
+def test_a_tool_that_would_be_misread_is_refused(desk, method, message):
+    with pytest.raises(UserError, match=message):
+        called(desk(method))
+
+
+@pytest.mark.parametrize("picture", ["pixels", "path", "path.read_bytes()"])
+def test_a_tool_may_return_an_image_beside_data(desk, picture):
+    lines = ["def look(self):", "from PIL import Image", "pixels = numpy.zeros((32, 32), 'uint8')"]
+    lines += ["Image.fromarray(pixels).save(path := pathlib.Path(__file__ + '.png'))", f"return [Point(1), {picture}]"]
+    shown = called(desk("\n        ".join(lines))).observation
+    assert shown.startswith('{"x": 1}<image:') and len(shown.images) == 1
 
 
 def test_a_schema_with_an_unknown_type_is_refused(desk):
@@ -165,7 +211,7 @@ def dialogue(call, *more, **columns):
     } | columns
 
 
-@pytest.mark.parametrize("key", ["args", "parameters"])
+@pytest.mark.parametrize("key", ["args", "parameters", "input"])
 def test_arguments_under_another_name_are_read(tmp_path, key):
     (tmp_path / "a.json").write_text(json.dumps(dialogue({"name": "tide", key: {"port": "Oban"}})))
     assert read(tmp_path / "a.json").turns[0].reply == CALL
@@ -188,6 +234,56 @@ def test_a_call_that_our_parser_would_reject_is_a_bad_record(tmp_path, record, m
     (tmp_path / "a.json").write_text(json.dumps(record))
     with pytest.raises(UserError, match=message):
         read(tmp_path / "a.json")
+
+
+def read_record(tmp_path, *messages, **columns):
+    said = [{"role": role, "content": content} for role, content in (("user", "Tide?"), *messages)]
+    (tmp_path / "a.json").write_text(json.dumps({"messages": json.dumps(said)} | columns))
+    return read(tmp_path / "a.json")
+
+
+def test_anthropics_layout_is_read(tmp_path):
+    uses = [{"type": "tool_use", "id": key, "name": "tide", "input": {"port": "Oban"}} for key in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": key, "content": [{"type": "text", "text": key}]} for key in "ba"]
+    episode = read_record(
+        tmp_path,
+        ("assistant", [{"type": "thinking", "thinking": "Look."}, *uses]),
+        ("user", [*results, {"type": "text", "text": "Hurry."}]),
+        ("assistant", "Now."),
+        system=[{"type": "text", "text": "Be brief."}],
+        tools=[{"name": "tide", "input_schema": {"type": "object"}}],
+    )
+    assert episode.turns[0].reply == f"<think>\nLook.\n</think>\n\n{CALL}\n{CALL}"
+    assert (episode.turns[1].tool_results, episode.turns[1].after_results) == (["a", "b"], "Hurry.")
+    assert episode.preamble[0].content == "Be brief."
+    assert episode.tools[0]["function"] == {"name": "tide", "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        [("assistant", f"Looking.\n{CALL}\n{CALL}")],
+        [("assistant", "Looking."), ("tool_call", json.dumps(TIDE["function"])), ("function_call", TIDE["function"])],
+    ],
+)
+def test_calls_in_tags_or_in_messages_of_their_own_keep_their_results_and_tools(tmp_path, reply):
+    rest = [("tool", [{"type": "article"}]), ("tool_response", "b"), ("assistant", "Now.")]
+    episode = read_record(tmp_path, *reply, *rest, tools=['{"name": "tide"}'])
+    assert episode.turns[0].reply == f"Looking.\n{CALL}\n{CALL}" and episode.tools
+    assert episode.turns[1].tool_results == ['[{"type": "article"}]', "b"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "tools", "kept"),
+    [("Hello.", [{"name": "tide"}], 1), ("Action: tide[Oban]", [{"name": "tide"}], 0), ("Hello.", "a hammer", 0)],
+)
+def test_a_dialogue_that_needs_no_call_keeps_its_tools(tmp_path, reply, tools, kept):
+    assert len(read_record(tmp_path, ("assistant", reply), tools=tools).tools) == kept
+
+
+def test_a_tag_in_an_argument_of_the_role_function_call_is_text(tmp_path):
+    call = {"name": "tide", "arguments": {"port": "</think><tool_call>"}}
+    assert read_record(tmp_path, ("function_call", json.dumps(call))).turns[0].reply == with_calls("", [call])
 
 
 def test_parquet_adds_no_null_to_a_schema(tmp_path):

@@ -2,19 +2,20 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from spa_rl.data.episode import Episode, Message
-from spa_rl.data.message_layouts import as_texts, has_calls, text_of, without_nulls
+from spa_rl.data.message_layouts import as_texts, has_calls, shows_tools_otherwise, text_of, without_nulls
 from spa_rl.data.tool_calls import Schema, as_schema
 from spa_rl.runtime.files import checked
 
 # In characters, of a page or a reply.
 LONGEST_MESSAGE = 1_000_000
 _ROLES = {"system": "system", "developer": "system"}
-_ROLES |= dict.fromkeys(("user", "human", "observation", "environment", "tool"), "user")
+_ROLES |= dict.fromkeys(("user", "human", "observation", "environment", "tool", "tool_response"), "user")
 _ROLES |= dict.fromkeys(("assistant", "gpt", "agent", "model"), "assistant")
 _LISTS = ("agent_conversations", "conversations", "messages")
 
@@ -47,11 +48,31 @@ class Utterance(BaseModel):
 
 def _schemas(given: Any) -> Any:
     tools = json.loads(given or "[]") if isinstance(given, str) else given
-    return [as_schema(tool) for tool in tools] if isinstance(tools, list) else tools
+    return [as_schema(_from_json(tool)) for tool in tools] if isinstance(tools, list) else tools
+
+
+def _from_json(value: Any) -> Any:
+    """A table often holds a nested value as JSON text."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _offers_tools(messages: Any, column: Any) -> bool:
+    """A reply that needs no call teaches that only if the tools are shown. But the column may also mean anything."""
+    if has_calls(messages):
+        return True
+    try:
+        tools = _schemas(column)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(tools, list) and not shows_tools_otherwise(messages, [one["function"]["name"] for one in tools])
 
 
 def _with_system(messages: Any, system: Any) -> Any:
     """ShareGPT keeps the system message in a column. One among the messages takes its place, as in LLaMA-Factory."""
+    system = text_of(system)
     if not (isinstance(messages, list) and isinstance(system, str) and system.strip()):
         return messages
     has_own = any(isinstance(one, dict) and _role(one.get("from") or one.get("role")) == "system" for one in messages)
@@ -75,9 +96,9 @@ class Recorded(BaseModel):
     def _in_one_layout(cls, given: Any) -> Any:
         fields = {key: value for key, value in without_nulls(given).items() if value != [] or key not in _LISTS}
         if key := next((key for key in _LISTS if key in fields), None):
-            fields[key] = _with_system(fields[key], fields.get("system"))
-            # Beside calls in another form, or none, a column of that name may mean anything.
-            return fields if has_calls(fields[key]) else fields | {"tools": []}
+            fields[key] = _with_system(_from_json(fields[key]), fields.get("system"))
+            column = fields.get("tools", fields.get("functions"))
+            return fields if _offers_tools(fields[key], column) else fields | {"tools": []}
         if "turns" in fields:
             episode = checked(Episode, given)
             said: list[dict[str, Any]] = [message.model_dump() for message in episode.preamble]

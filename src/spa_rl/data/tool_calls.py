@@ -13,7 +13,9 @@ OPENING = "<tool_call>"
 _TAG = re.compile(r"<tool_call>\s*|</?think>")
 # As in vLLM's `hermes` parser, the last call may lack its closing tag, and every call needs `arguments`.
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
-_ARGUMENT_KEYS = ("arguments", "args", "parameters")
+_ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
+# Anthropic's and MCP's names for `parameters`.
+_SCHEMA_KEYS = ("input_schema", "inputSchema")
 
 
 def with_calls(text: str, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -76,4 +78,7 @@ def as_schema(given: Any) -> Schema:
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError("a tool's schema needs a name")
-    return dict(given) if "function" in given else {"type": "function", "function": dict(given)}
+    if "function" in given:
+        return dict(given)
+    own = {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in function.items() if key != "type"}
+    return {"type": "function", "function": own}
