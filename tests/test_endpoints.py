@@ -34,6 +34,10 @@ def reply(content, finish_reason="stop"):
     return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}, {}
 
 
+def refusal(message, status=400):
+    return status, {"error": {"message": message}}, {}
+
+
 @pytest.fixture
 def evaluated(tmp_path):
     """Takes the server's first answers. After those it says yes."""
@@ -42,8 +46,8 @@ def evaluated(tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            asked.append((self.path, time.monotonic()))
+            sent = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append((self.path, time.monotonic(), sent))
             status, body, headers = answers.pop(0) if answers else reply("yes")
             self.send_response(status)
             for name, value in (headers | {"Content-Type": "application/json"}).items():
@@ -71,7 +75,15 @@ def evaluated(tmp_path):
 
 @pytest.mark.parametrize(
     "first",
-    [reply(None, "error"), (408, {}, {}), reply([{"type": "text", "text": "y"}, {"type": "text", "text": "es"}])],
+    [
+        reply("y", "abort"),
+        reply(None, "content_filter"),
+        refusal("Provider returned error", 200),
+        refusal("content_filter"),
+        reply(None, "error"),
+        (408, {}, {}),
+        reply([{"type": "text", "text": "y"}, {"type": "text", "text": "es"}]),
+    ],
 )
 def test_the_score_is_the_models_own(evaluated, first):
     metrics, _ = evaluated(first)
@@ -81,11 +93,30 @@ def test_the_score_is_the_models_own(evaluated, first):
 
 def test_retry_after_is_obeyed_and_the_query_is_kept(evaluated):
     _, asked = evaluated((429, {}, {"Retry-After": "1"}), query="?api-version=7")
-    assert asked[1][1] - asked[0][1] >= 1 and {path for path, _ in asked} == {"/v1/chat/completions?api-version=7"}
+    assert asked[1][1] - asked[0][1] >= 1 and {path for path, *_ in asked} == {"/v1/chat/completions?api-version=7"}
 
 
-def test_an_episode_that_fills_the_context_ends_with_what_it_has_earned(evaluated, tmp_path):
-    evaluated(reply("yes"), (400, {"error": {"message": "This model's maximum context length is 8 tokens."}}, {}))
+def test_a_parameter_that_the_server_refuses_is_not_sent_again(evaluated):
+    metrics, asked = evaluated(refusal("Use 'max_completion_tokens' instead."), refusal('Unknown name "seed": no.'))
+    assert metrics["avg_reward"] == 1
+    assert asked[-1][2].keys() == {"model", "messages", "temperature", "max_completion_tokens"}
+
+
+def test_half_an_emoji_does_not_stop_the_evaluation(evaluated):
+    assert evaluated(reply("a\ud83d", "length"))[0]["avg_reward"] == 0.75
+
+
+@pytest.mark.parametrize(
+    "too_long",
+    [
+        refusal("This model's maximum context length is 8 tokens."),
+        refusal("This model's maximum context length is 8 tokens.", 200),
+        refusal("`inputs` tokens + `max_new_tokens` must be <= 8.", 422),
+        refusal("The input token count (9) exceeds the maximum number of tokens allowed (8)."),
+    ],
+)
+def test_an_episode_that_fills_the_context_ends_with_what_it_has_earned(evaluated, tmp_path, too_long):
+    evaluated(reply("yes"), too_long)
     assert [(one.ending, one.outcome) for one in read_episodes(tmp_path / "o")] == [
         ("context_full", 0.5),
         ("finished", 1),

@@ -16,6 +16,7 @@ from spa_rl.data.images import MARK, Images
 from spa_rl.data.renderer import Prompt
 from spa_rl.data.tool_calls import Schema
 from spa_rl.rollout.engine import Answer, Completion, ContextFull, Request
+from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.http_client import is_loopback
 from spa_rl.runtime.processes import allow_open_files
@@ -27,7 +28,14 @@ PLAIN_HTTP_KEY_VARIABLE = "SPA_RL_HTTP_API_KEY"
 # With the client's own pauses, these last about 40 seconds, or as long as `Retry-After` asks.
 _RETRIES = 8
 # Servers share no code for this, so it is known by their words.
-_TOO_LONG = re.compile(r"context.(length|window|size)|maximum (context|model length)|too many tokens|is too long", re.I)
+_TOO_LONG = re.compile(
+    r"context.(length|window|size)|maximum (context|model length|prompt length|number of tokens)|too many tokens"
+    r"|is too long|`inputs` (tokens|must have less)",
+    re.IGNORECASE,
+)
+_FILTERED = re.compile(r"content.(filter|policy)|data_inspection_failed", re.IGNORECASE)
+# With these the server ended the reply, and the model did not.
+_BROKEN_OFF = ("error", "abort", "content_filter", "insufficient_system_resource")
 _TIMEOUT_SECONDS = 600
 _END = 0
 
@@ -55,6 +63,8 @@ class ChatEndpoint:
         )
         self._model = model
         self._prompt = prompt
+        self._limit_key = "max_tokens"
+        self._sends_seed = True
         self.capacity = capacity
         allow_open_files(capacity)
         self._messages: dict[int, Message] = {}
@@ -113,26 +123,47 @@ class ChatEndpoint:
         # Some endpoints refuse these, so they are sent only when they are set.
         body |= {"top_p": request.top_p} if request.top_p < 1 else {}
         body |= {"top_k": request.top_k} if request.top_k else {}
-        body |= {"max_tokens": request.max_tokens, "seed": request.seed % 2**31}
+        body |= {self._limit_key: request.max_tokens} | ({"seed": request.seed % 2**31} if self._sends_seed else {})
         try:
             answer = self._client.post("/chat/completions", body=body, cast_to=object)
         except openai.APIStatusError as error:
-            if error.status_code in (400, 413, 422) and _TOO_LONG.search(error.response.text):
-                return ContextFull(f"The endpoint answered: {hide(error.response.text):.300}")
-            raise self._failure(f"status {error.status_code}: {error.response.text}") from error
+            said = error.response.text
+            if error.status_code in (400, 413, 422):
+                if _TOO_LONG.search(said) or _FILTERED.search(said):
+                    return _for_one_episode(said)
+                if self._adapts_to(said, body):
+                    return self._ask(request)
+            raise self._failure(f"status {error.status_code}: {said}") from error
         except (openai.APIError, ValueError) as error:
             raise self._failure(repr(error.__cause__ or error)) from error
         return self._completion_in(answer)
 
+    def _adapts_to(self, refusal: str, body: dict[str, Any]) -> bool:
+        """OpenAI's newer models have another name for the limit, and some servers take no seed."""
+        if "max_tokens" in body and "max_completion_tokens" in refusal:
+            self._limit_key = "max_completion_tokens"
+            return True
+        # A server that repeats the whole request has the word too, as a key with its number.
+        if "seed" in body and re.search(r"\bseed\b(?!\W*:\s*\d)", refusal):
+            if self._sends_seed:
+                self._sends_seed = False
+                warn("The endpoint refuses a seed, so none is sent. Another evaluation may get other replies.")
+            return True
+        return False
+
     def _completion_in(self, answer: Any) -> Answer:
         try:
+            # A gateway that has sent its status already reports a failure in the body.
+            if answer.get("error") and not answer.get("choices"):
+                return _for_one_episode(str(answer["error"]))
             choice = answer["choices"][0]
-            if choice.get("finish_reason") == "error" or choice.get("error"):
+            if choice.get("finish_reason") in _BROKEN_OFF or choice.get("error"):
                 return OSError(f"The endpoint could not finish a reply: {hide(str(choice)):.300}")
             content = choice["message"].get("content") or ""
             if isinstance(content, list):
                 content = "".join(part["text"] for part in content if part.get("type") == "text")
-            reply = Message(role="assistant", content=content)
+            # A reply that is cut off inside an emoji ends in half a surrogate pair, which cannot be stored.
+            reply = Message(role="assistant", content=content.encode(errors="replace").decode())
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._failure(f"its answer is no chat completion: {answer}") from error
         return Completion([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
@@ -143,6 +174,11 @@ class ChatEndpoint:
             f"The endpoint failed ({hide(cause).strip():.500}). Check its address, --model, and the key in "
             f"{self._key_variable}. The same command continues."
         )
+
+
+def _for_one_episode(refusal: str) -> OSError:
+    kind = ContextFull if _TOO_LONG.search(refusal) else OSError
+    return kind(f"The endpoint answered: {hide(refusal):.300}")
 
 
 def _in_parts(message: Message, request: Request) -> dict[str, object]:
