@@ -4,9 +4,11 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -148,47 +150,32 @@ def _without_filler(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json_values(text: TextIO, longest: float) -> Iterator[Any]:
-    start = ""
-    pieces = _pieces(text)
-    while len(start) < 2 and (more := next(pieces, "")):
-        start = (start + more).lstrip()
+    # A whole array may be on one line, so only the start of the first line is read.
+    start = next((line.lstrip() for line in _lines(text, _BLOCK) if line.strip()), "")
     if start.startswith("["):
         yield from Scanner(text, start[1:], longest).array()
     elif start.strip() == "{":
         yield from Scanner(text, start, longest).sequence()
     else:
-        yield from _lines(pieces, start, longest)
-
-
-def _pieces(text: TextIO) -> Iterator[str]:
-    """The lines of the text. A long line comes in several pieces."""
-    n_blank = 0
-    while piece := text.readline(_BLOCK):
-        n_blank = n_blank + 1 if piece.isspace() else 0
-        if n_blank > _MOST_BLANK_LINES:
-            raise ValueError(f"it has more than the limit of {_MOST_BLANK_LINES:,} blank lines in a row")
-        yield piece
-
-
-def _lines(rest: Iterator[str], start: str, longest: float) -> Iterator[Any]:
-    pieces = []
-    length = 0
-    piece = start
-    while piece:
-        pieces.append(piece)
-        length += len(piece)
-        if length > longest:
-            raise ValueError(too_long(longest))
-        ended = piece.endswith("\n")
-        piece = next(rest, "")
-        if ended or not piece:
-            line = "".join(pieces)
-            pieces = []
-            length = 0
+        limit = int(min(longest + 1, sys.maxsize))
+        first = start if start.endswith("\n") else start + text.readline(limit)
+        for line in chain([first], _lines(text, limit)):
+            if len(line) > longest:
+                raise ValueError(too_long(longest))
             try:
                 yield from [json.loads(line)] if line.strip() else []
             except (ValueError, RecursionError) as error:
                 yield _Unreadable(complaint(error))
+
+
+def _lines(text: TextIO, limit: int) -> Iterator[str]:
+    """The lines of the text. A line of more than `limit` characters comes in several pieces."""
+    n_blank = 0
+    while line := text.readline(limit):
+        n_blank = n_blank + 1 if line.isspace() else 0
+        if n_blank > _MOST_BLANK_LINES:
+            raise ValueError(f"it has more than the limit of {_MOST_BLANK_LINES:,} blank lines in a row")
+        yield line
 
 
 def _checked(value: Any) -> dict[str, Any]:
