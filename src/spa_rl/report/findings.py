@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from scipy.stats import hypergeom
+
 from spa_rl.data.episode import Episode, by_task
 from spa_rl.data.images import with_bare_marks
 
@@ -50,12 +52,14 @@ def _strongest(failing: Mapping[Hashable, set[str]], solved: Mapping[Hashable, s
     in_solved = Counter(word for words in solved.values() for word in words)
     # Every word had its chance to stand out by luck (Bonferroni).
     limit = _FALSE_ALARMS / max(len(in_failing.keys() | in_solved.keys()), 1)
+    n_tasks = len(failing) + len(solved)
     chances = {}
     for word, count in in_failing.items():
         usual = in_solved[word] / len(solved)
         share = count / len(failing)
         if share >= usual + _GAP and share * (1 - usual) >= _TIMES * usual * (1 - share):
-            chances[word] = _log_chance(count, len(failing), in_solved[word], len(solved))
+            # Fisher's exact test, one-sided. As a logarithm, since strong findings would all round to 0.
+            chances[word] = hypergeom.logsf(count - 1, n_tasks, len(failing), count + in_solved[word])
     if not chances or min(chances.values()) > math.log(limit):
         return None
     best = min(sorted(chances), key=chances.__getitem__)
@@ -64,16 +68,3 @@ def _strongest(failing: Mapping[Hashable, set[str]], solved: Mapping[Hashable, s
         alike[tuple(word in words for words in (*failing.values(), *solved.values()))].append(word)
     tasks = [task for task, words in failing.items() if best in words]
     return Finding(next(iter(alike.values())), tasks, len(failing), in_solved[best], len(solved))
-
-
-def _log_chance(failing_with: int, n_failing: int, solved_with: int, n_solved: int) -> float:
-    """Fisher's exact test, one-sided. As a logarithm, since strong findings would all round to 0."""
-    n_with = failing_with + solved_with
-    counts = range(failing_with, min(n_with, n_failing) + 1)
-    ways = [_log_choose(n_failing, count) + _log_choose(n_solved, n_with - count) for count in counts]
-    most = max(ways)
-    return most + math.log(sum(math.exp(way - most) for way in ways)) - _log_choose(n_failing + n_solved, n_with)
-
-
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
