@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.files import atomic_file
 
 FOLDER = "images"
 # As task files have it, with the image in another column.
@@ -196,11 +197,9 @@ def store_images(folder: Path, images: Images) -> None:
     for image in images.values():
         path = folder / FOLDER / f"{image.hash}.{image.kind}"
         if not path.exists():
-            path.parent.mkdir(exist_ok=True)
-            # Several ranks may write one image at once.
-            draft = path.with_name(f".{os.urandom(8).hex()}")
-            draft.write_bytes(image.data)
-            draft.replace(path)
+            # Several ranks may write one image at once, so each needs a draft of its own.
+            with atomic_file(path, draft_name=f".{os.urandom(8).hex()}") as draft:
+                draft.write_bytes(image.data)
 
 
 def stored_images(folder: Path) -> dict[str, Image]:

@@ -122,12 +122,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path, draft_name: str | None = None) -> Iterator[Path]:
     """A draft, which takes the name only when it is complete.
 
     A file with the same content is left alone, so that later steps do not take it for a changed one.
     """
-    draft = path.with_name(path.name + ".partial")
+    draft = path.with_name(draft_name or f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
