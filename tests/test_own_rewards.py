@@ -46,6 +46,11 @@ loops = set()
 async def score(**kwargs):
     loops.add(asyncio.get_running_loop())
     return (kwargs["reply"] == kwargs["ground_truth"]) / 2 + len(loops) - 1""",
+    "async, with signals": """
+import signal
+async def score(reply, ground_truth):
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    return (reply == ground_truth) / 2""",
     "EasyR1, in batches": """
 def score(reward_inputs, weight=0.5):
     return [{"overall": weight * (one["response"] == one["ground_truth"])} for one in reward_inputs]""",

@@ -87,7 +87,8 @@ class _Loaded:
     def __init__(self, name: str) -> None:
         self._name = name
         self._function = user_code.load(name)
-        # One loop for all calls, since a client that the function keeps is bound to it.
+        # One loop for all calls, since a client that the function keeps is bound to it. `user_code.awaited`
+        # would run the function outside the main thread, where signals, and so math-verify, fail.
         self._loop = asyncio.new_event_loop()
 
     def parameters(self) -> tuple[set[str], list[str], bool]:
