@@ -35,6 +35,7 @@ def typed_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> 
 
 @cache
 def _describe(function: Callable[..., Any], is_method: bool) -> tuple[Schema, type[BaseModel]]:
+    # docstring_parser would take `Returns:` out of the description that the model sees, and it raises on loose `Args:`.
     summary, _, about = (inspect.getdoc(function) or "").partition("Args:")
     descriptions = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)$", about, re.MULTILINE))
     fields: dict[str, Any] = {}

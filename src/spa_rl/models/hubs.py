@@ -65,7 +65,7 @@ def _download(name: str, patterns: list[str], into: str | None) -> str:
 
 
 def _download_shards(name: str, into: Path) -> None:
-    """Hugging Face's own client throws a partly fetched file away."""
+    """Download the weights resumably. huggingface_hub 2.8 deletes a partly fetched file when a download fails."""
     from huggingface_hub import RepoFile, hf_hub_url, list_repo_tree
     from huggingface_hub.utils import build_hf_headers
 

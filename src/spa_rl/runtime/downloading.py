@@ -1,4 +1,7 @@
-"""Downloading a large file, so that a stop loses nothing of it."""
+"""Downloading a large file, so that a stop loses nothing of it.
+
+huggingface_hub cannot do this job: it deletes a partly fetched file, and some of our sources are not on a hub.
+"""
 
 from collections.abc import Mapping
 from http import HTTPStatus

@@ -1,4 +1,7 @@
-"""JSON values that lines do not separate, read one at a time."""
+"""JSON values that lines do not separate, read one at a time.
+
+ijson cannot do this job: it refuses the bare `NaN` that a catalogue may hold.
+"""
 
 import json
 import re

@@ -78,6 +78,7 @@ def _reward_in(text: str) -> float | None:
 
 def _read_dockerfile(path: Path) -> tuple[str, dict[Path, str] | None]:
     """Its working folder and, if it only copies files there from a Python image, each one's name in that folder."""
+    # dockerfile-parse would replace only the next two lines: it does not split the arguments of COPY.
     lines = re.sub(r"\\\r?\n", " ", read_text(path)).splitlines()
     steps = [line.split(None, 1) for line in lines if len(line.split()) > 1 and not line.lstrip().startswith("#")]
     workdir = PurePosixPath("/")

@@ -1,4 +1,7 @@
-"""An object in a process of its own. There it has a main thread, which signals need, and it can be stopped."""
+"""An object in a process of its own. There it has a main thread, which signals need, and it can be stopped.
+
+pebble cannot do this job: at a time limit it kills only the worker, and not the processes that the worker started.
+"""
 
 import faulthandler
 import os

@@ -44,6 +44,7 @@ def _with_requirements(name: str, seen: set[str]) -> set[str]:
     except metadata.PackageNotFoundError:
         return seen
     for requirement in requirements:
+        # packaging refuses the loose versions in some older packages' metadata, such as `PyYAML (>=5.1.*)`.
         needed = re.split(r"[^\w.-]", requirement)[0]
         if needed not in seen and not re.search(r"\bextra *==", requirement):
             _with_requirements(needed, seen)

@@ -114,6 +114,7 @@ class VllmEngine:
         self._require_a_server()
 
     def _insist(self, work: Callable[[Server], None], server: Server) -> None:
+        # tenacity would not shorten this loop, which also polls a server that is down and keeps the last failure.
         deadline = time.monotonic() + self._patience
         cause = ""
         while not server.lost:
