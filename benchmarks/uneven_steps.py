@@ -107,9 +107,7 @@ def main():
         environment = total(lines, "env/seconds") * EPISODES_PER_ROUND / slots
         ideal = max(environment, total(lines, "seconds_training") + UPDATE_SECONDS * len(lines))
         seconds = total(lines, "seconds")
-        print(
-            f"Steps from 0.01 to 3 s. Staleness 16: {seconds:.0f} s, where {ideal:.0f} s is ideal: {ideal / seconds:.0%}"
-        )
+        print(f"Uneven steps, staleness 16: {seconds:.0f} s, where {ideal:.0f} s is ideal: {ideal / seconds:.0%}")
 
 
 if __name__ == "__main__":

@@ -67,9 +67,9 @@ def opened(folder, **settings):
     return model, Renderer.load(folder, Prompt(preamble=[]), vision_of(model))
 
 
-def sampled(model, renderer, tasks):
+def sampled(model, renderer, tasks, **settings):
     slides = SimpleNamespace(waits=False, open=Slides)
-    worker = RolloutWorker(LocalEngine(model, 2), renderer, slides, RolloutConfig(max_reply_tokens=4), 2048)
+    worker = RolloutWorker(LocalEngine(model, 2), renderer, slides, RolloutConfig(max_reply_tokens=4, **settings), 2048)
     return sorted(worker.rollout(new_episodes(tasks, 0.7), seed=0), key=lambda episode: episode.task)
 
 
@@ -100,6 +100,14 @@ def test_sampling_and_training_are_transformers_with_none_one_and_two_images(fam
     torch.testing.assert_close(logprobs, plain, atol=2e-4, rtol=0)
     logprobs.sum().backward()
     assert len(renderer.vision.features) == 2 * frozen
+
+
+def test_with_history_each_row_has_the_images_that_its_tokens_show(family):
+    model, renderer = opened(family[1])
+    episodes = sampled(model, renderer, [2, 3], history_turns=0)
+    assert len(episodes[1].rows) == 3
+    recorded = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
+    torch.testing.assert_close(forward.reply_outputs(model, episodes).logprobs, recorded, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("task", range(len(TASKS)))

@@ -1,9 +1,11 @@
 """Tools as users write them, and dialogues with calls as other projects record them."""
 
+import datetime
 import json
 from pathlib import Path
 
 import pyarrow
+import pydantic
 import pytest
 from pyarrow import parquet
 
@@ -14,6 +16,7 @@ from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.data.tool_calls import calls_in, with_calls
 from spa_rl.envs.alfworld.dialogue import command_in
 from spa_rl.envs.custom import CustomTasks
+from spa_rl.envs.tool_schemas import example_arguments, fault_in, schema_of, typed_arguments
 from spa_rl.runtime.errors import UserError
 
 DESK = """
@@ -304,3 +307,30 @@ def test_a_special_token_in_a_tasks_own_messages_stays_text(renderer):
 
 def test_an_alfworld_command_may_stand_on_the_line_after_its_label():
     assert command_in("Thought: Look.\nAction:\ngo to desk 1") == "go to desk 1"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tools_parameters_may_be_written_as_people_write_them():
+    def search(schema: str, since: datetime.date, k: int = pydantic.Field(5), page: int = None, **others):  # noqa: RUF013
+        """Search.
+
+        Args:
+            schema: The table's name,
+                as in: shop.items
+            k: How many.
+
+        Returns:
+            k: The hits.
+        """
+
+    tool = schema_of(search)
+    described = {name: own.get("description") for name, own in tool["function"]["parameters"]["properties"].items()}
+    assert described == {"schema": "The table's name, as in: shop.items", "since": None, "k": "How many.", "page": None}
+    arguments = example_arguments(tool) | {"page": None}
+    assert not fault_in(arguments, tool)
+    assert typed_arguments(search, arguments) == {
+        "schema": "a",
+        "since": datetime.date(2024, 1, 31),
+        "k": 5,
+        "page": None,
+    }

@@ -83,7 +83,7 @@ def main() -> None:
         [random_episodes(CONFIG, next(lengths))[0] for _ in range(EPISODES)] for _ in range(TIMED_STEPS + 2)
     )
     for episode in (episode for batch in (warm_up, profiled, *timed) for episode in batch):
-        rng.shuffle(episode.token_ids)  # Or ours would compute their common start once.
+        rng.shuffle(episode.turns[0].context_ids)  # Or ours would compute their common start once.
     episodes, limit = [episode for batch in timed for episode in batch], matrix_limit()
     for contender in ("ours", "plain"):
         step = new_step(contender)

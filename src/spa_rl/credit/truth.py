@@ -60,6 +60,7 @@ def _with_interval(
     """Pearson's correlation over turns, and a 95% bootstrap interval over episodes. None if a side never varies."""
     sides = [(np.array(x, float), np.array(y, float)) for x, y in zip(first, second, strict=True)]
     moments = np.array([[len(x), x.sum(), y.sum(), x @ x, y @ y, x @ y] for x, y in sides])
+    # scipy.stats.bootstrap draws in another way, and would change the intervals that have been published.
     draws = np.random.default_rng(0).multinomial(len(sides), [1 / len(sides)] * len(sides), _RESAMPLES)
     n, x, y, xx, yy, xy = (np.vstack([np.ones(len(sides)), draws]) @ moments).T
     spreads = n * xx - x * x, n * yy - y * y

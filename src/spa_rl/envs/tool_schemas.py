@@ -4,12 +4,13 @@ import inspect
 import json
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, ConfigDict, create_model
+from pydantic.fields import FieldInfo
 from referencing import Registry
 
 from spa_rl.data.tool_calls import Schema
@@ -18,6 +19,9 @@ from spa_rl.data.tool_calls import Schema
 _JSON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 _JSON_TYPES |= {"list": "array", "tuple": "array"}
 _EXAMPLES = {"string": "a", "integer": 1, "number": 1, "boolean": True, "array": []}
+_EXAMPLES_BY_FORMAT = {"date": "2024-01-31", "date-time": "2024-01-31T12:00:00", "time": "12:00:00"}
+# pydantic keeps names such as `schema` and `json` for itself, and a tool's parameter may have any name.
+_FIELD_PREFIX = "parameter_"
 
 
 def schema_of(function: Callable[..., Any]) -> Schema:
@@ -27,23 +31,30 @@ def schema_of(function: Callable[..., Any]) -> Schema:
 
 def typed_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """In the types that the function declares, such as an `Enum` or a dataclass. A whole number stays whole."""
-    typed = _describe(getattr(function, "__func__", function), inspect.ismethod(function))[1](**arguments)
-    return {
-        key: given if type(getattr(typed, key)) is float else getattr(typed, key) for key, given in arguments.items()
-    }
+    model = _describe(getattr(function, "__func__", function), inspect.ismethod(function))[1]
+    values = {name.removeprefix(_FIELD_PREFIX): value for name, value in model(**arguments)}
+    typed = {key: given if type(values[key]) is float else values[key] for key, given in arguments.items()}
+    # Python would pass the `Field` itself for a parameter such as `k: int = Field(5)`.
+    parameters = inspect.signature(function).parameters.values()
+    return {one.name: values[one.name] for one in parameters if isinstance(one.default, FieldInfo)} | typed
 
 
-@cache
+@lru_cache(1024)  # Bounded, since an environment may make new functions for each episode.
 def _describe(function: Callable[..., Any], is_method: bool) -> tuple[Schema, type[BaseModel]]:
     # docstring_parser would take `Returns:` out of the description that the model sees, and it raises on loose `Args:`.
     summary, _, about = (inspect.getdoc(function) or "").partition("Args:")
-    descriptions = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: (.+)$", about, re.MULTILINE))
+    descriptions = _descriptions_in(about)
     fields: dict[str, Any] = {}
     for one in list(inspect.signature(function, eval_str=True).parameters.values())[is_method:]:
+        if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
+            continue
         if one.annotation is one.empty:
             raise ValueError(f"the parameter {one.name} of {function.__name__} needs a type")
-        fields[one.name] = one.annotation, ... if one.default is one.empty else one.default
-    model = create_model(function.__name__, **fields)
+        kind = one.annotation | None if one.default is None else one.annotation
+        default = ... if one.default is one.empty else one.default
+        fields[_FIELD_PREFIX + one.name] = kind, default
+    aliases = ConfigDict(alias_generator=lambda name: name.removeprefix(_FIELD_PREFIX))
+    model = create_model(function.__name__, __config__=aliases, **fields)
     parameters = model.model_json_schema()
     del parameters["title"]
     for name, own in parameters["properties"].items():
@@ -51,6 +62,13 @@ def _describe(function: Callable[..., Any], is_method: bool) -> tuple[Schema, ty
         own |= {"description": descriptions[name]} if name in descriptions else {}
     described = {"name": function.__name__, "description": summary.strip(), "parameters": parameters}
     return {"type": "function", "function": described}, model
+
+
+def _descriptions_in(after_args: str) -> dict[str, str]:
+    """Read the `Args:` section, which ends at the next line with no indent. A deeper line goes on with its entry."""
+    section = re.split(r"\n(?=\S)", after_args)[0]
+    entries = re.findall(r"^( +)(\w+)(?: \(.*?\))?: (.+(?:\n\1 +.+)*)", section, re.MULTILINE)
+    return {name: " ".join(text.split()) for _, name, text in entries}
 
 
 def validator_of(tool: Schema) -> Any:
@@ -107,6 +125,8 @@ def example_arguments(tool: Schema) -> dict[str, Any]:
             return schema.get("const", schema.get("enum", [None])[0])
         if "properties" in schema or schema.get("type") == "object":
             return {key: example(schema.get("properties", {}).get(key, {})) for key in schema.get("required", ())}
+        if schema.get("format") in _EXAMPLES_BY_FORMAT:
+            return _EXAMPLES_BY_FORMAT[schema["format"]]
         return schema.get("minimum", _EXAMPLES.get(str(schema.get("type")), "a"))
 
     return dict(example(root | {"type": "object"}))

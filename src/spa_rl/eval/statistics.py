@@ -6,14 +6,14 @@ from statistics import NormalDist, stdev
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest, bootstrap
+from scipy.stats import binomtest
 from scipy.stats import t as student
 
 SMALLEST_GAIN = 0.04
 # With fewer, a bootstrap finds gains in pure noise far more often than it says.
 FEWEST_TASKS = 20
 _RESAMPLES = 10_000
-_VALUES_AT_ONCE = 1 << 20
+_DRAWS_AT_ONCE = 1 << 20
 # For a two-sided test at 5% that finds the gain 80% of the time.
 _STANDARD_ERRORS_TO_DETECT = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
 
@@ -25,17 +25,20 @@ def paired_intervals(before: np.ndarray, after: np.ndarray, clusters: Sequence[H
     """
     if clusters:
         before, after = _sum_by_cluster(before, clusters), _sum_by_cluster(after, clusters)
-
-    def change(drawn: np.ndarray, axis: int) -> np.ndarray:
-        totals = drawn.sum(axis)  # [before or after, figure, sum or count, resample]
-        ratios = totals[:, :, 0] / np.maximum(totals[:, :, 1], 1)
-        return ratios[1] - ratios[0]
-
-    # scipy refuses a single task. Two copies of that task have the same ratios.
-    both = np.stack([before, after], axis=1).repeat(2 if len(before) == 1 else 1, axis=0)
-    batch = max(_VALUES_AT_ONCE // both.size, 1)
-    result = bootstrap([both], change, n_resamples=_RESAMPLES, batch=batch, method="percentile", rng=0)
-    return np.column_stack(result.confidence_interval).round(12)
+    # scipy.stats.bootstrap gives the same intervals, but copies every resample and takes up to five times as long.
+    n_tasks = len(before)
+    rng = np.random.default_rng(0)
+    changes = []
+    both = np.stack([before, after], axis=1)
+    at_once = max(_DRAWS_AT_ONCE // n_tasks, 1)
+    for done in range(0, _RESAMPLES, at_once):
+        draws = rng.integers(n_tasks, size=(min(at_once, _RESAMPLES - done), n_tasks))
+        draws += n_tasks * np.arange(len(draws))[:, None]
+        times_drawn = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
+        totals = np.tensordot(times_drawn.astype(float), both, 1)
+        ratios = totals[..., 0] / np.maximum(totals[..., 1], 1)
+        changes.append(ratios[:, 1] - ratios[:, 0])
+    return np.quantile(np.concatenate(changes), [0.025, 0.975], axis=0).T.round(12)
 
 
 def _sum_by_cluster(values: np.ndarray, clusters: Sequence[Hashable]) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.config.loading import Overrides, with_overrides
@@ -27,6 +28,8 @@ from spa_rl.pipeline.stages.evaluate import PLAYED_BEFORE, evaluate_endpoint
 from spa_rl.rollout.worker import new_episodes
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import Metrics
+from spa_rl.runtime.migrations import ENDPOINT_ADDRESS
+from spa_rl.runtime.seeds import derive_seed
 
 
 def evaluate_model(model: str | Path, recipe: Recipe, out: Path) -> Metrics:
@@ -49,6 +52,10 @@ def evaluate_at_address(url: str, name: str, recipe: Recipe, out: Path) -> Metri
         provide_tasks(run, enclosing_run(out.parent))
         stage = replace(stage_named(recipe, "eval"), work=partial(evaluate_endpoint, url, name))
         fingerprint = recipe.fingerprint() | run.source.measured_on | {"model": name}
+        # A digest, since an address may hold a password.
+        address = urlsplit(url)
+        path = address.path.rstrip("/").removesuffix("/chat/completions")
+        fingerprint[ENDPOINT_ADDRESS] = derive_seed(address.hostname, address.port, path)
         return _evaluate_into(out, StageExecutor(run, starts_ranks=False), stage, fingerprint)
 
 

@@ -14,11 +14,13 @@ from spa_rl.runtime.secrets import hide
 MODEL_FILES = "the model's files"
 USER_MODULES = "the modules beside your code"
 BY_GROUP = "sampling by group"
+ENDPOINT_ADDRESS = "the endpoint's address"
 # An older record lacks these, or has one that its stage no longer depends on. They count where both sides have them.
 NOT_IN_EVERY_RECORD = {
     MODEL_FILES,
     USER_MODULES,
     BY_GROUP,
+    ENDPOINT_ADDRESS,
     "eval.temperature",
     "tasks.check_overlap",
     "ppo.spare_groups",
