@@ -140,7 +140,7 @@ class Attempt:
             self._prompt_ids = self._prompt_ids + renderer.as_input(token_ids)
             self._show(step.observation)
 
-    def abandon(self, *_: object) -> None:
+    def abandon(self) -> None:
         """Close the environment of an attempt that will not be finished."""
         if self._env and not self.is_over:
             self.is_over = True

@@ -139,14 +139,10 @@ class RolloutWorker:
         self.version = version
 
     def close(self) -> None:
-        """Give up all episodes in flight. A slow step is not waited for: its environment is closed when it returns."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        steps = {rollout: step for step, rollout in self._stepping.items()}
+        """Give up all episodes in flight, and close their environments once the steps under way have returned."""
+        self._threads.shutdown(cancel_futures=True)
         for rollout in self._running:
-            if rollout in steps:
-                steps[rollout].add_done_callback(rollout.attempt.abandon)
-            else:
-                rollout.attempt.abandon()
+            rollout.attempt.abandon()
         self._running.clear()
 
     def _call_environment(self, rollout: _Rollout, work: Callable[..., None], *inputs: Any) -> None:
