@@ -6,10 +6,10 @@ SPA_RL_TEST_DATA ?= ../shared/data
 export SPA_RL_TEST_DATA
 MICROMAMBA := $(shell command -v micromamba)
 ifneq ($(MICROMAMBA),)
-test-backends: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
+test-backends test-slow: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
 endif
 
-.PHONY: install taggers demo rehearse test lint test-install test-backends test-floors test-slow bench bench-quick environments
+.PHONY: install taggers demo rehearse test test-unit lint test-install test-backends test-floors test-slow bench bench-quick environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
@@ -22,7 +22,10 @@ rehearse: .venv/.deepspeed
 
 # Only the tests on real data need spaCy's models.
 test: install $(if $(wildcard $(SPA_RL_TEST_DATA)/webshop-1k),taggers)
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-unit: install
+	$(PYTEST) -m "not slow and not integration"
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,19 +37,19 @@ test-install: install
 	$(PYTEST) --dist load tests/install
 
 test-backends: .venv/.backends .venv/.java taggers
-	$(PYTEST) tests/backends
+	$(PYTEST) -m "not slow" tests/backends
 
 # .venv's newer libraries bring pytest plugins that the older ones lack.
 test-floors: install .venv/.floors
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 .venv/floors/bin/python -m pytest -p xdist.plugin \
 		--numprocesses 2 --dist loadfile --no-loadscope-reorder \
-		tests/test_pipeline.py::test_smoke_runs_every_stage_and_closes_with_the_comparison \
-		tests/test_packing.py tests/test_lean_layers.py tests/test_tokens.py tests/test_rollouts.py \
-		"tests/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]" \
-		"tests/test_families.py::test_the_model_is_accepted_and_its_path_is_said[qwen3.5 with vision]"
+		tests/pipeline/test_pipeline.py::test_smoke_runs_every_stage_and_closes_with_the_comparison \
+		tests/models/test_packing.py tests/models/test_lean_layers.py tests/data/test_tokens.py tests/rollout/test_rollouts.py \
+		"tests/models/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]" \
+		"tests/models/test_families.py::test_the_model_is_accepted_and_its_path_is_said[qwen3.5 with vision]"
 
-test-slow: install
-	$(PYTEST) tests/slow
+test-slow: .venv/.backends .venv/.java taggers test-floors
+	$(PYTEST) -m slow tests tests/backends
 
 bench: install
 	PYTHONPATH=benchmarks $(BIN)/python -m speed $(SPA_RL_TEST_DATA)/webshop-1k

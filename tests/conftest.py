@@ -12,11 +12,30 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 from spa_rl.cli import main
 from spa_rl.data.experts import DEMONSTRATIONS_FILE, read_experts
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"smoke_run", "shopper", "unbroken", "data"} & set(item.fixturenames):
+            item.add_marker("integration")
+
+
+def made_once(tmp_path_factory, name, make):
+    """Return this process's own copy of a folder that only one of the parallel test processes makes."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    with FileLock(shared / f"{name}.lock"):
+        if not (shared / f"{name}.done").exists():
+            (shared / name).mkdir(exist_ok=True)
+            make(shared / name)
+            (shared / f"{name}.done").touch()
+    return shutil.copytree(shared / name, tmp_path_factory.mktemp(name), dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")
@@ -109,11 +128,15 @@ def model(renderer):
 @pytest.fixture(scope="session")
 def smoke_run(tmp_path_factory):
     """The folder and the printed output of `spa-rl run smoke`, in a process of its own."""
-    folder = tmp_path_factory.mktemp("smoke")
-    command = [sys.executable, "-m", "spa_rl", "run", "smoke", "--out", str(folder)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    assert result.returncode == 0, result.stderr
-    return folder, result.stdout
+
+    def run(folder):
+        command = [sys.executable, "-m", "spa_rl", "run", "smoke", "--out", "run"]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+        assert result.returncode == 0, result.stderr
+        (folder / "printed").write_text(result.stdout)
+
+    folder = made_once(tmp_path_factory, "smoke", run)
+    return folder / "run", (folder / "printed").read_text()
 
 
 @pytest.fixture
@@ -161,8 +184,8 @@ def step(tmp_path, monkeypatch, capsys):
 @pytest.fixture(scope="session")
 def shopper(tmp_path_factory):
     """A finished run of a model that really buys, and a function that trains it anew under other settings."""
-    recipe, folder = str(Path(__file__).with_name("shopper.toml")), tmp_path_factory.mktemp("shopper")
-    main(["run", recipe, "--out", str(folder)])
+    recipe = str(Path(__file__).with_name("shopper.toml"))
+    folder = made_once(tmp_path_factory, "shopper", lambda out: main(["run", recipe, "--out", str(out)]))
 
     def train(*overrides):
         copy = shutil.copytree(folder, tmp_path_factory.mktemp("variant") / "run")

@@ -8,5 +8,5 @@ import pytest
 
 if __name__ == "__main__":
     os.chdir(Path(__file__).parent)
-    quick = ["test_grounding.py", "test_manual_records.py", "test_shop.py"]
+    quick = ["envs/test_grounding.py", "manual/test_manual_records.py", "envs/test_shop.py"]
     sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *quick]))

@@ -2,7 +2,7 @@
 
     python benchmarks/alfworld_check/replay.py GAMES original.jsonl
 
-It ends with the digests of the original's walks in the `put` dialect, which `tests/test_alfworld.py` holds us to.
+It ends with the digests of the original's walks in the `put` dialect, which `tests/envs/test_alfworld.py` holds us to.
 """
 
 import json

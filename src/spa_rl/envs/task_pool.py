@@ -1,14 +1,8 @@
 """Drawing training tasks, in given shares where a run mixes environments."""
 
 import random
-from bisect import bisect
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-
-# Its multiples fall evenly between 0 and 1, so even a short run of draws keeps close to the shares.
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -22,11 +16,16 @@ class TaskPool:
 
     def draw(self, count: int, rng: random.Random, n_before: int = 0) -> list[int]:
         """Draw tasks, all different if there are enough. `n_before` is the number that earlier calls have drawn."""
-        ends = list(accumulate(self.weights))
-        numbers = range(n_before, n_before + count)
-        counts = Counter(bisect(ends, number * _GOLDEN_RATIO % 1 * ends[-1]) for number in numbers)
         drawn = []
-        for environment, wanted in counts.items():
-            own = self.tasks[environment]
+        for own, before, after in zip(self.tasks, self._shares(n_before), self._shares(n_before + count), strict=True):
+            wanted = after - before
             drawn += rng.sample(own, wanted) if wanted <= len(own) else rng.choices(own, k=wanted)
         return drawn
+
+    def _shares(self, n_draws: int) -> list[int]:
+        """Return how many of the first draws go to each environment. No count falls as `n_draws` grows."""
+        counts = []
+        for number, weight in enumerate(self.weights):
+            counts.append(int(n_draws * (weight / sum(self.weights[number:])) + 0.5))
+            n_draws -= counts[-1]
+        return counts
