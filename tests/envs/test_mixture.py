@@ -1,6 +1,7 @@
 """A run on several environments."""
 
 import json
+import random
 import tomllib
 from collections import Counter
 
@@ -9,6 +10,9 @@ from helpers import load, ppo_log
 
 import spa_rl
 from spa_rl.config.sharing import shareable
+from spa_rl.data.renderer import Renderer
+from spa_rl.envs.task_pool import TaskPool
+from spa_rl.pipeline.rendering import build_prompt, load_renderer
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import gather_experts
 
@@ -79,7 +83,9 @@ def test_each_environment_shows_its_own_rules_and_has_its_own_limit(shop_folder,
             "give either environments or tasks.environment",
         ),
         (["environments.a.weight=1", "sft.data=mine.jsonl"], "environments.NAME.sft_data"),
-        (["environments.a.weight=1", "environments.b.weight=1"], "would each make a shop"),
+        (["environments.shop.weight=1", "environments.b.shop.products=50"], "would each make a shop"),
+        (["environments.shop.weight=1", "environments.shpo.weight=2"], "environments.shpo names no tasks"),
+        (["shop.protocol=1k", "environments.b.shop.test_tasks=9"], "In environments.b: "),
     ],
 )
 def test_a_mistake_in_the_mixture_is_named(refused, settings, message):
@@ -92,3 +98,36 @@ def test_a_mixed_environments_key_and_code_stay_out_of_what_is_stored_and_shared
     assert "sk-0123" not in recipe.as_toml()
     shared = tomllib.loads(shareable(recipe)[0])["environments"]["mine"]["tasks"]
     assert shared["environment"] == "name-your-own" and "environment_options" not in shared
+
+
+def test_a_model_that_moves_into_or_out_of_a_mixture_sees_the_rules_once(shop_folder, qwen3_tokenizer, tmp_path):
+    alone = Run(spa_rl.load_recipe("smoke", {"shop.path": str(shop_folder)}), tmp_path)
+    mixed = Run(alone.recipe.changed({"environments.shop.weight": 1}), tmp_path)
+    for trained, evaluated in ((alone, mixed), (mixed, alone)):
+        Renderer(qwen3_tokenizer, build_prompt(trained)).save(tmp_path / "model")
+        prompt = load_renderer(evaluated, tmp_path / "model").prompt
+        shown = prompt.followed_by(evaluated.source.tasks.open(0).preamble)
+        assert [message.content for message in shown].count(alone.source.rules) == 1
+
+
+def test_an_environments_key_overrides_only_that_key_of_the_recipe():
+    mixed = spa_rl.load_recipe("smoke", ["shop.results=3", "environments.shop.shop.title_words=4"])
+    own = mixed.changed({"shop.list_actions": True}).for_environment("shop").shop
+    assert (own.results, own.title_words, own.list_actions) == (3, 4, True)
+    assert tomllib.loads(mixed.as_toml())["environments"]["shop"]["shop"] == {"title_words": 4}
+
+
+def test_two_environments_cannot_share_the_name_of_a_helper_module(tmp_path, refused):
+    settings = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "words.py").write_text(f"WORD = {name!r}")
+        (tmp_path / name / "game.py").write_text("import words\nclass Game: n_tasks = 9")
+        settings.append(f"environments.{name}.tasks.environment={tmp_path / name}/game.py:Game")
+    assert "words.py have the same name" in refused("run", "smoke", *settings, "model.name=x", "--dry-run")
+
+
+def test_exploration_takes_no_task_twice_and_keeps_the_shares_while_it_can():
+    pool = TaskPool([range(3), range(100, 200)], [1, 1])
+    assert sum(task < 100 for task in pool.draw_distinct(4, random.Random(0))) == 2
+    assert sorted(pool.draw_distinct(103, random.Random(0))) == [*range(3), *range(100, 200)]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import load, make_worker, play, ppo_log
@@ -15,6 +16,7 @@ from spa_rl.credit.methods.outcome import outcome as credit_by_outcome
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.metrics import compute_metrics
+from spa_rl.runtime.errors import UserError
 
 
 @pytest.fixture
@@ -153,3 +155,18 @@ def test_its_metrics_and_none_of_the_shops_words_are_in_its_results(environment,
     assert comparison["b"]["avg_reward"] == 0.5 and "ci_low" in comparison["changes"]["env/letters"]
     assert "letters" in printed and "env/letters" in ppo_log(tmp_path / "run")[1]
     assert not re.search("purchase|element|shop", printed + str(comparison), re.IGNORECASE)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_an_episode_keeps_one_thread_so_that_it_can_use_sqlite(environment, episodes_of, waits):
+    step = """import sqlite3
+self.rows = getattr(self, "rows", None) or sqlite3.connect(":memory:")
+return "", self.rows.execute("select 0.25").fetchone()[0], False"""
+    with ThreadPoolExecutor(1) as producer:
+        episodes = producer.submit(episodes_of, environment(step, waits)).result()
+    assert all(len(one.turns) > 1 and one.outcome == 0.25 * len(one.turns) for one in episodes)
+
+
+def test_a_signal_outside_the_main_thread_is_explained(environment, episodes_of):
+    with pytest.raises(UserError, match="each episode runs in a thread of its own"):
+        episodes_of(environment("import signal; signal.signal(signal.SIGALRM, print)", waits=True))

@@ -115,6 +115,18 @@ def test_each_guard_goes_off_once_for_its_own_sign(later, metrics, guard):
     assert [name for _ in range(4) for name in guards.check({"gradient_share": 1} | metrics, later)] == guard
 
 
+def test_quick_episodes_that_arrive_before_slow_ones_trip_no_guard():
+    guards = Guards(GuardConfig(window=4))
+    for version in range(3):
+        quick, slow = (
+            [episode.changed(policy_version=version) for episode in episodes]
+            for episodes in (played(0.7, 0.7), played(0.0, 0.0, 8, "max_turns"))
+        )
+        assert not guards.check({"gradient_share": 1}, quick, complete_version=version - 1)
+        assert not guards.check({"gradient_share": 1}, slow, complete_version=version)
+    assert [window.at_turn_limit for window in guards.history.windows[:-1]] == [0.5] * 3
+
+
 def test_single_rounds_with_a_high_estimate_of_kl_trip_no_guard():
     guards = Guards(GuardConfig())
     assert not any(guards.check({"gradient_share": 1, "kl": kl}, []) for kl in (0.1, 40, 0.1, 7, 2, 0.1, 300))

@@ -138,10 +138,21 @@ class Recipe(Section):
         """Return the recipe of a run on just one of the environments that this one mixes."""
         own = self.environments[name].model_dump(mode="json", exclude_none=True, exclude={"weight"})
         keys = {"max_turns": "rollout.max_turns", "sft_data": "sft.data"}
-        layer = {"environments": None} | {keys.get(key, key): value for key, value in own.items()}
+        layer = {"environments": None} | {
+            keys.get(key, key): value for key, value in flatten(own).items() if value != {}
+        }
         if own.get("tasks", {}).get("train") or own.get("alfworld", {}).get("games"):
             layer["prompt.tools"] = False  # It is meant for the other environments.
-        return self.changed(layer)
+        try:
+            recipe = self.changed(layer)
+        except UserError as error:
+            raise UserError(f"In environments.{name}: {error}") from error
+        if recipe.uses_shop and name != "shop" and "shop" not in own:
+            raise UserError(
+                f"environments.{name} names no tasks. Check its name against the others ({', '.join(self.environments)}), "
+                "or give it a section such as tasks or shop."
+            )
+        return recipe
 
     def seed_for(self, purpose: str) -> int:
         return derive_seed(self.seed, purpose)

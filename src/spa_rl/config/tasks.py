@@ -1,9 +1,9 @@
 """`[shop]`, `[alfworld]`, `[repair]`, `[tasks]`, `[teacher]` and `[environments]`."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializationInfo, field_serializer, model_validator
 from pydantic import PositiveFloat as Positive
 
 from spa_rl.config.section import LargeSize, OneOrMore, Options, Section, Size, SmallSize, Url
@@ -116,7 +116,7 @@ class TeacherConfig(Section):
 
 
 class EnvironmentConfig(Section):
-    """One of the environments that a run mixes. Each section that it has takes the place of the recipe's own."""
+    """One of the environments that a run mixes. A key of its sections overrides the same key of the recipe."""
 
     weight: Positive = 1.0
     max_turns: Size | None = None
@@ -126,3 +126,7 @@ class EnvironmentConfig(Section):
     repair: RepairConfig | None = None
     tasks: TaskConfig | None = None
     teacher: TeacherConfig | None = None
+
+    @field_serializer("shop", "alfworld", "repair", "tasks", "teacher")
+    def _only_stated_keys(self, section: Section | None, how: SerializationInfo) -> dict[str, Any] | None:
+        return section.model_dump(mode=how.mode, exclude_unset=True, exclude_none=True) if section else None

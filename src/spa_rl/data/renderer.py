@@ -41,6 +41,8 @@ class Prompt(BaseModel):
     version: Literal[1] = 1
     preamble: list[Message]
     thinking: bool = False
+    # True for a mixture of environments. Each episode then opens with its own rules, and `preamble` has none.
+    rules_in_episodes: bool = False
 
     def followed_by(self, messages: Sequence[Message]) -> list[Message]:
         """A task's own system message takes the place of ours."""

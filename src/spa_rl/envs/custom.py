@@ -24,7 +24,7 @@ from spa_rl.envs.overlap import Overlap
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
-from spa_rl.envs.time_limit import within
+from spa_rl.envs.time_limit import TimeLimit
 from spa_rl.envs.tool_schemas import example_arguments, fault_in, schema_of, typed_arguments, validator_of
 from spa_rl.envs.tools import answer_calls, as_plain_data, as_step_values, is_about_arguments, is_outage
 from spa_rl.runtime import user_code
@@ -36,6 +36,10 @@ _ODD_REPLIES = ("", "I do not know.", "0", "[]{}<>\\\"'\n\u4f60\u597d", "word " 
 _CHECKED_TASKS = 5
 _MOST_TASKS = 10_000_000
 _DESCRIPTION = ("n_tasks", "rules", "waits")
+_THREAD_REMEDY = (
+    "With `waits = True` or ppo.staleness, each episode runs in a thread of its own. "
+    "Open connections in the constructor and use no signals, or turn both off."
+)
 
 
 class CustomSource(TaskSource):
@@ -164,6 +168,11 @@ class CustomTasks:
         return trace
 
 
+def _needs_its_own_thread(error: BaseException) -> bool:
+    """Recognise the errors that `signal` and `sqlite3` raise when they are used from another thread."""
+    return "only works in main thread" in str(error) or "only be used in that same thread" in str(error)
+
+
 async def _gathered(results: AsyncIterator[Any]) -> list[Any]:
     return [result async for result in results]
 
@@ -175,7 +184,7 @@ class _CustomEnv:
     def __init__(self, make: Callable[[int], Any], name: str, task: int, seconds: float) -> None:
         self._name = name
         self._who = f"{name}, on task {task},"
-        self._seconds = seconds
+        self._time_limit = TimeLimit(seconds)
         self._seen = hashlib.sha256()
         # What the last call of a tool raised, if anything.
         self.tool_error: Exception | None = None
@@ -247,6 +256,8 @@ class _CustomEnv:
         except UserError:
             raise
         except Exception as error:
+            if _needs_its_own_thread(error):
+                raise  # The model did nothing wrong, so it must not be told this as its mistake.
             if is_outage(error):
                 if isinstance(error, OSError):
                     raise
@@ -271,6 +282,7 @@ class _CustomEnv:
         if hasattr(self.own, "close"):
             with suppress(OSError):
                 self._call("close", self.own.close)
+        self._time_limit.close()
 
     def _numbers(self, metrics: Any) -> dict[str, float]:
         if not isinstance(metrics, Mapping) or None in map(user_code.as_reward, metrics.values()):
@@ -298,9 +310,10 @@ class _CustomEnv:
 
     def _call(self, what: str, work: Callable[[], Any]) -> Any:
         try:
-            return within(self._seconds, f"{self._who} in {what},", work)
+            return self._time_limit.call(f"{self._who} in {what},", work)
         except (OSError, UserError):
             raise  # The first is a harness error, after which the episode is tried again.
         except (Exception, SystemExit) as error:
             place = f", at {user_code.place_of(error, self._name)}" if ":" in self._name else ""
-            raise UserError(f"{self._who} raised {error!r} in {what}{place}.") from error
+            remedy = f" {_THREAD_REMEDY}" if _needs_its_own_thread(error) else ""
+            raise UserError(f"{self._who} raised {error!r} in {what}{place}.{remedy}") from error

@@ -21,6 +21,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import digest
 from spa_rl.runtime.log import Metrics
 from spa_rl.runtime.seeds import derive_seed
+from spa_rl.runtime.user_code import require_distinct_modules
 
 
 class Mixture(TaskSource):
@@ -46,6 +47,7 @@ class Mixture(TaskSource):
 
     @cached_property
     def tasks(self) -> "MixedTasks":
+        require_distinct_modules(self.user_code())
         return MixedTasks(self.sources)
 
     @cached_property
@@ -81,10 +83,14 @@ class Mixture(TaskSource):
     @property
     def result_labels(self) -> dict[str, str]:
         described = [
-            f"{name} {derive_seed(source.result_labels, source.recipe.rollout.max_turns):08x}"
+            f"{name} ({', '.join(f'{key} {value}' for key, value in source.result_labels.items())})"
             for name, source in self.sources.items()
         ]
         return {"environment": ", ".join(described), "environments": ", ".join(self.sources)}
+
+    @property
+    def turn_limit(self) -> str:
+        return ", ".join(f"{source.turn_limit} in {name}" for name, source in self.sources.items())
 
     @property
     def rules(self) -> str:
@@ -161,6 +167,9 @@ class MixedTasks:
         """Return a task's environment, and its number there."""
         name = list(self._first_task)[bisect(list(self._first_task.values()), task) - 1]
         return name, task - self._first_task[name]
+
+    def waits_on(self, task: int) -> bool:
+        return self._sources[self.locate(task)[0]].tasks.waits
 
     def open(self, task: int) -> Env:
         name, number = self.locate(task)

@@ -48,7 +48,10 @@ class Env(Protocol):
 
 
 class TaskSet(Protocol):
-    """Tasks numbered from 0, and the conventions of their dialogues."""
+    """Tasks numbered from 0, and the conventions of their dialogues.
+
+    If only some of its tasks wait, it has a method `waits_on(task)` that says which.
+    """
 
     @property
     def identity(self) -> dict[str, str]:

@@ -57,6 +57,11 @@ class TaskSource(ABC):
         return self.identity | ({"modules": modules} if modules else {})
 
     @property
+    def turn_limit(self) -> int | str:
+        """The limit on an episode's turns, as `metrics.json` records it."""
+        return self.recipe.rollout.max_turns
+
+    @property
     def test_tasks(self) -> list[int]:
         """A source whose other splits take long to find can give these alone."""
         return self.splits.test

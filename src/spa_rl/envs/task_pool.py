@@ -22,6 +22,14 @@ class TaskPool:
             drawn += rng.sample(own, wanted) if wanted <= len(own) else rng.choices(own, k=wanted)
         return drawn
 
+    def draw_distinct(self, count: int, rng: random.Random) -> list[int]:
+        """Draw different tasks. What a small environment lacks of its share goes to the others."""
+        counts = [0] * len(self.tasks)
+        for _ in range(count):
+            with_more = [number for number, own in enumerate(self.tasks) if counts[number] < len(own)]
+            counts[min(with_more, key=lambda number: (counts[number] + 0.5) / self.weights[number])] += 1
+        return [task for own, wanted in zip(self.tasks, counts, strict=True) for task in rng.sample(own, wanted)]
+
     def _shares(self, n_draws: int) -> list[int]:
         """Return how many of the first draws go to each environment. No count falls as `n_draws` grows."""
         counts = []

@@ -3,9 +3,11 @@
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from spa_rl.runtime.console import warn
@@ -25,10 +27,45 @@ class _Interrupted(BaseException):
     """No `Exception`, so that a user's loop of retries does not swallow it."""
 
 
-def within(seconds: float, what: str, work: Callable[[], Result]) -> Result:
-    """Past the limit it raises `TimeoutError`, which is an `OSError` and so a harness error."""
-    in_main = threading.current_thread() is threading.main_thread()
-    return (_interrupting if in_main else _abandoning)(seconds, what, work)
+class TimeLimit:
+    """Makes calls that may take `seconds` each. Past that, a call raises `TimeoutError`, which is a harness error.
+
+    Outside the main thread, all the calls run in one helper thread, since objects such as a SQLite connection may be
+    used only in the thread that made them.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._calls: SimpleQueue[Any] | None = None
+
+    def call(self, what: str, work: Callable[[], Result]) -> Result:
+        if self._calls is None:
+            if threading.current_thread() is threading.main_thread():
+                return _interrupting(self._seconds, what, work)
+            self._calls = SimpleQueue()
+            threading.Thread(target=_serve, args=[self._calls], daemon=True).start()
+            weakref.finalize(self, self._calls.put, None)
+        ended: Future[Result] = Future()
+        self._calls.put((work, ended))
+        if reason := _wait_for(ended, self._seconds, what):
+            self.close()  # Python cannot stop a thread. One that is a daemon at least lets the run go on, and end.
+            raise reason
+        return ended.result()
+
+    def close(self) -> None:
+        """Let the helper thread end. A later call starts another."""
+        if self._calls:
+            self._calls.put(None)
+            self._calls = None
+
+
+def _serve(calls: SimpleQueue[Any]) -> None:
+    for work, ended in iter(calls.get, None):
+        try:
+            ended.set_result(work())
+        except BaseException as error:
+            ended.set_exception(error)
+        del work, ended  # They would keep the environment, and so this thread, alive.
 
 
 def _interrupting(seconds: float, what: str, work: Callable[[], Result]) -> Result:
@@ -60,22 +97,6 @@ def _interrupting(seconds: float, what: str, work: Callable[[], Result]) -> Resu
     finally:
         ended.set_result(None)
         signal.signal(_NUDGE, usual)
-
-
-def _abandoning(seconds: float, what: str, work: Callable[[], Result]) -> Result:
-    """Python cannot stop a thread. One that is a daemon at least lets the run go on, and end."""
-    ended: Future[Result] = Future()
-
-    def do() -> None:
-        try:
-            ended.set_result(work())
-        except BaseException as error:
-            ended.set_exception(error)
-
-    threading.Thread(target=do, daemon=True).start()
-    if reason := _wait_for(ended, seconds, what):
-        raise reason
-    return ended.result()
 
 
 def _wait_for(ended: Future[Any], seconds: float, what: str) -> BaseException | None:

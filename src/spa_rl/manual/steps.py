@@ -32,6 +32,7 @@ _READ_BY = {
     "sft.min_reward": ("base", "sft"),
     "sft.": ("sft",),
     "teacher.": ("base", "sft"),
+    "rollout.history_turns": ("base", "sft", "eval_baseline", "explore", "prm", "ppo", "eval"),
     "rollout.": ("eval_baseline", "explore", "ppo", "eval"),
     "eval.": ("eval_baseline", "eval"),
     "explore.": ("explore",),

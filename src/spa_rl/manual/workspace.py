@@ -45,7 +45,10 @@ def enter(with_model: bool = True) -> Run:
     overrides += shlex.split(os.environ.get("SPA_SET", ""))
     if with_model and (model := os.environ.get("SPA_MODEL")):
         overrides.append(f"model.name={model}")
-    return Run(load_recipe(recipe, overrides), RUN_FOLDER, PLACES | {"trackers": Path("trackers")})
+    loaded = load_recipe(recipe, overrides)
+    if loaded.environments:
+        raise UserError("The manual's steps do not mix environments. Run this recipe with `spa-rl run`.")
+    return Run(loaded, RUN_FOLDER, PLACES | {"trackers": Path("trackers")})
 
 
 def new_parser(description: str) -> ArgumentParser:

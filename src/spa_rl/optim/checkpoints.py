@@ -64,11 +64,14 @@ class Checkpoints:
         if self._stopping and not error_kind:
             raise KeyboardInterrupt
 
-    def after(self, step: int, write: Callable[[Path], dict[str, Any] | None]) -> None:
-        """`write` fills a folder, and may return more state as JSON."""
+    def after(
+        self, step: int, write: Callable[[Path], dict[str, Any] | None], prepare: Callable[[], None] = lambda: None
+    ) -> None:
+        """`write` fills a folder, and may return more state as JSON. Work that is no writing belongs in `prepare`."""
         due = 0 < 60 * self._minutes <= time.monotonic() - self._last_save
         due, stopping = map(any, zip(*ranks.gather((due, self._stopping)), strict=True))
         if due or stopping:
+            prepare()
             self._save(step, write)
         if stopping:
             say(f"Saved at step {step}. The same command continues from there.")

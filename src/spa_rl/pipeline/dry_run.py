@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from spa_rl.config.fingerprints import changed_keys, without_defaults
@@ -138,6 +139,9 @@ def _work(with_tasks: Run | None, run: Run, stage: str) -> str:
 
 def _count_experts(run: Run) -> int:
     source = run.source
+    if run.recipe.environments:
+        recipes = map(run.recipe.for_environment, run.recipe.environments)
+        return sum(_count_experts(replace(run, recipe=recipe)) for recipe in recipes if recipe.has_experts)
     taught = len(source.splits.train) * run.recipe.teacher.rollouts if run.recipe.teacher_agent else 0
     if not run.recipe.reads_expert_file:
         return taught

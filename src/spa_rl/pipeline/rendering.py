@@ -16,7 +16,11 @@ def build_prompt(run: Run) -> Prompt:
     rules = run.source.rules if settings.rules is None else settings.rules
     if rules:
         preamble += [Message(role="user", content=rules), Message(role="assistant", content="OK")]
-    return Prompt(preamble=preamble, thinking=settings.thinking)
+    return Prompt(preamble=preamble, thinking=settings.thinking, rules_in_episodes=_has_rules_in_episodes(run))
+
+
+def _has_rules_in_episodes(run: Run) -> bool:
+    return bool(run.recipe.environments) and run.recipe.prompt.rules is None
 
 
 def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
@@ -24,6 +28,12 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     prompt = next(filter(None, map(Prompt.saved_in, (*other_homes, model))), None)
     if prompt is None and run.recipe.uses_sft:
         say(f"  {model} has no saved prompt, so the recipe's is used.")
+    if prompt and prompt.rules_in_episodes != _has_rules_in_episodes(run):
+        # The model moves into or out of a mixture. It must see its environment's rules exactly once.
+        own = build_prompt(run)
+        system = [message for message in prompt.preamble if message.role == "system"]
+        rules = [message for message in own.preamble if message.role != "system"]
+        prompt = Prompt(preamble=system + rules, thinking=prompt.thinking, rules_in_episodes=own.rules_in_episodes)
     return Renderer.load(model, prompt or build_prompt(run), load_vision(model, run.recipe.model))
 
 

@@ -46,7 +46,7 @@ class Run:
         count = len(_first(train, self.recipe.explore.tasks, "explore.tasks"))
         if count < 2:
             raise UserError("The estimator needs one task to train on and one to validate on. Raise explore.tasks.")
-        return self.source.pool_of(train).draw(count, self.recipe.rng("exploration tasks"))
+        return self.source.pool_of(train).draw_distinct(count, self.recipe.rng("exploration tasks"))
 
     @property
     def base_model(self) -> str:

@@ -226,6 +226,11 @@ def is_trained_on(run: Run, stage: Stage, record: StageRecord, changes: str) -> 
     """Whether the only change is more rounds, which can follow the last one."""
     key = "ppo.live_rounds"
     is_raised = changes == key and run.recipe.ppo.live_rounds > record.made_from[key]
+    if is_raised and run.recipe.guards.stop and (tripped := record.summary.get("guards")):
+        raise UserError(
+            f"The guard {tripped[0]} stopped {run.path(stage.name)}, so more rounds would train nothing. "
+            "Follow the guard's advice in a new run, which may reuse this one's SFT with --from."
+        )
     return is_raised and (run.path(stage.name) / LAST).is_dir()
 
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,15 +44,6 @@ class _Rollout:
     key: Hashable = field(default_factory=object)
 
 
-class _AtOnce(Executor):
-    """Runs the work in the caller's thread. It is for steps that are quicker than a hand-over to another thread."""
-
-    def submit(self, work: Callable[..., Any], /, *inputs: Any, **options: Any) -> Future[Any]:
-        done: Future[Any] = Future()
-        done.set_result(work(*inputs, **options))
-        return done
-
-
 class RolloutWorker:
     """Each episode in flight is with its environment, ready for the engine, or in the engine.
 
@@ -69,16 +60,23 @@ class RolloutWorker:
         self.version = 0
         # With threads, the times of the environments' steps add up to more than the clock's.
         self.environment_seconds = 0.0
-        # The time for which the worker had no episode to play.
-        self.idle_seconds = 0.0
+        # The seconds of the idle spells that have ended, and the start of the one under way. They change together.
+        self._idle: tuple[float, float | None] = 0.0, None
         self._setup = RolloutSetup(renderer, tasks, settings, max_context)
-        self._threads = ThreadPoolExecutor(engine.capacity) if tasks.waits else _AtOnce()
+        self._threads = ThreadPoolExecutor(engine.capacity)
+        self._waits_on = getattr(tasks, "waits_on", lambda task: tasks.waits)
         self._news = threading.Event()
         self._waiting: deque[_Rollout] = deque()
         self._running: set[_Rollout] = set()
         self._stepping: dict[Future[None], _Rollout] = {}
         self._ready: list[_Rollout] = []
         self._in_engine: dict[Hashable, _Rollout] = {}
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time for which the worker has had no episode to play. Any thread may ask."""
+        seconds, since = self._idle
+        return seconds if since is None else seconds + time.monotonic() - since
 
     def rollout(self, starts: Iterable[Episode], seed: int) -> Iterator[Episode]:
         """Play each episode to its end, and yield the episodes as they end."""
@@ -115,11 +113,11 @@ class RolloutWorker:
         if self._in_engine:
             self._collect_replies()
             return
-        started = time.monotonic()
+        if not self._running:
+            self._idle = self.idle_seconds, time.monotonic()
         self._news.wait()
         self._news.clear()
-        if not self._running:
-            self.idle_seconds += time.monotonic() - started
+        self._idle = self.idle_seconds, None
 
     def wake(self) -> None:
         """Make `advance` return, if it is waiting for something to do."""
@@ -146,7 +144,11 @@ class RolloutWorker:
         self._running.clear()
 
     def _call_environment(self, rollout: _Rollout, work: Callable[..., None], *inputs: Any) -> None:
-        step = self._threads.submit(work, *inputs)
+        if self._waits_on(rollout.start.task):
+            step = self._threads.submit(work, *inputs)
+        else:
+            step = Future()  # Such a step is quicker than a hand-over to another thread.
+            step.set_result(work(*inputs))
         self._stepping[step] = rollout
         step.add_done_callback(lambda _: self.wake())
 

@@ -9,6 +9,7 @@ import modulefinder
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -64,6 +65,19 @@ def modules_beside(reference: str) -> list[Path]:
     finder = modulefinder.ModuleFinder([str(file.parent)])
     finder.run_script(str(file))
     return sorted({Path(path) for module in finder.modules.values() if (path := vars(module)["__file__"])} - {file})
+
+
+def require_distinct_modules(references: Iterable[str]) -> None:
+    """Python imports a name only once, so two files would share a helper module that they each have beside them."""
+    first_of_name: dict[Path, Path] = {}
+    for reference in references:
+        if not _split(reference)[0].endswith(".py"):
+            continue
+        folder = source_of(reference).resolve().parent
+        for module in modules_beside(reference):
+            first = first_of_name.setdefault(module.relative_to(folder), module)
+            if first != module:
+                raise UserError(f"{first} and {module} have the same name, and Python would load only one. Rename one.")
 
 
 def awaited(result: Any) -> Any:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from spa_rl.envs.time_limit import within
+from spa_rl.envs.time_limit import TimeLimit
 from spa_rl.runtime.errors import UserError
 
 _SECONDS_TO_START = 600
@@ -65,7 +65,7 @@ class Worker:
     def _exchange(self, request: object, seconds: float) -> Any:
         try:
             self._connection.send((request, seconds))
-            result = within(seconds, self._who, self._connection.recv)
+            result = TimeLimit(seconds).call(self._who, self._connection.recv)
         except (EOFError, ConnectionError) as error:
             self._end()
             raise ChildProcessError(f"{self._who} ended with status {self._process.returncode}") from error

@@ -14,6 +14,7 @@ from spa_rl.models.loading import compute_dtype
 from spa_rl.models.shape import Shape
 from spa_rl.models.vision import FAMILIES
 from spa_rl.pipeline.doctor.memory import FP32, GIB, QWEN3_4B, QWEN3_8B, Training, asleep, sampling
+from spa_rl.pipeline.doctor.workload import tokens_read_together
 from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks
 from spa_rl.pipeline.plan import plan
 from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process, shares_devices
@@ -189,7 +190,7 @@ def lora_of(recipe: Recipe, stage: str) -> LoraConfig | None:
 
 def training_of(recipe: Recipe, stage: str, shape: Shape) -> Training:
     settings = getattr(recipe, stage)
-    tokens = max(settings.micro_batch_tokens, recipe.model.max_context)
+    tokens = max(settings.micro_batch_tokens, tokens_read_together(recipe, stage))
     return Training(
         shape,
         tokens=tokens,

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
+from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import read_episodes
 from spa_rl.data.stage_records import read_record
 from spa_rl.envs.splits import read_ids
@@ -83,5 +84,21 @@ def _episode_size(run: Run) -> tuple[int, int, int]:
     limit = recipe.rollout.max_reply_tokens
     reply = min(_USUAL_ACTION, limit) if recipe.uses_shop and not recipe.prompt.thinking else limit / 2
     turn = _USUAL_OBSERVATION + for_a_turn + reply
-    turns = min(recipe.rollout.max_turns, recipe.model.max_context / turn)
-    return round(turns * turn), max(round(turns * reply), 1), round(turns * for_a_turn)
+    turns = turns_read = min(recipe.rollout.max_turns, recipe.model.max_context / turn)
+    history = recipe.rollout.history_turns
+    if history is not None and history + 2 <= turns:
+        # After the first row, each turn reads the task, the kept turns and itself.
+        turns = recipe.rollout.max_turns
+        turns_read = history + 1 + (turns - history - 1) * (history + 2)
+    return round(turns_read * turn), max(round(turns * reply), 1), round(turns_read * for_a_turn)
+
+
+def tokens_read_together(recipe: Recipe, stage: str) -> int:
+    """Return the most tokens of one episode that a trainer passes through the model at once."""
+    history = recipe.rollout.history_turns
+    loss = recipe.ppo.part("loss")
+    keeps_rows_together = stage == "prm" or (stage == "ppo" and (loss.is_users or loss.says("averages") == "episodes"))
+    if history is None or not keeps_rows_together:
+        return recipe.model.max_context
+    row = min((history + 2) * (_USUAL_OBSERVATION + recipe.rollout.max_reply_tokens), recipe.model.max_context)
+    return max((recipe.rollout.max_turns - history) * row, recipe.model.max_context)

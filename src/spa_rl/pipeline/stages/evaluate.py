@@ -67,8 +67,9 @@ def _evaluate(run: Run, out: Path, workers: WorkerPool, model: str, prompt: Prom
     ranks.run_on_rank_zero(lambda: run.source.write_beside(out, episodes, model))
     mishaps = ending_metrics(episodes)
     sampling = settings.model_dump(include={"temperature", "top_p", "top_k", "rollouts"}) | {"seed": seed}
-    sampling |= recipe.rollout.model_dump(include={"max_turns", "max_reply_tokens", "engine", "history_turns"})
-    sampling |= {"max_context": recipe.model.max_context, "prompt": f"{derive_seed(prompt.model_dump()):08x}"}
+    sampling |= recipe.rollout.model_dump(include={"max_reply_tokens", "engine", "history_turns"})
+    sampling |= {"max_turns": run.source.turn_limit, "max_context": recipe.model.max_context}
+    sampling["prompt"] = f"{derive_seed(prompt.model_dump(exclude={'rules_in_episodes'})):08x}"
     sampling |= recipe.model.model_dump(
         include={"min_pixels", "max_pixels", "processor_options"}, exclude_defaults=True
     )

@@ -32,6 +32,12 @@ class _Window(BaseModel):
         self.n_at_turn_limit += sum(episode.ending == "max_turns" for episode in episodes)
         self.lengths += [len(episode.turns) for episode in episodes if episode.ending == "finished"]
 
+    def join(self, other: "_Window") -> None:
+        self.outcomes += other.outcomes
+        self.returns += other.returns
+        self.n_at_turn_limit += other.n_at_turn_limit
+        self.lengths += other.lengths
+
     @property
     def at_turn_limit(self) -> float:
         return self.n_at_turn_limit / len(self.outcomes)
@@ -43,6 +49,8 @@ class _Window(BaseModel):
 class _History(BaseModel):
     # The last is still filling.
     windows: list[_Window] = [_Window()]
+    # By the version of the policy that began them: episodes that wait for slower ones of that version.
+    early: dict[int, _Window] = {}
     idle_rounds: int = 0
     high_kl_rounds: int = 0
     tripped: list[str] = []
@@ -57,11 +65,21 @@ class Guards:
     def tripped(self) -> list[str]:
         return self.history.tripped
 
-    def check(self, metrics: Mapping[str, float], online_episodes: Sequence[Episode]) -> dict[str, str]:
-        """After a round. Returns the guards that go off for the first time."""
+    def check(
+        self, metrics: Mapping[str, float], online_episodes: Sequence[Episode], complete_version: float = math.inf
+    ) -> dict[str, str]:
+        """Return the guards that go off for the first time after this round.
+
+        All episodes begun by `complete_version` or an earlier one have been trained on. Later ones are held back,
+        since the quick episodes arrive first and would look like a change in behaviour.
+        """
         found = dict(self._check_metrics(metrics))
         (*earlier, latest) = self.history.windows
-        latest.add(online_episodes)
+        early = self.history.early
+        for episode in online_episodes:
+            early.setdefault(episode.policy_version, _Window()).add([episode])
+        for version in [version for version in early if version <= complete_version]:
+            latest.join(early.pop(version))
         if len(latest.outcomes) >= self._settings.window:
             found |= _check_behaviour(earlier, latest) if earlier else ()
             self.history.windows.append(_Window())

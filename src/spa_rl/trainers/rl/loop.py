@@ -78,7 +78,8 @@ def train_rl(inputs: RlInputs, out: Path) -> Metrics:
                 training.publish()
                 training.review(groups, credit_metrics, update, clock)
                 reach(training.n_seen)
-                checkpoints.after(training.number, training.save)
+                checkpoints.after(training.number, training.save, prepare=training.flush_log)
+        training.flush_log()
         checkpoints.keep_last(training.number, training.save)
         return training.conclude()
 
@@ -181,7 +182,8 @@ class _Training:
         if was_online:
             metrics |= staleness_metrics(trained, self.number - 1)
 
-        tripped = self._guards.check(metrics, episodes_in(groups) if was_online else [])
+        complete_version = self.number - 1 - self._settings.staleness
+        tripped = self._guards.check(metrics, episodes_in(groups) if was_online else [], complete_version)
         for message in tripped.values():
             warn(f"Round {self.number}: {message}")
         if self._is_stopped:
@@ -221,8 +223,10 @@ class _Training:
         self._policy.save(folder)
         ranks.run_on_rank_zero(lambda: self._renderer.save(folder))
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def flush_log(self) -> None:
         self._log.flush()
+
+    def save(self, folder: Path) -> dict[str, Any]:
         self._learner.optimizer.save(folder)
         if self._credit:
             self._credit.save(folder / "estimator")
