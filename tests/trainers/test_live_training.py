@@ -36,12 +36,14 @@ def rounds(folder):
 
 
 @pytest.mark.slow
-def test_the_manuals_reward_sets_off_the_guard_and_the_run_stops_at_its_best(shopper, capsys):
+def test_the_manuals_reward_sets_off_the_guard_and_the_run_stops_at_its_best(shopper, capsys, refused):
     folder = shopper.train(*MANUALS_REWARD, *LONG, "ppo.advantage=grpo", "guards.stop=true", "ppo.dev_every=2")
     metrics, printed = summary(folder, "ppo"), capsys.readouterr().err
     assert set(metrics["guards"]) & {"reward_gamed", "turn_limit"} and metrics["live_rounds"] < 60
     assert "rewards.grounding_baseline=1" in printed and "training ends at round" in printed
     assert metrics["dev_score"] == max(line.get("dev_score", 0) for line in ppo_log(folder))
+    more = ["ppo", folder / "recipe.toml", "--out", folder, "ppo.live_rounds=99"]
+    assert "more rounds would train nothing" in refused(*more)
 
 
 def test_the_default_reward_never_pays_more_than_the_outcome(shopper):

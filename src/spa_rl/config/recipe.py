@@ -148,10 +148,7 @@ class Recipe(Section):
         except UserError as error:
             raise UserError(f"In environments.{name}: {error}") from error
         if recipe.uses_shop and name != "shop" and "shop" not in own:
-            raise UserError(
-                f"environments.{name} names no tasks. Check its name against the others ({', '.join(self.environments)}), "
-                "or give it a section such as tasks or shop."
-            )
+            raise UserError(f"environments.{name} names no tasks. Check its name, or give it a tasks or shop section.")
         return recipe
 
     def seed_for(self, purpose: str) -> int:
