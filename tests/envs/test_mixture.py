@@ -122,7 +122,9 @@ def test_two_environments_cannot_share_the_name_of_a_helper_module(tmp_path, ref
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "words.py").write_text(f"WORD = {name!r}")
-        (tmp_path / name / "game.py").write_text("import words\nclass Game: n_tasks = 9")
+        (tmp_path / name / "game.py").write_text(
+            "import words\nclass Game:\n n_tasks = 9\n def __init__(self, task): pass"
+        )
         settings.append(f"environments.{name}.tasks.environment={tmp_path / name}/game.py:Game")
     assert "words.py have the same name" in refused("run", "smoke", *settings, "model.name=x", "--dry-run")
 
