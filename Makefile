@@ -36,7 +36,7 @@ lint: install
 test-install: install
 	$(PYTEST) --dist load tests/install
 
-test-backends: .venv/.backends .venv/.java taggers
+test-backends: .venv/.clients .venv/.backends .venv/.java taggers
 	$(PYTEST) -m "not slow" tests/backends
 
 # .venv's newer libraries bring pytest plugins that the older ones lack.
@@ -48,7 +48,7 @@ test-floors: install .venv/.floors
 		"tests/models/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]" \
 		"tests/models/test_families.py::test_the_model_is_accepted_and_its_path_is_said[qwen3.5 with vision]"
 
-test-slow: .venv/.backends .venv/.java taggers test-floors
+test-slow: .venv/.clients .venv/.more-clients .venv/.backends .venv/.java taggers test-floors
 	$(PYTEST) -m slow tests tests/backends
 
 bench: install
@@ -81,6 +81,12 @@ environments:
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -r requirements/backends.txt
 	# Its server needs nothing more. The rest of it wants gradio, and an older fastmcp than the trackers'.
 	$(BIN)/pip install --quiet --no-deps openenv==0.10.0
+	touch $@
+
+# Agents' libraries get environments of their own, as users' agents have. Their pins conflict with ours.
+.venv/.clients .venv/.more-clients: .venv/.%: requirements/%.txt | .venv/.installed
+	$(PYTHON) -m venv --clear .venv/$*
+	.venv/$*/bin/pip install --quiet -r $<
 	touch $@
 
 # $(call floors,a|b) gives a==1 b==2, from pyproject.toml's a>=1 and b>=2.

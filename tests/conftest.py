@@ -22,7 +22,7 @@ from spa_rl.envs.webshop.tasks import WebShopTasks
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"smoke_run", "shopper", "unbroken", "data"} & set(item.fixturenames):
+        if {"smoke_run", "shopper", "adder_run", "unbroken", "data"} & set(item.fixturenames):
             item.add_marker("integration")
 
 
@@ -193,3 +193,16 @@ def shopper(tmp_path_factory):
         return copy
 
     return SimpleNamespace(recipe=recipe, folder=folder, train=train)
+
+
+@pytest.fixture(scope="session")
+def adder_run(tmp_path_factory):
+    """The folder of a finished run, in which an agent program adds by a tool, with a tiny model."""
+    import agent_helpers
+
+    import spa_rl
+
+    def run(folder):
+        spa_rl.train(spa_rl.load_recipe("smoke", agent_helpers.write_sums(folder)), folder / "run")
+
+    return made_once(tmp_path_factory, "adder", run) / "run"

@@ -13,7 +13,8 @@ from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import Message
 from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.renderer import Prompt, Renderer
-from spa_rl.data.tool_calls import calls_in, with_calls
+from spa_rl.data.tool_calls import with_calls
+from spa_rl.data.tool_formats import HERMES
 from spa_rl.envs.alfworld.dialogue import command_in
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.envs.tool_schemas import example_arguments, fault_in, schema_of, typed_arguments
@@ -163,11 +164,12 @@ def test_check_env_calls_each_tool_and_a_dry_run_asks_the_template(desk, refused
     assert "raised NameError" in refused("check-env", desk("def look(self, side: Side, at: Point): return nothing"))
     settings = [f"tasks.environment={desk('def look(self): return 1')}", f"model.name={smoke_run[0] / 'merged'}"]
     settings += ["tasks.test_tasks=2", "tasks.dev_tasks=2", "tasks.check_overlap=false"]
-    assert "does not write calls as JSON" in refused("run", "smoke", *settings, "--dry-run")
+    assert "writes no calls that we can read" in refused("run", "smoke", *settings, "--dry-run")
 
 
 def test_a_call_in_a_thought_that_is_never_closed_is_not_made():
-    assert calls_in(f"<think>{CALL}") == [] and calls_in(f"Use <tool_call>.</think>{CALL}") == calls_in(CALL)
+    assert HERMES.read(f"<think>{CALL}").calls == []
+    assert HERMES.read(f"Use <tool_call>.</think>{CALL}").calls == HERMES.read(CALL).calls
 
 
 def read(path):

@@ -12,7 +12,8 @@ from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.episode import read_episodes, write_episodes
 from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.renderer import Prompt, Renderer
-from spa_rl.data.tool_calls import calls_in, with_calls
+from spa_rl.data.tool_calls import with_calls
+from spa_rl.data.tool_formats import HERMES
 from spa_rl.envs.custom import CustomSource, CustomTasks
 from spa_rl.envs.webshop.tasks import WebShopTasks
 from spa_rl.envs.webshop.with_tools import TOOLS
@@ -179,7 +180,7 @@ def test_an_environments_tools_are_shown_with_no_setting(tmp_path):
 
 def test_a_template_without_tools_is_refused():
     renderer = Renderer(train_tokenizer(["A page"], [], 300), Prompt(preamble=[]))
-    with pytest.raises(UserError, match="does not write calls as JSON"):
+    with pytest.raises(UserError, match="writes no calls that we can read"):
         renderer.context_ids([], "A page", tools=TOOLS)
 
 
@@ -209,4 +210,4 @@ def test_a_run_plays_the_shop_by_tools(model, qwen3_tokenizer, shop_folder, tmp_
 
 
 def test_the_last_call_may_lack_its_closing_tag_as_on_vllm():
-    assert calls_in('<tool_call>{"name": "add", "arguments": {"a": 1}}') == [("add", {"a": 1})]
+    assert HERMES.read('<tool_call>{"name": "add", "arguments": {"a": 1}}').calls == [("add", {"a": 1})]

@@ -89,7 +89,7 @@ def why_credit_is_idle(recipe: Recipe) -> str | None:
     if not rewards.match_outcome:
         return None
     environments = [recipe.for_environment(name) for name in recipe.environments] or [recipe]
-    if all(own.tasks.train or own.rollout.max_turns == 1 for own in environments):
+    if all(own.source_key == "tasks.train" or own.rollout.max_turns == 1 for own in environments):
         return "an episode has one turn, and rewards.match_outcome gives that the outcome"
     if ppo.advantage in ("grpo", "graphgpo") or (ppo.advantage == "gigpo" and not ppo.gigpo_weight):
         return "the advantage sees only an episode's sum, and rewards.match_outcome fixes that"

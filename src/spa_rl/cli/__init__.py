@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError
 
 from spa_rl import __version__
-from spa_rl.cli import data, preparation, results, runs, shop
+from spa_rl.cli import agents, data, preparation, results, runs, shop
 from spa_rl.runtime.errors import run_command
 
 _app = App(
@@ -24,6 +24,8 @@ _app.command(data.app)
 _app.command(data.grade)
 _app.command(data.check_env)
 _app.command(data.check_tasks)
+_app.command(agents.check_agent)
+_app.command(agents.serve)
 _app.command(preparation.doctor)
 _app.command(preparation.download)
 _app.command(shop.app)

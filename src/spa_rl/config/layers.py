@@ -15,6 +15,7 @@ Layer = Iterable[tuple[str, Any]]
 
 PROTOCOL_TURNS = {"1k": 15, "1k-unseen": 15}
 _ALFWORLD_TURNS = 50
+_AGENT_TURNS = 50
 _RATE_FOR_ALL_WEIGHTS = 1e-6
 
 
@@ -52,6 +53,8 @@ def _implied_by(settings: dict[str, Any]) -> dict[str, Any]:
         implied["rollout.max_turns"] = turns
     if values.get("alfworld.games"):
         implied["rollout.max_turns"] = _ALFWORLD_TURNS
+    if values.get("agent.command") or values.get("agent.function"):
+        implied["rollout.max_turns"] = _AGENT_TURNS
     with suppress(ValidationError):  # The recipe's own validation reports a bad value.
         if values.get("model.name") and TypeAdapter(bool).validate_python(values.get("ppo.full_weights", False)):
             implied["ppo.learning_rate"] = _RATE_FOR_ALL_WEIGHTS

@@ -1,5 +1,6 @@
 """`[model]`, `[hardware]` and `[prompt]`."""
 
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import PositiveFloat as Positive
@@ -39,3 +40,10 @@ class PromptConfig(Section):
     rules: str | None = None
     thinking: bool = False
     tools: bool = False
+    chat_template: str | None = None
+
+    @property
+    def chat_template_file(self) -> Path | None:
+        if self.chat_template == "chatml-tools":
+            return Path(__file__).parents[1] / "data" / "chatml_tools.jinja"
+        return Path(self.chat_template) if self.chat_template else None

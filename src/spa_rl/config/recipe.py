@@ -13,7 +13,15 @@ from spa_rl.config.parts import Part
 from spa_rl.config.rl import GuardConfig, PpoConfig, RewardConfig
 from spa_rl.config.rollout import EvalConfig, ExploreConfig, RolloutConfig, VllmConfig
 from spa_rl.config.section import OneOrMore, Section, Seed
-from spa_rl.config.tasks import AlfWorldConfig, EnvironmentConfig, RepairConfig, ShopConfig, TaskConfig, TeacherConfig
+from spa_rl.config.tasks import (
+    AgentConfig,
+    AlfWorldConfig,
+    EnvironmentConfig,
+    RepairConfig,
+    ShopConfig,
+    TaskConfig,
+    TeacherConfig,
+)
 from spa_rl.config.training import PretrainConfig, PrmConfig, SftConfig
 from spa_rl.runtime.errors import UserError, describe_invalid
 from spa_rl.runtime.secrets import move_to_environment
@@ -44,6 +52,7 @@ class Recipe(Section):
     alfworld: AlfWorldConfig = AlfWorldConfig()
     repair: RepairConfig = RepairConfig()
     tasks: TaskConfig = TaskConfig()
+    agent: AgentConfig = AgentConfig()
     environments: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], EnvironmentConfig] = {}
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
@@ -66,23 +75,28 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if len(named := self._named_sources) > 1:
-            raise ValueError(
-                f"give either {named[0]} or {named[1]}. To mix tasks, give each kind in [environments.NAME]"
-            )
-        if self.prompt.tools and self.source_key in ("tasks.train", "alfworld.games"):
+            mixing = "" if "agent" in named else ". To mix tasks, give each kind in [environments.NAME]"
+            raise ValueError(f"give either {named[0]} or {named[1]}{mixing}")
+        if self.prompt.tools and self.source_key in ("tasks.train", "alfworld.games", "agent"):
             raise ValueError("prompt.tools is for the shop, for repair, and for an environment of your own")
+        if self.source_key == "agent" and not self.tasks.train:
+            raise ValueError("an agent needs tasks. Name files of them with tasks.train and tasks.test")
+        if self.source_key == "agent" and self.rollout.history_turns is not None:
+            raise ValueError("an agent chooses its own context, so rollout.history_turns cannot apply. Unset it")
         if self.environments and self.sft.data:
             raise ValueError("sft.data does not say which environment it is for. Move it to environments.NAME.sft_data")
         return self
 
     @property
     def _named_sources(self) -> list[str]:
+        agent = self.agent.command or self.agent.function
         values = {
+            "agent": agent,
             "environments": self.environments,
             "alfworld.games": self.alfworld.games,
             "repair.train": self.repair.train,
             "tasks.environment": self.tasks.environment,
-            "tasks.train": self.tasks.train,
+            "tasks.train": self.tasks.train and not agent,
         }
         return [key for key, value in values.items() if value]
 

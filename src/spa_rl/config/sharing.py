@@ -27,6 +27,7 @@ _TAGGERS = ("en_core_web_sm", "en_core_web_md", "en_core_web_lg")
 def shareable(recipe: Recipe) -> tuple[str, list[str]]:
     """Returns the recipe as TOML, and the keys whose values were left out of it."""
     values = {key: value for key, value in recipe.flat().items() if value is not None}
+    values.pop("prompt.chat_template", None)  # The model's tokenizer has it now.
     built_in_parts = {part.key for part in recipe.parts if not part.is_users}
     own_options = tuple(f"{key}_options" for key in built_in_parts)
     shared = {
@@ -36,7 +37,7 @@ def shareable(recipe: Recipe) -> tuple[str, list[str]]:
     }
     # Without these, an evaluation would quietly measure something else. So it stops until the reader names them.
     for key, value in values.items():
-        if _own_key(key) == "tasks.environment":
+        if _own_key(key) in ("tasks.environment", "agent.command", "agent.function"):
             shared[key] = _PLACEHOLDER
         elif _own_key(key) == "shop.url":
             shared[key.removesuffix("url") + "path"] = _PLACEHOLDER

@@ -1,4 +1,4 @@
-"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]`, `[teacher]` and `[environments]`."""
+"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]`, `[agent]`, `[teacher]` and `[environments]`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -81,6 +81,19 @@ class TaskConfig(Section):
             raise ValueError("give either an environment, or train and test files")
         if bool(self.train) != bool(self.test):
             raise ValueError("task files need both train and test")
+        return self
+
+
+class AgentConfig(Section):
+    command: str | None = None
+    function: str | None = None
+    crash_reward: float = 0.0
+    model_urls: Annotated[list[Annotated[str, Field(pattern=r"^[^=]+=https?://[^/]")]], OneOrMore] = []
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        if self.command and self.function:
+            raise ValueError("give either a command or a function")
         return self
 
 

@@ -9,6 +9,7 @@ from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, Field, InstanceOf
 
+from spa_rl.data.chat import ChatMessage
 from spa_rl.data.images import MARK, Image, Images, images_in, store_images, stored_images
 from spa_rl.data.records import EPISODES_FILE, read_records
 from spa_rl.data.tool_calls import Schema
@@ -64,6 +65,12 @@ class Turn(_Frozen, frozen=True):
     parent: Parent = PREVIOUS
     # With no parent: the numbers of the earlier turns whose observations its context shows again.
     recalled: list[int] = []
+    # For an agent program's call: the messages after the parent's reply, or all of them if there is no parent.
+    messages: list[ChatMessage] = []
+    # The tools of that call, if they are not the episode's.
+    tools: list[Schema] | None = None
+    # Why that call does not extend the one before it, if it does not.
+    new_row: str = ""
     # Every token between the parent's reply and this one, the template's included.
     context_ids: list[int] = []
     # Exactly as sampled: with the end marker, unless the reply was cut off.
@@ -73,7 +80,7 @@ class Turn(_Frozen, frozen=True):
     # The RL rounds that the policy had trained for when it sampled this reply. None stands for the episode's version.
     policy_version: int | None = None
     cut_off: bool = False
-    # False for an expert's reply that is only context.
+    # False for an expert's reply that is only context, and for a reply that never reached the agent program.
     trained: bool = True
     # From showing the observation to the environment's answer.
     seconds: float = 0.0
@@ -121,6 +128,8 @@ class Episode(_Frozen, frozen=True):
     # The environment's own, each as it last gave it.
     metrics: dict[str, float] = {}
     error: str | None = None
+    # An agent program's traceback or last output, if it crashed after a reply. The outcome is then a fixed one.
+    crash: str | None = None
     temperature: float = 0.0
     # The RL rounds that the policy had trained for at the first turn. 0 is the SFT model.
     policy_version: int = 0
@@ -136,12 +145,12 @@ class Episode(_Frozen, frozen=True):
     @property
     def rows(self) -> list[Self]:
         """Split the episode into token sequences, each as an episode of its own. Every turn is in exactly one."""
-        starts = [number for number in range(len(self.turns)) if not number or self._parent_of(number) != number - 1]
+        starts = [number for number in range(len(self.turns)) if not number or self.parent_of(number) != number - 1]
         if len(starts) <= 1:
             return [self]
         return [self._row(start, end) for start, end in pairwise([*starts, len(self.turns)])]
 
-    def _parent_of(self, number: int) -> int | None:
+    def parent_of(self, number: int) -> int | None:
         parent = self.turns[number].parent
         if parent == PREVIOUS:
             return number - 1 if number else None
@@ -150,7 +159,7 @@ class Episode(_Frozen, frozen=True):
     def _row(self, start: int, end: int) -> Self:
         """The tokens of the first turn's ancestors become part of its context, so that they are not trained again."""
         path = [start]
-        while (parent := self._parent_of(path[0])) is not None:
+        while (parent := self.parent_of(path[0])) is not None:
             path.insert(0, parent)
         ancestors = [self.turns[number] for number in path[:-1]]
         prefix = [token for turn in ancestors for token in turn.context_ids + turn.reply_ids]

@@ -9,6 +9,7 @@ from spa_rl.data.dialogues import Recorded, is_acknowledgement, spoken_texts
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.image_columns import ImageColumn, read_with_images
 from spa_rl.data.images import MARK, USUAL_MOST_PIXELS, Image, with_marks
+from spa_rl.runtime.files import checked
 
 DEMONSTRATIONS_FILE = "webshop_sft.json"
 
@@ -26,6 +27,9 @@ def read_experts(
     """Tasks from files have system messages of their own, and numbers that only we know."""
 
     def episode(value: Any, column: ImageColumn) -> Episode:
+        if is_agents_episode(value):
+            played = checked(Episode, value)
+            return played.changed(success=played.succeeded)
         record, images = read_recorded(value, column)
         turns = recorded_turns(record, read_dialogue)
         if not all(turn.reply for turn in turns if turn.trained):
@@ -40,6 +44,12 @@ def read_experts(
         return read
 
     return read_with_images(path, episode, skipped, image_folder, most_pixels)
+
+
+def is_agents_episode(value: Any) -> bool:
+    """Whether an agent program played it. Its turns then have their own contexts, and make no single dialogue."""
+    turns = value.get("turns")
+    return isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("messages") for turn in turns)
 
 
 def read_recorded(value: Any, column: ImageColumn) -> tuple[Recorded, dict[str, Image]]:

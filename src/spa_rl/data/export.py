@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl.data.dialogues import turn_list
-from spa_rl.data.experts import read_recorded
+from spa_rl.data.experts import is_agents_episode, read_recorded
 from spa_rl.data.image_columns import ImageColumn, read_with_images
 from spa_rl.data.images import images_in, with_bare_marks
 from spa_rl.runtime.errors import UserError
@@ -20,6 +20,8 @@ def export_episodes(source: Path, out: Path, skipped: list[str] | None) -> int:
     import pyarrow as pa
 
     def row(value: dict[str, Any], column: ImageColumn) -> dict[str, Any]:
+        if is_agents_episode(value):
+            raise UserError(f"An agent program played {source}, so its calls make no single dialogue to export.")
         record, images = read_recorded(value, column)
         if images and out.suffix == ".parquet":
             raise UserError(f"{source} has images, which are exported only as JSON. Give a file that ends in .jsonl.")

@@ -8,20 +8,22 @@ then built by appending alone, and a turn is trained in the very context that it
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from jinja2 import TemplateError
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from spa_rl.data.context import next_context
+from spa_rl.data.chat import ChatMessage, ChatRequest
+from spa_rl.data.context import chat_ids, next_context
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import MARK, Content, Image, Images, images_in
-from spa_rl.data.tool_calls import Schema, with_calls
+from spa_rl.data.tool_calls import Schema
+from spa_rl.data.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
 from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
@@ -43,6 +45,8 @@ class Prompt(BaseModel):
     thinking: bool = False
     # True for a mixture of environments. Each episode then opens with its own rules, and `preamble` has none.
     rules_in_episodes: bool = False
+    # It takes the place of the model's own template, and is saved with the tokenizer.
+    chat_template: str | None = Field(default=None, exclude=True)
 
     def followed_by(self, messages: Sequence[Message]) -> list[Message]:
         """A task's own system message takes the place of ours."""
@@ -71,16 +75,19 @@ class Sight(Protocol):
 
 class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, vision: Sight | None = None) -> None:
+        tokenizer.chat_template = prompt.chat_template or tokenizer.chat_template
         if not tokenizer.chat_template:
             raise UserError(f"{tokenizer.name_or_path} has no chat template. Use a chat model.")
         self.tokenizer = tokenizer
         self.prompt = prompt
         self.vision = vision
-        self._plain = _without_added_tokens(tokenizer)
+        # This copy cannot turn a page's `<|im_end|>` or `<think>` into a control token.
+        self._plain = _copy_of(tokenizer, added_tokens=[])
         self._special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
         self._around_first = lru_cache(1024)(self._markup_around_first)
-        self._around_results = lru_cache(16)(self._markup_around_results)
+        self._around_messages = lru_cache(64)(self._markup_around_messages)
+        self.keeps_reasoning = lru_cache(2)(self._keeps_reasoning)
         self._encode_opening = lru_cache(1024)(self._encode_fenced)
         first = Message(role="user", content=_FIRST_PAGE)
         two_turns = self._render(
@@ -98,8 +105,16 @@ class Renderer:
                 f"The chat template of {tokenizer.name_or_path} does not end a reply with a marker "
                 "token. Use a model whose template does, such as Qwen3."
             )
+        self.has_thinking_switch = "enable_thinking" in str(tokenizer.chat_template)
+        # Qwen3's template opens a reply with an empty think block, and leaves that out of the earlier replies.
+        in_history = before_reply.split(_FIRST_PAGE)[1]
+        self.opening_that_the_template_drops = (
+            after_next[len(in_history) :] if after_next.startswith(in_history) else ""
+        )
         self.reply_opening = "<think>\n" if after_next.rstrip().endswith("<think>") else ""
-        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id} - {None})
+        # Llama may end a tool call with a marker of its own.
+        end_of_call = tokenizer.get_added_vocab().get("<|eom_id|>")
+        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, end_of_call} - {None})
         if vision:
             # Inside a reply, it would be taken for a part of the next image.
             self.stop_ids |= {vision.image_token_id}
@@ -128,16 +143,50 @@ class Renderer:
         after_results: str = "",
     ) -> list[int]:
         """The tokens to append after the earlier turns, up to where the next reply starts."""
-        closing = [self.end_id] if earlier and earlier[-1].reply_ids[-1] != self.end_id else []
-        if earlier and (results := getattr(observation, "tool_results", ())):
-            return closing + self._result_ids(results, images, after_results)
-        if earlier:
-            before, after = closing + self._around_next[0], self._around_next[1]
-        else:
-            opening, after = self._around_first(json.dumps(tools) if tools else "", *preamble)
-            before = self._with_images(opening, images, self._encode_opening)
-        page = observation if MARK.match(observation) else self._page_gap + observation
-        return before + self._with_images(page, images, self._encode_page) + after
+        if not earlier:
+            opening, after = self._around_first(json.dumps(tools, ensure_ascii=False) if tools else "", *preamble)
+            return (
+                self._with_images(opening, images, self._encode_opening) + self._page_ids(observation, images) + after
+            )
+        messages = [ChatMessage(role="tool", content=result) for result in getattr(observation, "tool_results", ())]
+        if not messages or after_results:
+            messages.append(ChatMessage(role="user", content=after_results if messages else observation))
+        return self.ids_after_reply(earlier[-1].reply_ids, messages, images)
+
+    def ids_after_reply(
+        self, reply_ids: list[int], messages: Sequence[ChatMessage], images: Images | None = None
+    ) -> list[int]:
+        closing = [] if reply_ids[-1] == self.end_id else [self.end_id]
+        if [message.role for message in messages] == ["user"]:
+            before, after = self._around_next
+            return closing + before + self._page_ids(messages[0].content, images) + after
+        return closing + self._message_ids(messages, images)
+
+    def written_reply_ids(self, reply: ChatMessage) -> list[int]:
+        text = self.tool_format.write(reply.content, reply.calls) if reply.calls else reply.content
+        if reply.reasoning or self.reply_opening:
+            text = f"<think>\n{reply.reasoning}\n</think>\n\n{text}".removeprefix(self.reply_opening)
+        return [*self._encode_reply(text), self.end_id]
+
+    def forced_opening(self, request: ChatRequest) -> tuple[str, list[int]]:
+        text = self.tool_format.opening(request.tool_name) if request.tool_choice == "required" else request.prefill
+        if text and self.reply_opening:
+            text = f"\n</think>\n\n{text}"
+        return text, self._encode_reply(text) if text else []
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        """The format in which the chat template writes a call."""
+        call = {"type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
+        more = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": _NEXT_PAGE}]
+        text = self._render(Message(role="user", content=_FIRST_PAGE), more=more)
+        for tool_format in TOOL_FORMATS:
+            if tool_format.write_call("look", {"at": "it"}) in text and _NEXT_PAGE in text:
+                return tool_format
+        raise UserError(
+            f"The tasks have tools, and the chat template of {self.tokenizer.name_or_path or 'the model'} "
+            "writes no calls that we can read. Use a Qwen or Llama model, or set prompt.chat_template=chatml-tools."
+        )
 
     def as_input(self, reply_ids: list[int]) -> list[int]:
         return self.vision.as_input(reply_ids) if self.vision else reply_ids
@@ -150,14 +199,40 @@ class Renderer:
         sampled = all(self._spells(turn.reply_ids, turn.reply) for turn in written.turns)
         turns: list[Turn] = []
         for turn in written.turns:
-            shown = Content(turn.observation, tool_results=turn.tool_results)
-            ids = next_context(self, written.changed(turns=turns), shown, history_turns, turn.after_results)._asdict()
+            tools = written.tools if turn.tools is None else turn.tools
+            if turn.messages:
+                parent = written.parent_of(len(turns))
+                parent_reply = None if parent is None else turns[parent].reply_ids
+                turn = turn.changed(context_ids=chat_ids(self, turn.messages, tools, parent_reply))
+            else:
+                shown = Content(turn.observation, tool_results=turn.tool_results)
+                context = next_context(self, written.changed(turns=turns), shown, history_turns, turn.after_results)
+                turn = turn.changed(**context._asdict())
             if not sampled:
-                text = self._reply_gap + turn.reply.removeprefix(self._reply_gap)
-                reply = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-                ids |= {"reply_ids": [*reply, self.end_id], "logprobs": []}
-            turns.append(turn.changed(**ids))
+                reply = self._in_own_format(turn.reply) if tools else turn.reply
+                turn = turn.changed(reply=reply, reply_ids=[*self._encode_reply(reply), self.end_id], logprobs=[])
+            turns.append(turn)
         return written.changed(turns=turns)
+
+    def _in_own_format(self, reply: str) -> str:
+        text, calls = HERMES.read(reply)
+        if self.tool_format is HERMES or not calls or not all(calls):
+            return reply
+        return self.tool_format.write(text, [call for call in calls if call])
+
+    def _encode_reply(self, reply: str) -> list[int]:
+        text = self._reply_gap + reply.removeprefix(self._reply_gap)
+        return self._for_replies.encode(text, add_special_tokens=False).ids
+
+    @cached_property
+    def _for_replies(self) -> Tokenizer:
+        """A copy that reads special tokens as text. Switching that on in the original is not safe between threads."""
+        tokenizer = _copy_of(self.tokenizer)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def _page_ids(self, page: str, images: Images | None) -> list[int]:
+        return self._with_images(page if MARK.match(page) else self._page_gap + page, images, self._encode_page)
 
     def _spells(self, ids: list[int], reply: str) -> bool:
         return bool(ids) and self.reply_text(ids).strip() == reply.strip()
@@ -174,46 +249,64 @@ class Renderer:
     def _encode_page(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def _result_ids(self, results: Sequence[str], images: Images | None, after_results: str = "") -> list[int]:
-        """Plain markup that touches a result is encoded with it, since one token may span the two."""
+    def _message_ids(self, messages: Sequence[ChatMessage], images: Images | None) -> list[int]:
+        """Plain markup that touches a message is encoded with it, since one token may span the two."""
+        texts = [self._as_result(said.content) if said.role == "tool" else said.content for said in messages]
         token_ids: list[int] = []
         text = ""
-        texts = [*results, after_results] if after_results else results
-        for number, markup in enumerate(self._around_results(len(results), bool(after_results))):
+        for markup, after in zip(self._around_messages(*(said.role for said in messages)), [*texts, ""], strict=True):
             for piece in markup:
                 if isinstance(piece, str):
                     text += piece
                 else:
                     token_ids += [*self._with_images(text, images, self._encode_page), piece]
                     text = ""
-            text += texts[number] if number < len(texts) else ""
+            text += after
         return token_ids + self._with_images(text, images, self._encode_page)
 
-    def _markup_around_results(self, count: int, then_user: bool) -> list[list[str | int]]:
+    def _as_result(self, result: str) -> str:
+        return json.dumps(result, ensure_ascii=False)[1:-1] if self._quotes_results else result
+
+    @cached_property
+    def _quotes_results(self) -> bool:
+        """Llama's template writes a tool's result as a JSON string."""
+        return f'{_NEXT_PAGE}\\"' in self._after_a_reply({"role": "tool", "content": f'{_NEXT_PAGE}"'})
+
+    def _keeps_reasoning(self, before_user: bool) -> bool:
+        reply = {"role": "assistant", "content": "Yes.", "reasoning_content": _REPLY}
+        more = [reply, {"role": "user" if before_user else "tool", "content": _NEXT_PAGE}]
+        return _REPLY in self._render(Message(role="user", content=_FIRST_PAGE), more=more)
+
+    def _after_a_reply(self, *messages: dict[str, str]) -> str:
+        more = [{"role": "assistant", "content": _REPLY}, *messages]
+        return self._render(Message(role="user", content=_FIRST_PAGE), more=more).split(_REPLY)[1]
+
+    def _markup_around_messages(self, *roles: str) -> list[list[str | int]]:
         """Before, between and after them, from the reply's end marker on: plain texts, and control tokens' ids."""
-        reply = {"role": "assistant", "content": _REPLY}
-        results = [{"role": "tool", "content": _NEXT_PAGE} for _ in range(count)]
-        results += [{"role": "user", "content": _NEXT_PAGE}] * then_user
-        text = self._render(Message(role="user", content=_FIRST_PAGE), more=[reply, *results]).split(_REPLY)[1]
+        if "system" in roles and not self._shows_a_late_system_message():
+            roles = tuple("user" if role == "system" else role for role in roles)
+        text = self._after_a_reply(*({"role": role, "content": _NEXT_PAGE} for role in roles))
+        if text.count(_NEXT_PAGE) != len(roles):
+            raise UserError(
+                f"The chat template of {self.tokenizer.name_or_path} leaves out one of these messages: "
+                f"{', '.join(roles)}. Give it another template with prompt.chat_template."
+            )
         added = self.tokenizer.get_added_vocab()
         markers = re.compile(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True)))})")
         pieces = [[added.get(one, one) for one in markers.split(markup) if one] for markup in text.split(_NEXT_PAGE)]
         return [pieces[0][1:], *pieces[1:]]
 
-    def _require_tool_calls(self) -> None:
-        call = {"type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
-        more = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": _NEXT_PAGE}]
-        text = self._render(Message(role="user", content=_FIRST_PAGE), more=more)
-        if with_calls("", [call]) not in text or _NEXT_PAGE not in text:
-            raise UserError(
-                f"The tasks have tools, and the chat template of {self.tokenizer.name_or_path} does not write calls as "
-                "JSON between <tool_call> tags. Use a model whose template does, such as Qwen3 or Qwen2.5."
-            )
+    def _shows_a_late_system_message(self) -> bool:
+        try:
+            return _NEXT_PAGE in self._after_a_reply({"role": "system", "content": _NEXT_PAGE})
+        except UserError:
+            return False
 
     def _markup_around_first(self, tools: str, *preamble: Message) -> tuple[str, list[int]]:
         """The `tools` are JSON, which a cache can hold."""
         if tools:
-            self._require_tool_calls()
+            assert self.tool_format  # It refuses a template that cannot write calls.
+            tools = self._fence_special_tokens(tools)
         first = Message(role="user", content=_FIRST_PAGE)
         fenced = [Message(role=said.role, content=self._fence_special_tokens(said.content)) for said in preamble]
         before, after = self._render(*fenced, first, tools=json.loads(tools or "null")).split(_FIRST_PAGE)
@@ -284,7 +377,6 @@ def tokenize_fitting(
     return fitting
 
 
-def _without_added_tokens(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """A copy that cannot turn a page's `<|im_end|>` or `<think>` into a control token."""
+def _copy_of(tokenizer: PreTrainedTokenizerBase, **changes: Any) -> Tokenizer:
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
-    return Tokenizer.from_str(json.dumps(definition | {"added_tokens": [], "truncation": None, "padding": None}))
+    return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None} | changes))

@@ -1,7 +1,6 @@
-"""Tool calls as Qwen's chat templates write them, in what is known as Hermes's format."""
+"""Tools and their calls in recorded dialogues. We keep those calls in Hermes's format, whatever the model writes."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,6 @@ Schema = dict[str, Any]
 Call = tuple[str, dict[str, Any]]
 
 OPENING = "<tool_call>"
-_TAG = re.compile(r"<tool_call>\s*|</?think>")
-# As in vLLM's `hermes` parser, the last call may lack its closing tag, and every call needs `arguments`.
-_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
 # Anthropic's and MCP's names for `parameters`.
 _SCHEMA_KEYS = ("input_schema", "inputSchema")
@@ -43,34 +39,6 @@ def _as_json_object(arguments: Any, name: str) -> str:
     if not isinstance(decoded, dict):
         raise ValueError(f"the arguments of its call of {name} are not a JSON object")
     return written
-
-
-def calls_in(reply: str) -> list[Call | None]:
-    """The calls after the last think block, with None for each malformed one. A tag inside an argument is only text."""
-    calls: list[Call | None] = []
-    thinking = False
-    position = 0
-    while tag := _TAG.search(reply, position):
-        position = tag.end()
-        if tag[0] == "</think>":
-            calls, thinking = [], False
-        elif tag[0] == "<think>":
-            thinking = True
-        elif not thinking:
-            call, position = _call_at(reply, position)
-            calls.append(call)
-    return calls
-
-
-def _call_at(reply: str, start: int) -> tuple[Call | None, int]:
-    """Also returns where to read on."""
-    try:
-        call, end = json.JSONDecoder().raw_decode(reply, start)
-        json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair could be neither run nor stored.
-    except (ValueError, RecursionError):
-        return None, start
-    is_call = isinstance(call, dict) and isinstance(call.get("name"), str) and isinstance(call.get("arguments"), dict)
-    return (call["name"], call["arguments"]) if is_call and _CLOSING.match(reply, end) else None, end
 
 
 def as_schema(given: Any) -> Schema:

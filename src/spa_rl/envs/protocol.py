@@ -51,6 +51,7 @@ class TaskSet(Protocol):
     """Tasks numbered from 0, and the conventions of their dialogues.
 
     If only some of its tasks wait, it has a method `waits_on(task)` that says which.
+    If an agent program plays its tasks, it has `start_agent(task)`, which the rollout loop calls in place of `open`.
     """
 
     @property

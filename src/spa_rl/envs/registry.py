@@ -14,6 +14,7 @@ _SOURCES = {
     "repair.train": "spa_rl.envs.repair.tasks:Repairs",
     "tasks.train": "spa_rl.envs.verifiable.tasks:TaskFiles",
     "tasks.environment": "spa_rl.envs.custom:CustomSource",
+    "agent": "spa_rl.envs.agent.tasks:AgentSource",
     "environments": "spa_rl.envs.mixture:Mixture",
 }
 

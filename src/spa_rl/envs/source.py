@@ -29,6 +29,9 @@ class TaskSource(ABC):
         *("tasks.code_seconds", "tasks.code_memory_mb"),
     )
 
+    # Whether an episode can be played again up to any of its turns.
+    can_replay = True
+
     def __init__(self, recipe: Recipe, stage_folder: Callable[[str], Path]) -> None:
         self.recipe = recipe
         self.stage_folder = stage_folder

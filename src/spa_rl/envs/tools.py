@@ -15,12 +15,12 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from spa_rl.data.images import Content, is_image
-from spa_rl.data.tool_calls import Schema, calls_in
+from spa_rl.data.tool_calls import Schema
+from spa_rl.data.tool_formats import HERMES
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.tool_schemas import fault_in
 
-_MALFORMED = 'A call must be one JSON object, with "name" and "arguments", between <tool_call> and </tool_call>.'
 _IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}|II\*\0|MM\0\*", re.DOTALL)
 _ERRORS_OF_A_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 # The statuses below 500 that no other arguments would have avoided.
@@ -29,10 +29,11 @@ _STATUSES_OF_THE_HARNESS = (401, 407, 408, 429)
 
 def answer_calls(reply: str, tools: Sequence[Schema], call: Callable[[str, dict[str, Any]], Step]) -> Step | None:
     """In order, up to one that ends the episode. If any is malformed, none is made. None for a reply with no call."""
-    if not (calls := calls_in(reply)):
+    tool_format = getattr(reply, "tool_format", HERMES)
+    if not (calls := tool_format.read(reply, tools).calls):
         return None
     action = "; ".join(f"{one[0]}({json.dumps(one[1], ensure_ascii=False)})" if one else "?" for one in calls)
-    faults = [_fault(*one, tools) if one else _MALFORMED for one in calls]
+    faults = [_fault(one[0], one[1], tools) if one else tool_format.rule for one in calls]
     if any(faults):
         errors = [f"Error: {fault}" if fault else "Not run, since another call is wrong." for fault in faults]
         return Step(as_results(errors), grounding.unparseable(action))

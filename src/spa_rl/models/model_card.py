@@ -1,10 +1,14 @@
 """The `README.md` beside a merged model, in the form that model hubs read."""
 
+import json
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.sharing import shareable
+from spa_rl.data.renderer import Renderer
+from spa_rl.data.tool_calls import Schema
 from spa_rl.models.vision import family_of
 from spa_rl.runtime.files import write_text
 
@@ -61,10 +65,40 @@ print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_t
 """
 
 
-def write_model_card(folder: Path, recipe: Recipe, tasks: str, stage: str) -> None:
+_SERVING = """
+## Serve it
+
+`spa-rl serve MODEL` answers OpenAI's and Anthropic's APIs with exactly the prompts of training. Another server, such as
+`vllm serve`, applies the chat template to whatever the client sends. {differences}
+"""
+
+
+def _how_other_servers_differ(recipe: Recipe, renderer: Renderer, tools: Sequence[Schema]) -> str:
+    points = []
+    if renderer.prompt.preamble:
+        points.append("The client must send the messages of `prompt.json` before its own.")
+    if renderer.has_thinking_switch:
+        switch = json.dumps({"enable_thinking": renderer.prompt.thinking})
+        points.append(f"The client must send `chat_template_kwargs` with `{switch}`.")
+    if opening := renderer.opening_that_the_template_drops:
+        points.append(f"In training, each earlier reply began with `{json.dumps(opening)}`. The template drops that.")
+    if (count := recipe.rollout.history_turns) is not None:
+        points.append(f"Training showed only the first message and the last {count} turns.")
+    if tools:
+        listed = "\n".join(f"    {json.dumps(tool, ensure_ascii=False)}" for tool in tools)
+        points.append(f"The client must send these tools, to either server:\n\n{listed}")
+    if not points:
+        return "For this model, that gives the same text."
+    return "That differs in these ways:\n\n" + "\n".join(f"- {point}" for point in points)
+
+
+def write_model_card(
+    folder: Path, recipe: Recipe, tasks: str, stage: str, renderer: Renderer, tools: Sequence[Schema]
+) -> None:
     sees = family_of(folder)
     settings, left_out = shareable(recipe)
-    card = (_CARD + (_LEFT_OUT if left_out else "") + ("" if sees else _FOR_TEXT)).format(
+    card = (_CARD + (_LEFT_OUT if left_out else "") + ("" if sees else _FOR_TEXT + _SERVING)).format(
+        differences=_how_other_servers_differ(recipe, renderer, tools),
         keys=", ".join(f"`{key}`" for key in left_out),
         pipeline="image-text-to-text" if sees else "text-generation",
         tasks=Path(tasks).name,

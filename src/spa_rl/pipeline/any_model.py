@@ -42,12 +42,13 @@ def enclosing_run(model: str | Path) -> Run | None:
 
 
 @contextmanager
-def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None) -> Iterator[Run]:
+def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None, with_tasks: bool = True) -> Iterator[Run]:
     """What must be made for it, a merged model or the tasks, goes in a scratch folder. Nothing else is written."""
     home = enclosing_run(model)
     with scratch_folder(beside) as scratch:
         run = Run(recipe, scratch, model_label=str(model))
-        provide_tasks(run, home)
+        if with_tasks:
+            provide_tasks(run, home)
         if home and home.folder == Path(model).absolute():
             model = _latest_model(home)
         if (Path(model) / ADAPTER_CONFIG).is_file():

@@ -52,6 +52,8 @@ def audit_run(
     folder: Path, n_episodes: int, n_branches: int, credits: Sequence[str] = (), advantages: Sequence[str] = ()
 ) -> dict[str, Any]:
     run = open_run(folder)
+    if not run.source.can_replay:
+        raise UserError("An audit replays episodes up to each turn, and an agent program cannot be replayed.")
     if not run.baseline_model.is_dir():
         raise UserError(f"{folder} has no baseline yet. Run `spa-rl sft` and `spa-rl merge` first.")
     home = folder / CREDIT_AUDIT

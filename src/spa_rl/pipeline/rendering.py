@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import Message
 from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.factory import RolloutFactory
 from spa_rl.runtime.console import say
+from spa_rl.runtime.files import read_text
 
 
 def build_prompt(run: Run) -> Prompt:
@@ -16,7 +18,17 @@ def build_prompt(run: Run) -> Prompt:
     rules = run.source.rules if settings.rules is None else settings.rules
     if rules:
         preamble += [Message(role="user", content=rules), Message(role="assistant", content="OK")]
-    return Prompt(preamble=preamble, thinking=settings.thinking, rules_in_episodes=_has_rules_in_episodes(run))
+    return Prompt(
+        preamble=preamble,
+        thinking=settings.thinking,
+        rules_in_episodes=_has_rules_in_episodes(run),
+        chat_template=chat_template_of(run.recipe),
+    )
+
+
+def chat_template_of(recipe: Recipe) -> str | None:
+    file = recipe.prompt.chat_template_file
+    return read_text(file) if file else None
 
 
 def _has_rules_in_episodes(run: Run) -> bool:
@@ -34,6 +46,7 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
         system = [message for message in prompt.preamble if message.role == "system"]
         rules = [message for message in own.preamble if message.role != "system"]
         prompt = Prompt(preamble=system + rules, thinking=prompt.thinking, rules_in_episodes=own.rules_in_episodes)
+    prompt = prompt and prompt.model_copy(update={"chat_template": chat_template_of(run.recipe)})
     return Renderer.load(model, prompt or build_prompt(run), load_vision(model, run.recipe.model))
 
 

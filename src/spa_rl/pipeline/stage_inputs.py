@@ -16,6 +16,8 @@ def stage_fingerprint(stage: Stage, run: Run, stage_ids: Mapping[str, str]) -> d
     inputs = _settings_of(stage, run) | earlier_stages
     if "model.name" in stage.settings:
         inputs[MODEL_FILES] = run.model_digest
+    if "prompt" in stage.settings and (template := run.recipe.prompt.chat_template_file):
+        inputs["the chat template"] = digest(template)
     if "inputs" in stage.settings:
         inputs[USER_MODULES] = run.source.modules_digest
     for part in run.recipe.parts:

@@ -69,7 +69,7 @@ class _Packer:
             "score": _points(episode.outcome),
             "solved": episode.succeeded,
             "causes": causes_of(episode, self._on_shop) if episode.task is not None else [],
-            "error": episode.error,
+            "error": episode.error or episode.crash,
             "turns": [self._turn(turn) for turn in episode.turns],
         }
 
@@ -78,7 +78,7 @@ class _Packer:
         check = turn.grounding
         fault = "cut off" if turn.cut_off else check.reason if check and not check.valid else ""
         return [
-            *map(self._text, (turn.observation, turn.reply, fault, _history_note(turn))),
+            *map(self._text, (_shown_text(turn), turn.reply, fault, _history_note(turn))),
             _points(turn.progress),
             check and round(check.score, 2),
             _points(getattr(turn, "env_reward", None)),
@@ -90,8 +90,16 @@ class _Packer:
         return self.texts.setdefault(value, len(self.texts))
 
 
+def _shown_text(turn: Turn) -> str:
+    """For an agent program's call, this is each message that it adds to its context."""
+    return "\n\n".join(f"[{message.role}]\n{message.as_text}" for message in turn.messages) or turn.observation
+
+
 def _history_note(turn: Turn) -> str:
     """Say what the model saw of the earlier turns, if that was not all of them."""
+    if turn.new_row:
+        saw = f"turn {turn.parent + 1} with its context, and then" if isinstance(turn.parent, int) else "only"
+        return f"A new row began, because {turn.new_row}. The model saw {saw} the messages below."
     if turn.parent is not None or not turn.recalled:
         return ""
     numbers = [number + 1 for number in turn.recalled[1:]]

@@ -9,6 +9,7 @@ from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.context import Codec, next_context
 from spa_rl.data.episode import Ending, Episode, Turn
 from spa_rl.data.images import images_in
+from spa_rl.data.tool_formats import HERMES
 from spa_rl.envs.protocol import Env, TaskSet
 from spa_rl.envs.replies import Reply
 from spa_rl.rollout.engine import Answer, Completion, ContextFull, Request
@@ -37,6 +38,7 @@ class Attempt:
         self._seed = seed
         self._env: Env | None = None
         self._prompt_ids: list[int] = []
+        self._max_reply_tokens = setup.settings.max_reply_tokens
         self.episode = Episode(
             task=start.task, rollout=start.rollout, temperature=start.temperature, policy_version=version
         )
@@ -81,7 +83,7 @@ class Attempt:
         return Request(
             key=key,
             prompt_ids=self._prompt_ids,
-            max_tokens=min(setup.settings.max_reply_tokens, setup.max_context - len(self._prompt_ids)),
+            max_tokens=min(self._max_reply_tokens, setup.max_context - len(self._prompt_ids)),
             stop_ids=setup.renderer.stop_ids,
             temperature=episode.temperature,
             seed=derive_seed(self._seed, episode.task, episode.rollout, len(episode.turns)),
@@ -100,10 +102,11 @@ class Attempt:
         renderer = self._setup.renderer
         token_ids, logprobs = answer
         reply = renderer.reply_text(token_ids)
+        tool_format = renderer.tool_format if self.episode.tools else HERMES
         started = time.monotonic()
         try:
             state = self._env.state
-            step = self._env.step(Reply(renderer.reply_opening + reply, token_ids))
+            step = self._env.step(Reply(renderer.reply_opening + reply, token_ids, tool_format))
         except OSError as error:
             return self._fail(error)
         self.environment_seconds += time.monotonic() - started
@@ -140,12 +143,19 @@ class Attempt:
             self._prompt_ids = self._prompt_ids + renderer.as_input(token_ids)
             self._show(step.observation)
 
+    def interrupt(self) -> None:
+        """Make a `begin` or `step` that waits in another thread return soon, if that is possible."""
+
     def abandon(self) -> None:
         """Close the environment of an attempt that will not be finished."""
-        if self._env and not self.is_over:
+        if not self.is_over:
             self.is_over = True
             with suppress(UserError):
-                self._env.close()
+                self._close()
+
+    def _close(self) -> None:
+        if self._env:
+            self._env.close()
 
     def _show(self, observation: str) -> None:
         setup = self._setup
@@ -175,5 +185,4 @@ class Attempt:
         outcome = None if ending == "harness_error" else math.fsum(turn.env_reward for turn in self.episode.turns)
         self.episode = self.episode.changed(ending=ending, outcome=outcome, seconds=time.monotonic() - self._started)
         self.is_over = True
-        if self._env:
-            self._env.close()
+        self._close()

@@ -1,6 +1,6 @@
 """A model behind an OpenAI-compatible chat endpoint, in the same rollout loop as our own."""
 
-import os
+import json
 import re
 import threading
 from collections.abc import Hashable, Sequence
@@ -11,20 +11,21 @@ from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
+from spa_rl.chat.chat_completions import write_message
+from spa_rl.data.chat import ChatMessage, ChatRequest
 from spa_rl.data.episode import Message, Turn
 from spa_rl.data.images import MARK, Images
 from spa_rl.data.renderer import Prompt
 from spa_rl.data.tool_calls import Schema
+from spa_rl.data.tool_formats import HERMES
 from spa_rl.rollout.engine import Answer, Completion, ContextFull, Request
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.http_client import is_loopback
+from spa_rl.runtime.http_client import is_loopback, key_for, key_variable_for
 from spa_rl.runtime.processes import allow_open_files
 from spa_rl.runtime.secrets import hide
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-# Anyone on the network can read plain HTTP. A paid key that happens to be set must not be sent that way.
-PLAIN_HTTP_KEY_VARIABLE = "SPA_RL_HTTP_API_KEY"
 # With the client's own pauses, these last about 40 seconds, or as long as `Retry-After` asks.
 _RETRIES = 8
 # Servers share no code for this, so it is known by their words.
@@ -41,21 +42,22 @@ _END = 0
 
 
 class ChatEndpoint:
-    """An engine and its codec, in which a whole message is one id."""
+    """An engine and its codec, in which one id stands for a whole message, or for settings such as the tools."""
 
     stop_ids = frozenset({_END})
     reply_opening = ""
     sees_images = True
+    tool_format = HERMES
 
     def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
-        self._key_variable = KEY_VARIABLE if url.startswith("https://") or is_loopback(url) else PLAIN_HTTP_KEY_VARIABLE
+        self._key_variable = key_variable_for(url, KEY_VARIABLE)
         address = urlsplit(url)
         path = address.path.rstrip("/").removesuffix("/chat/completions")
         self._client = openai.OpenAI(
             base_url=address._replace(path=path, query="").geturl(),
             default_query=dict(parse_qsl(address.query)),
             # The client needs some key, and would otherwise take the paid one.
-            api_key=os.environ.get(self._key_variable, "").strip() or "none",
+            api_key=key_for(url, KEY_VARIABLE) or "none",
             timeout=_TIMEOUT_SECONDS,
             max_retries=_RETRIES,
             # A proxy would look for a loopback address on its own machine.
@@ -67,7 +69,7 @@ class ChatEndpoint:
         self._sends_seed = True
         self.capacity = capacity
         allow_open_files(capacity)
-        self._messages: dict[int, Message] = {}
+        self._entries: dict[int, dict[str, Any]] = {}
         self._ids = count(_END + 1)
         self._pending: dict[Future[Answer], Hashable] = {}
 
@@ -83,13 +85,40 @@ class ChatEndpoint:
         tools: Sequence[Schema],
         after_results: str = "",
     ) -> list[int]:
-        if tools:
-            raise UserError("The tasks have tools, which an endpoint is not sent. Evaluate the model's folder instead.")
-        opening = [] if earlier else self._prompt.followed_by(preamble)
-        return [self._id_of(message) for message in (*opening, Message(role="user", content=observation))]
+        if earlier:
+            results = getattr(observation, "tool_results", ())
+            messages = [ChatMessage(role="tool", content=result) for result in results]
+            return self.ids_after_reply([], messages or [ChatMessage(role="user", content=observation)])
+        opening = [*self._prompt.followed_by(preamble), Message(role="user", content=observation)]
+        settings = [{"tools": list(tools)}] if tools else []
+        return [self._id_of(entry) for entry in (*settings, *(message.model_dump() for message in opening))]
+
+    def ids_after_reply(self, reply_ids: list[int], messages: Sequence[ChatMessage]) -> list[int]:
+        return [self._id_of({"role": message.role, "content": message.content}) for message in messages]
+
+    def written_reply_ids(self, reply: ChatMessage) -> list[int]:
+        return [self._id_of(write_message(reply, str(next(self._ids))))]
+
+    def forced_opening(self, request: ChatRequest) -> tuple[str, list[int]]:
+        if request.prefill:
+            raise UserError("The agent writes the start of a reply, and an OpenAI-style endpoint cannot go on from it.")
+        named = {"type": "function", "function": {"name": request.tool_name}}
+        choice = named if request.tool_name else request.tool_choice
+        return "", [self._id_of({"tool_choice": choice})] if request.tools else []
+
+    def keeps_reasoning(self, before_user: bool) -> bool:
+        return False
 
     def reply_text(self, reply_ids: list[int]) -> str:
-        return self._messages[reply_ids[0]].content
+        """Its calls are written in Hermes's format. Arguments that are no JSON make a call malformed there too."""
+        reply = self._entries[reply_ids[0]]
+        parts = [reply["content"]] if reply["content"] else []
+        for call in reply.get("tool_calls", ()):
+            function = call["function"]
+            arguments = function.get("arguments") or "{}"
+            written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            parts.append(f"{HERMES.opening(function['name'])} {written}}}\n</tool_call>")
+        return "\n".join(parts)
 
     def submit(self, request: Request) -> None:
         answer: Future[Answer] = Future()
@@ -114,13 +143,15 @@ class ChatEndpoint:
     def close(self) -> None:
         self._client.close()
 
-    def _id_of(self, message: Message) -> int:
-        self._messages[number := next(self._ids)] = message
+    def _id_of(self, entry: dict[str, Any]) -> int:
+        self._entries[number := next(self._ids)] = entry
         return number
 
     def _ask(self, request: Request) -> Answer:
-        messages = [_in_parts(self._messages[number], request) for number in request.prompt_ids if number != _END]
-        body = {"model": self._model, "messages": messages, "temperature": request.temperature}
+        entries = [self._entries[number] for number in request.prompt_ids if number != _END]
+        messages = _with_call_ids([_in_parts(entry, request) for entry in entries if "role" in entry])
+        body = {key: value for entry in entries if "role" not in entry for key, value in entry.items()}
+        body |= {"model": self._model, "messages": messages, "temperature": request.temperature}
         # Some endpoints refuse these, so they are sent only when they are set.
         body |= {"top_p": request.top_p} if request.top_p < 1 else {}
         body |= {"top_k": request.top_k} if request.top_k else {}
@@ -164,10 +195,15 @@ class ChatEndpoint:
             if isinstance(content, list):
                 content = "".join(part["text"] for part in content if part.get("type") == "text")
             # A reply that is cut off inside an emoji ends in half a surrogate pair, which cannot be stored.
-            reply = Message(role="assistant", content=content.encode(errors="replace").decode())
+            reply = {"role": "assistant", "content": content.encode(errors="replace").decode()}
+            if calls := choice["message"].get("tool_calls"):
+                # Some providers need their calls and their thinking sent back unchanged.
+                reply["tool_calls"] = [call | {"id": call.get("id") or f"call_{next(self._ids)}"} for call in calls]
+                reply |= {key: value for key, value in choice["message"].items() if key == "reasoning_content"}
+            self.reply_text([number := self._id_of(reply)])  # It raises for a call that has no name.
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._failure(f"its answer is no chat completion: {answer}") from error
-        return Completion([self._id_of(reply), *[_END] * (choice.get("finish_reason") != "length")], [])
+        return Completion([number, *[_END] * (choice.get("finish_reason") != "length")], [])
 
     def _failure(self, cause: str) -> UserError:
         """Some servers repeat a key that they refuse."""
@@ -182,12 +218,25 @@ def _for_one_episode(refusal: str) -> OSError:
     return kind(f"The endpoint answered: {hide(refusal):.300}")
 
 
-def _in_parts(message: Message, request: Request) -> dict[str, object]:
-    first, *others = MARK.split(message.content)
-    if not others or message.role == "assistant":
-        return message.model_dump()
+def _with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give each result the id of its call. The answer to a call that was written as text goes as a user's message."""
+    unanswered: list[str] = []
+    paired = []
+    for message in messages:
+        if message["role"] == "tool":
+            message = message | ({"tool_call_id": unanswered.pop(0)} if unanswered else {"role": "user"})
+        else:
+            unanswered = [call["id"] for call in message.get("tool_calls", ())]
+        paired.append(message)
+    return paired
+
+
+def _in_parts(message: dict[str, Any], request: Request) -> dict[str, Any]:
+    first, *others = MARK.split(message["content"] or "")
+    if not others or message["role"] == "assistant":
+        return message
     urls = {image.hash: image.data_url for image in request.images}
     parts: list[dict[str, object]] = [{"type": "text", "text": first}]
     for found, text in zip(others[::2], others[1::2], strict=True):
         parts += [{"type": "image_url", "image_url": {"url": urls[found]}}, {"type": "text", "text": text}]
-    return {"role": message.role, "content": [part for part in parts if part.get("text") != ""]}
+    return {"role": message["role"], "content": [part for part in parts if part.get("text") != ""]}

@@ -13,7 +13,7 @@ from spa_rl.data.renderer import Renderer
 from spa_rl.envs.source import TaskSource
 from spa_rl.models.loading import compute_dtype, load_language_model
 from spa_rl.models.policy import Policy
-from spa_rl.rollout.engine import EngineSetup
+from spa_rl.rollout.engine import Engine, EngineSetup
 from spa_rl.rollout.placement import (
     count_servers,
     ppo_uses_servers,
@@ -29,6 +29,23 @@ from spa_rl.rollout.weights import CopiedWeights, SameWeights, WeightFolders, We
 from spa_rl.rollout.worker import RolloutWorker
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.errors import UserError
+
+
+@contextmanager
+def open_engine(recipe: Recipe, model: Path, out: Path) -> Iterator[Engine]:
+    """Start the recipe's engine alone, in a process that is no rank."""
+    setup = EngineSetup(recipe, model, out / "logs", gpus=world.visible_gpus(count_servers(recipe, "eval")))
+    if samples_in_process(recipe):
+        setup = replace(setup, language_model=load_language_model(model, recipe.model))
+    with ExitStack() as stack:
+        yield _build_engine(recipe.rollout.part("engine"), setup, stack)
+
+
+def _build_engine(part: Part, setup: EngineSetup, stack: ExitStack) -> Engine:
+    engine = part.build(setup)
+    if part.can("close"):
+        stack.callback(engine.close)
+    return engine
 
 
 @dataclass(frozen=True)
@@ -101,9 +118,7 @@ class RolloutFactory:
         self, part: Part, setup: EngineSetup, stack: ExitStack, kind: type[RolloutWorker] = RolloutWorker
     ) -> RolloutWorker:
         tasks = self.source.tasks  # Tasks that will not open stop the stage before the servers' slow start.
-        engine = part.build(setup)
-        if part.can("close"):
-            stack.callback(engine.close)
+        engine = _build_engine(part, setup, stack)
         worker = kind(engine, self.renderer, tasks, self.recipe.rollout, self.recipe.model.max_context)
         stack.callback(worker.close)
         return worker

@@ -12,6 +12,7 @@ from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.context import Codec
 from spa_rl.data.episode import Episode
 from spa_rl.envs.protocol import TaskSet
+from spa_rl.rollout.agent_attempt import AgentAttempt
 from spa_rl.rollout.attempt import Attempt, RolloutSetup
 from spa_rl.rollout.engine import Engine
 from spa_rl.runtime.console import warn
@@ -63,12 +64,13 @@ class RolloutWorker:
         # The seconds of the idle spells that have ended, and the start of the one under way. They change together.
         self._idle: tuple[float, float | None] = 0.0, None
         self._setup = RolloutSetup(renderer, tasks, settings, max_context)
+        self._new_attempt = AgentAttempt if hasattr(tasks, "start_agent") else Attempt
         self._threads = ThreadPoolExecutor(engine.capacity)
         self._waits_on = getattr(tasks, "waits_on", lambda task: tasks.waits)
         self._news = threading.Event()
         self._waiting: deque[_Rollout] = deque()
         self._running: set[_Rollout] = set()
-        self._stepping: dict[Future[None], _Rollout] = {}
+        self._stepping: dict[Future[Any], _Rollout] = {}
         self._ready: list[_Rollout] = []
         self._in_engine: dict[Hashable, _Rollout] = {}
 
@@ -104,7 +106,7 @@ class RolloutWorker:
         while self._waiting and len(self._running) < self.engine.capacity:
             rollout = self._waiting.popleft()
             rollout.n_attempts += 1
-            rollout.attempt = Attempt(self._setup, rollout.start, rollout.job.seed, self.version)
+            rollout.attempt = self._new_attempt(self._setup, rollout.start, rollout.job.seed, self.version)
             self._running.add(rollout)
             self._call_environment(rollout, rollout.attempt.begin)
         if self._take_finished_steps():
@@ -138,12 +140,14 @@ class RolloutWorker:
 
     def close(self) -> None:
         """Give up all episodes in flight, and close their environments once the steps under way have returned."""
+        for rollout in self._running:
+            rollout.attempt.interrupt()
         self._threads.shutdown(cancel_futures=True)
         for rollout in self._running:
             rollout.attempt.abandon()
         self._running.clear()
 
-    def _call_environment(self, rollout: _Rollout, work: Callable[..., None], *inputs: Any) -> None:
+    def _call_environment(self, rollout: _Rollout, work: Callable[..., Any], *inputs: Any) -> None:
         if self._waits_on(rollout.start.task):
             step = self._threads.submit(work, *inputs)
         else:

@@ -67,6 +67,9 @@ class Child:
     def exit_status(self) -> int | None:
         return self._process.poll()
 
+    def wait(self) -> int:
+        return self._process.wait()
+
     def ask_to_stop(self) -> None:
         if not self._asked:
             self._signal(signal.SIGTERM)

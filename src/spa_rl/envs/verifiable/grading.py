@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spa_rl.config.tasks import TaskConfig
+from spa_rl.envs.replies import Reply
 from spa_rl.envs.verifiable.choosing import maths_truth, no_reward_for, reward_of
 from spa_rl.envs.verifiable.code.cases import Tests
 from spa_rl.envs.verifiable.code.finding import find_code
@@ -81,6 +82,15 @@ class Grader:
             reward, returned = self._own[name].score(self._tasks[number], reply, self._describe(number))
             return Grade(reward, reply, detail=f"{name} returned {returned}")
         return self._maths(number, reply) if name == "maths" else self._code(number, reply)
+
+    def grade_answer(self, number: int, answer: str) -> Grade:
+        """Grade what an agent program gives as its answer. That may be bare, with no box or code fence around it."""
+        name = self._names[number]
+        if name == "maths" and answer.strip() and find_answer(answer) is None:
+            answer = f"\\boxed{{{answer.strip()}}}"
+        elif name == "code" and "```" not in answer:
+            answer = f"```python\n{answer}\n```"
+        return self.grade(number, Reply(answer, [0] * len(answer.split())))
 
     def _maths(self, number: int, reply: str) -> Grade:
         if (answer := find_answer(reply)) is None:

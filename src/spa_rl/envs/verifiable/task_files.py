@@ -24,8 +24,8 @@ _HASHES = "\nWork step by step, and end with #### and the answer."
 _BOXED = "\nWork step by step, and end with the answer in \\boxed{}."
 # Bare questions, to which we add how to answer. The others are whole prompts.
 _QUESTIONS = ("problem", "question")
-_PROMPTS = (*_QUESTIONS, "prompt", "messages")
-_ANSWERS = ("answer", "label", "ground_truth", "solution")
+PROMPT_COLUMNS = (*_QUESTIONS, "prompt", "messages")
+ANSWER_COLUMNS = ("answer", "label", "ground_truth", "solution")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](?:role|content|from|value)["']\s*:""")
 _LONGEST_LITERAL = 1_000_000
 _DEFAULTS = TaskConfig()
@@ -98,8 +98,10 @@ def read_task(value: dict[str, Any], settings: TaskConfig = _DEFAULTS) -> Task:
         asked = settings.prompt_column or "prompt"
         answered = settings.answer_column or "reward_model"
     else:
-        asked = settings.prompt_column or next((key for key in _PROMPTS if key in fields), "")
-        answered = settings.answer_column or next((key for key in (*_ANSWERS, "reward_model") if key in fields), "")
+        asked = settings.prompt_column or next((key for key in PROMPT_COLUMNS if key in fields), "")
+        answered = settings.answer_column or next(
+            (key for key in (*ANSWER_COLUMNS, "reward_model") if key in fields), ""
+        )
     if asked not in fields or answered not in fields:
         raise ValueError(_missing_column(fields, settings))
     prompt = fields[asked]
@@ -153,6 +155,7 @@ def _missing_column(fields: dict[str, Any], settings: TaskConfig) -> str:
         if (column := getattr(settings, key)) and column not in fields:
             return f"it has no {column}, which tasks.{key} names. {has}"
     return (
-        f"it needs prompt and reward_model, or one of {', '.join(_PROMPTS)} with one of {', '.join(_ANSWERS)}. "
+        f"it needs prompt and reward_model, or one of {', '.join(PROMPT_COLUMNS)} "
+        f"with one of {', '.join(ANSWER_COLUMNS)}. "
         f"{has}. tasks.prompt_column and tasks.answer_column can name others"
     )

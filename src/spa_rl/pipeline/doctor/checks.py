@@ -16,6 +16,7 @@ from spa_rl.models.hubs import MODELSCOPE_PREFIX, fetch_model
 from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.doctor.workload import image_token_counts
 from spa_rl.pipeline.layout import TRAINERS, check_trainer
+from spa_rl.pipeline.rendering import chat_template_of
 from spa_rl.pipeline.resuming import begun_with
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.engines.vllm.servers import Server, find_program
@@ -25,6 +26,7 @@ from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import why_cuda_fails
+from spa_rl.runtime.user_code import source_of
 
 Stages = Collection[str]
 
@@ -101,6 +103,9 @@ def check_layout(run: Run, stages: Stages) -> str:
 
 def check_method(run: Run, stages: Stages) -> str:
     """Training that has begun may go on as it began."""
+    credit = run.recipe.rewards.part("credit")
+    if credit.is_users and not run.source.can_replay and b"continue_from(" in source_of(credit.name).read_bytes():
+        raise UserError(f"{credit} calls continue_from, and an agent program cannot be replayed. Use another method.")
     if "ppo" in stages and not run.path("ppo").exists() and begun_with(run.path("ppo")) is None:
         require_groups_for_credit(run.recipe)
         if "prm" in stages and not run.path("prm").exists():
@@ -115,10 +120,11 @@ def check_named_model(run: Run, stages: Stages) -> str:
         tools = run.source.tools
     except (UserError, OSError):
         return found  # The check of the data says why.
-    if tools and not name:
-        raise UserError("The tasks have tools, which the tiny model cannot call. Set model.name to a Qwen3 or Qwen2.5.")
+    prompt = Prompt(preamble=[], chat_template=chat_template_of(run.recipe))
+    if tools and not name and not prompt.chat_template:
+        raise UserError("The tasks have tools, so the tiny model needs prompt.chat_template=chatml-tools.")
     if tools and name:
-        Renderer.load(fetch_model(name, weights=False), Prompt(preamble=[])).context_ids([], "", tools=tools)
+        Renderer.load(fetch_model(name, weights=False), prompt).context_ids([], "", tools=tools)
     return found
 
 

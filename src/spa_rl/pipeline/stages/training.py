@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from spa_rl.data.episode import read_episodes
+from spa_rl.data.records import EPISODES_FILE, read_records
+from spa_rl.data.tool_calls import Schema
 from spa_rl.envs.task_pool import TaskPool
 from spa_rl.models.adapters import name_base
 from spa_rl.models.hubs import fetch_model
@@ -65,6 +67,15 @@ def merge_ppo(run: Run, out: Path) -> Metrics:
 
 
 def merge_adapter(run: Run, base: Path, adapter: Path, trainer: str, out: Path) -> Metrics:
-    merge(base, adapter, out, compute_dtype(run.recipe.model), load_renderer(run, base, adapter))
-    write_model_card(out, run.recipe, run.source.title, trainer)
+    renderer = load_renderer(run, base, adapter)
+    merge(base, adapter, out, compute_dtype(run.recipe.model), renderer)
+    write_model_card(out, run.recipe, run.source.title, trainer, renderer, _tools_in_training(run))
     return {}
+
+
+def _tools_in_training(run: Run) -> list[Schema]:
+    """Those of a recorded episode, since an agent program names its tools only in its calls."""
+    for stage in ("eval_baseline", "experts"):
+        if (file := run.path(stage) / EPISODES_FILE).is_file():
+            return next(read_records(file, lambda episode: episode.get("tools", [])), [])
+    return []

@@ -1,0 +1,1 @@
+"""The HTTP APIs through which an agent program calls the model."""

@@ -1,0 +1,1 @@
+"""A user's own agent program, as a source of tasks."""
