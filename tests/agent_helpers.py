@@ -57,7 +57,7 @@ def write_sums(folder):
         "algorithm": "spa",
         "agent.function": f"{__file__}:adder",
         "prompt.chat_template": "chatml-tools",
-        "model.max_context": 1024,
+        "model.max_context": 8192,
         "tasks": {"train": write_rows(folder / "train.jsonl", rows[6:]), "dev_tasks": 4, "rewards": "*=maths"},
         "tasks.test": write_rows(folder / "test.jsonl", rows[:6]),
         "sft.data": write_rows(folder / "dialogues.jsonl", dialogues),

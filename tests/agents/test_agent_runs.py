@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import openai
 import pytest
 from agent_helpers import ADD, ask, write_rows
 from helpers import load, ppo_log, summary
+from killing import CHECKPOINTS, run_until
 
 import spa_rl
 from spa_rl.cli import main
@@ -213,3 +215,13 @@ def test_an_edit_to_the_agents_script_outdates_its_results(tmp_path):
         (tmp_path / "b.py").write_text(helper)
         seen.append(str(Run(recipe, tmp_path).source.measured_on))
     assert len(set(seen)) == 3
+
+
+def test_a_killed_run_resumes_and_trains_each_group_once(adder_run, tmp_path):
+    command = ["ppo", str(adder_run / "recipe.toml"), "--from", str(adder_run), "algorithm=grpo", *CHECKPOINTS]
+    command += ["ppo.live_rounds=4", "ppo.dev_every=1"]
+    assert run_until(command, tmp_path / "run", "ppo", 120)[0] == -signal.SIGKILL
+    assert list(tmp_path.glob("run/ppo.partial/resume/step-*"))
+    main([*command, "--out", str(tmp_path / "run")])
+    assert [line["round"] for line in ppo_log(tmp_path / "run")] == [0, 1, 2, 3, 4]
+    assert len(spa_rl.read_episodes(tmp_path / "run" / "ppo")) == 4 * 8

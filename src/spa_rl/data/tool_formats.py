@@ -67,7 +67,6 @@ class ToolFormat(ABC):
                     position = end
                 except (ValueError, RecursionError):
                     found.append((None, position, position))
-                    position += tag[0] == ""  # Otherwise the search would find this call again.
         text = reply
         for _, start, end in reversed(found):
             text = text[:start] + text[end:]
@@ -129,7 +128,7 @@ class LlamaJson(ToolFormat):
 
     start = (
         r"^[ \t]*(?:<\|python_tag\|>)?"
-        r'(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")'
+        r'\{(?=\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")'
     )
     rule = 'A call must be one JSON object, with "name" and "parameters", on a line of its own.'
 
@@ -140,7 +139,7 @@ class LlamaJson(ToolFormat):
         return _json({"name": name, "parameters": arguments})
 
     def read_call(self, reply: str, position: int, tools: Sequence[Schema]) -> tuple[Call, int]:
-        return _json_call(reply, position, "parameters", "arguments")
+        return _json_call(reply, position - 1, "parameters", "arguments")  # `start` ends after the brace.
 
 
 HERMES = Hermes()
