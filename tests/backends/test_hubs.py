@@ -116,6 +116,7 @@ def test_a_download_that_stopped_between_shards_is_not_taken_for_a_model(model, 
     assert f"has no {lost.name}" in refused("download", tmp_path, "--out", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_chinese_guide_prepares_with_no_gpu_and_only_a_mirror(mirror, files, data, server_command, tmp_path):
     """A tiny model and the 1,000 products stand in for the large files. Each product gets two goals."""
     attributes = load(data / "webshop-1k" / "items_ins_v2_1000.json")

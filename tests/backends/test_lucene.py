@@ -39,6 +39,7 @@ def test_first_pages_agree_on_the_real_products(real_shop_folders, index, real_q
     require_agreement(real_shop_folders["synthetic"], index, real_queries)
 
 
+@pytest.mark.slow
 def test_first_pages_agree_on_100_000_generated_products(data, spacy_model, real_queries, tmp_path):
     write_catalogue(data / "webshop-1k", tmp_path / "data", 100_000)
     shop = ["--out", str(tmp_path / "shop"), "--goals", "human", "--tagger", spacy_model("en_core_web_sm")]

@@ -201,7 +201,7 @@ def test_each_rollout_of_a_task_has_its_own_entry_and_address(page, run):
 @pytest.mark.parametrize(("key", "identity"), [("environment", "environment"), ("train", "test_set")])
 def test_a_run_on_other_tasks_has_none_of_the_shops_words(page, run, key, identity):
     settings = read_toml(run / "recipe.toml")
-    settings["tasks"][key] = "mine"
+    settings["tasks"] |= {"environment": "mine"} if key == "environment" else {"train": "mine", "test": "mine"}
     settings["model"]["name"] = "a/b"
     (run / "recipe.toml").write_text(tomli_w.dumps(settings))
     episodes = [played(0, 0.25, ending="max_turns"), played(1, 1)]

@@ -25,8 +25,8 @@ def train_all(source, out, overrides):
     ranks.join()
     after = Checkpoints.after
 
-    def stop_once(checkpoints, step, write):
-        after(checkpoints, step, write)
+    def stop_once(checkpoints, step, write, **options):
+        after(checkpoints, step, write, **options)
         if step == 3 and checkpoints.latest and not checkpoints.step:
             raise Stop
 

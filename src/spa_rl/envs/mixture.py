@@ -101,6 +101,7 @@ class Mixture(TaskSource):
         return [tool for source in self.sources.values() for tool in source.tools]
 
     def check(self) -> str:
+        require_distinct_modules(self.user_code())
         return "; ".join(f"{name}: {source.check()}" for name, source in self.sources.items())
 
     def input_digests(self) -> dict[str, str | None]:
