@@ -26,6 +26,10 @@ from spa_rl.rollout.conversations import Conversations
 from spa_rl.rollout.serving import _as_in_training
 
 
+def said(text, role="user"):
+    return {"role": role, "content": [{"type": "text", "text": text}]}
+
+
 @contextmanager
 def serving(*arguments):
     command = [sys.executable, "-m", "spa_rl", "serve", *map(str, arguments), "--port", "0"]
@@ -131,6 +135,7 @@ def test_the_server_refuses_other_hosts_and_needs_a_key_beyond_loopback(served, 
     assert httpx.post(f"{served}/chat/completions", json=body, headers={"Host": "example.org"}).status_code == 403
     assert httpx.post(f"{served}/chat/completions", content=json.dumps(body)).status_code == 400
     assert httpx.post(f"{served}/chat/completions", json={"messages": 5}).status_code == 400
+    assert httpx.post(f"{served}/chat/completions", json=body | {"temperature": 1e-40}).status_code == 200
     assert "SPA_RL_SERVE_KEY" in refused("serve", adder_run, "--host", "0.0.0.0")
 
 
@@ -191,6 +196,10 @@ def test_the_server_shows_an_environments_model_the_prompts_of_its_training(rend
         (lambda number, split: {"question": f"How far is town {number} from here?", "hint": split}, 5),
         (lambda number, split: {"question": "Repair this repository.", "commit": f"{split}{number}"}, 0),
         (lambda number, split: {"id": number}, 5),
+        (lambda number, split: {"question": "" if number == 9 else f"Where is town {number}?", "from": split}, 5),
+        (lambda number, split: {"Goal": f"Visit town {number % 20} today.", "seed": f"{split}{number}"}, 10),
+        (lambda number, split: {"brief": f"Go and see town {number} today.", "instance_id": f"{split}{number}"}, 5),
+        (lambda number, split: {"messages": [said(f"Where is town {number}?"), said(split, "assistant")]}, 5),
     ],
 )
 def test_rows_of_any_columns_keep_test_tasks_out_of_training(tmp_path, row, n_left_out):
@@ -199,16 +208,17 @@ def test_rows_of_any_columns_keep_test_tasks_out_of_training(tmp_path, row, n_le
         for split, count in (("train", 40), ("test", 5))
     }
     splits = Run(
-        spa_rl.load_recipe("smoke", files | {"agent.command": "true", "tasks.dev_tasks": 8}), tmp_path
+        spa_rl.load_recipe("smoke", files | {"agent.command": "true", "tasks.dev_tasks": 4}), tmp_path
     ).source.splits
-    assert len(splits.dev) + len(splits.train) == 40 - n_left_out
+    assert len({*splits.dev, *splits.train} & {*range(5, 10), *range(25, 30)}) == 10 - n_left_out
 
 
 def test_an_edit_to_the_agents_script_outdates_its_results(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"task": 1}])
     recipe = spa_rl.load_recipe(
-        "smoke", {"tasks.train": rows, "tasks.test": rows, "agent.command": f"python {tmp_path}/a.py"}
+        "smoke", {"tasks.train": rows, "tasks.test": rows, "agent.command": f"cd {tmp_path} && sh a.sh"}
     )
+    (tmp_path / "a.sh").write_text('python "$(dirname "$0")/a.py"')
     seen = []
     for script, helper in (("import b", "x = 1"), ("import b", "x = 2"), ("import b; print()", "x = 2")):
         (tmp_path / "a.py").write_text(script)
@@ -225,3 +235,16 @@ def test_a_killed_run_resumes_and_trains_each_group_once(adder_run, tmp_path):
     main([*command, "--out", str(tmp_path / "run")])
     assert [line["round"] for line in ppo_log(tmp_path / "run")] == [0, 1, 2, 3, 4]
     assert len(spa_rl.read_episodes(tmp_path / "run" / "ppo")) == 4 * 8
+
+
+def test_an_agent_that_always_crashes_stops_the_run_unless_that_has_a_stated_score(adder_run, refused, tmp_path):
+    source = (
+        "import agent_helpers\ndef run(task, *where):\n    return agent_helpers.adder(task, *where) and task['answer']"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    command = ["evaluate", adder_run, adder_run / "recipe.toml", f"agent.function={tmp_path}/mine.py:run"]
+    command += ["--out", tmp_path / "scores"]
+    message = refused(*command)
+    assert "crashed in every episode" in message and "KeyError: 'answer'" in message
+    main([*map(str, command), "agent.crash_reward=0"])
+    assert load(tmp_path / "scores" / "metrics.json")["agent_crashes"] == 6

@@ -344,3 +344,20 @@ def test_a_named_model_goes_to_its_own_address_with_the_users_key_and_is_not_tra
     assert (episode.outcome, len(episode.turns)) == (0.75, 1)
     monkeypatch.setitem(os.environ, "OPENAI_API_KEY", "a-wrong-key")
     assert played(judged, agent__model_urls=f"judge-4.1={address}/v1")[0].ending == "harness_error"
+
+
+def test_a_bare_number_is_refused_where_it_could_be_an_answer(played):
+    with pytest.raises(UserError, match="could be an answer or a reward"):
+        played(after_a_call(999), rows=[{"question": "What is 2 plus 2?", "answer": 4}], tasks__rewards="*=maths")
+
+
+def test_an_error_before_the_first_call_is_a_harness_error_with_its_message(played):
+    assert "no database" in played(lambda task, client: {"error": "no database"})[0].error
+
+
+def test_an_async_agent_that_exits_harms_no_other(played):
+    async def agent(task, client):
+        ask(client, "Hi.")
+        return 1.0 if task["task"] else sys.exit(3)
+
+    assert [played(agent, [task], tasks__step_seconds=20)[0].outcome for task in (0, 1)] == [0, 1]

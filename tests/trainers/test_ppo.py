@@ -84,8 +84,21 @@ def test_a_group_that_scores_alike_gives_no_gradient_and_is_counted(policy, samp
     assert train(policy, episodes, advantage="grpo")[0]["groups_with_gradient"] == 1
 
 
+def test_a_stale_token_that_has_moved_far_from_its_sampler_is_pushed_no_further(policy, sample):
+    stale = sample(tasks=[0] * 4)
+    train(policy, stale, passes=10)
+    ratios = [(policy([episode])[0] - torch.tensor(episode.logprobs)).exp() for episode in stale]
+    returns = torch.tensor([sum(episode.step_rewards) for episode in stale])
+    gains = returns - returns.mean()
+    clipped = [(ratio * gain).minimum(ratio.clamp(0.8, 1.2) * gain) for ratio, gain in zip(ratios, gains, strict=True)]
+    metrics, _ = train(policy, stale, online=True, stale=True, advantage="grpo")
+    assert metrics["policy_loss"] == pytest.approx(-torch.cat(clipped).mean().item(), abs=1e-4)
+    assert metrics["clipped_share"] > 0.1
+
+
 @pytest.mark.parametrize("cap", [1.0, 2.0, 1000.0])
-def test_a_stale_episodes_tokens_are_weighted_by_the_capped_ratio_to_its_sampler(policy, sample, cap):
+def test_a_loss_that_recomputes_gets_stale_tokens_weighted_by_the_capped_ratio(policy, sample, cap, monkeypatch):
+    monkeypatch.setattr(PpoConfig().part("loss").definition, "recomputes_old_logprobs", True, raising=False)
     stale = sample(tasks=[0] * 4)
     train(policy, stale, passes=10)
     ratios = [(policy([episode])[0] - torch.tensor(episode.logprobs)).exp() for episode in stale]
@@ -179,8 +192,9 @@ def test_no_pass_is_made_for_a_figure_that_is_on_record_or_unused(policy, sample
 
 def test_the_samplers_figures_give_the_update_that_a_pass_of_the_trainer_would(policy, sample):
     episodes, twin = sample(tasks=[0] * 4), copy.deepcopy(policy)
-    for model, stale in ((policy, False), (twin, True)):
-        train(model, episodes, online=True, stale=stale, advantage="grpo", passes=2, kl_weight=0)
+    unrecorded = [episode.with_turn_values(logprobs=[[]] * len(episode.turns)) for episode in episodes]
+    for model, own in ((policy, episodes), (twin, unrecorded)):
+        train(model, own, online=True, advantage="grpo", passes=2, kl_weight=0)
     torch.testing.assert_close(weights(policy), weights(twin), atol=2e-5, rtol=0)
 
 

@@ -12,6 +12,8 @@ from spa_rl.data.chat import ChatMessage, ChatReply, ChatRequest
 def read_request(body: dict[str, Any]) -> ChatRequest:
     if (body.get("n") or 1) != 1:
         raise ValueError("it asks for several choices. Make one call for each")
+    if body.get("logprobs"):
+        raise ValueError("it asks for logprobs, which are not sent")
     if body.get("functions"):
         raise ValueError("it has the outdated key functions. Send tools instead")
     dialogue = Dialogue()

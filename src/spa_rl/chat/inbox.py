@@ -69,6 +69,7 @@ class Inbox:
         self.unsupported = ""
         # Whether a model of `other_models` failed on the client's latest request.
         self.other_model_failed = False
+        self.other_model_used_at = float("-inf")
         self._receive = receive
         self._lock = threading.Lock()
         self._recent: deque[PendingCall] = deque(maxlen=_CALLS_KEPT_FOR_RETRIES)

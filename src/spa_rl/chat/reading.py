@@ -50,7 +50,10 @@ class Dialogue:
         self._extend_reply(reasoning=text_of(reasoning).strip())
 
     def add_call(self, call_id: Any, name: str, arguments: Any) -> None:
-        parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
+        try:
+            parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
+        except ValueError as error:
+            raise ValueError(f"the arguments of an earlier call of {name} are not JSON") from error
         self._extend_reply(calls=[(name, parsed)])
         self._call_ids.append(call_id)
 
@@ -102,5 +105,9 @@ class Dialogue:
 
 def openai_tool_choice(choice: Any) -> dict[str, Any]:
     if isinstance(choice, dict):
+        if choice.get("type", "function") != "function":
+            raise ValueError(
+                f"its tool_choice has the type {choice['type']}. Give auto, none, required or one function"
+            )
         return {"tool_choice": "required", "tool_name": choice.get("function", choice)["name"]}
     return {"tool_choice": choice or "auto"}

@@ -7,6 +7,7 @@ import re
 import secrets
 import socket
 import threading
+import time
 from typing import Any
 
 import httpx
@@ -81,8 +82,8 @@ class ChatServer:
         assert parts
         inbox = self._admit(parts["inbox"] or "")
         route = parts["route"]
-        if route == "models" and request.method == "GET":
-            return {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "spa-rl"}]}
+        if request.method == "GET":
+            return _about_the_model(route)
         try:
             body = _read_body()
             if address := inbox.other_models.get(body.get("model", "")):
@@ -133,6 +134,13 @@ class ChatServer:
                 self._n_waiting -= 1
 
 
+def _about_the_model(route: str) -> dict[str, Any]:
+    model = {"id": route.partition("/")[2] or "policy", "object": "model", "created": 0, "owned_by": "spa-rl"}
+    if route.partition("/")[0] != "models":
+        raise Refusal(f"There is no page /{route}. Ask /v1/models to see whether the server is up.", 404)
+    return model if "/" in route else {"object": "list", "data": [model]}
+
+
 def _read_body() -> dict[str, Any]:
     # A web page of another site cannot send this type without asking first.
     if not request.is_json:
@@ -161,6 +169,7 @@ def _forward(inbox: Inbox, address: str, route: str) -> Response:
     if key:
         headers |= {"X-Api-Key": key} if route == "messages" else {"Authorization": f"Bearer {key}"}
     inbox.other_model_failed = True
+    inbox.other_model_used_at = time.monotonic()
     try:
         answer = httpx.post(
             f"{address.rstrip('/')}/{route}",
@@ -171,6 +180,7 @@ def _forward(inbox: Inbox, address: str, route: str) -> Response:
         )
     except httpx.HTTPError as error:
         raise Refusal(hide(f"{address} did not answer: {error!r}"), 502) from error
+    inbox.other_model_used_at = time.monotonic()
     inbox.other_model_failed = is_passing_failure(answer) or answer.status_code in (401, 403, 404)
     content = answer.content if answer.is_success else hide(answer.text)  # Some servers repeat a key that they refuse.
     return Response(content, answer.status_code, content_type=answer.headers.get("Content-Type"))

@@ -37,6 +37,8 @@ def check_agent(
     if settings.source_key != "agent":
         raise UserError(f"{recipe} names no agent. Set agent.command or agent.function.")
     model = model or settings.model.name
+    if model and model.startswith(("http://", "https://")):
+        raise UserError("check-agent needs a model that can be trained. For an address, use `spa-rl evaluate`.")
     if not model:
         raise UserError("There is no model to answer the agent. Set model.name, or pass --model.")
 
@@ -48,6 +50,8 @@ def check_agent(
     n_calls = sum(len(episode.turns) for episode in played)
     n_rows = sum(len(episode.rows) for episode in played if episode.turns)
     print(f"{len(played)} episodes made {n_calls} calls, in {n_rows} rows. Training reads each row as one sequence.")
+    if all(episode.crash for episode in played):
+        raise UserError("The agent crashed in every episode. See above.")
     if failed := [episode for episode in played if episode.error]:
         raise UserError(f"{len(failed)} of the episodes have no reward, and could not be trained on. See above.")
 

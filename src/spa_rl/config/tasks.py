@@ -87,7 +87,7 @@ class TaskConfig(Section):
 class AgentConfig(Section):
     command: str | None = None
     function: str | None = None
-    crash_reward: float = 0.0
+    crash_reward: float | None = None
     model_urls: Annotated[list[Annotated[str, Field(pattern=r"^[^=]+=https?://[^/]")]], OneOrMore] = []
 
     @model_validator(mode="after")

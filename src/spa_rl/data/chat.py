@@ -36,7 +36,7 @@ class ChatRequest(BaseModel, frozen=True):
     stop: list[str] = []
     max_tokens: int | None = Field(None, gt=0)
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
 
 

@@ -94,8 +94,10 @@ def chat_ids(
 
     shown = up_to_a_reply(0)
     if parent_reply is None:
-        system = "\n\n".join(message.content for message in shown if message.role == "system")
-        *earlier, question = [message.content for message in shown if message.role != "system"] or [""]
+        leading = list(takewhile(lambda message: message.role == "system", shown))
+        system = "\n\n".join(message.content for message in leading)
+        # Many templates need a user's message before the first reply.
+        *earlier, question = [message.content for message in shown[len(leading) :]] or [""]
         preamble = [Message(role="system", content=system)] if system else []
         preamble += [Message(role="user", content=text) for text in earlier]
         token_ids = codec.context_ids([], question, preamble, {}, tools)

@@ -107,6 +107,8 @@ def _values(path: Path, longest: float) -> Iterator[Any]:
             yield from _rows(stream, head, longest, path.stat().st_size)
         elif head.startswith((b"\x80", b"PK\x03\x04")):
             raise ValueError("it is a pickle or a zip, and neither is opened")
+        elif path.suffix.lower() in (".csv", ".tsv") and not head.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"{", b"[")):
+            raise ValueError("CSV is not read. Save the table as JSON lines or Parquet")
         else:
             yield from _json_values(as_text(stream, "surrogateescape"), longest)
 

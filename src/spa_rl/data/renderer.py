@@ -7,6 +7,7 @@ then built by appending alone, and a turn is trained in the very context that it
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import cycle
@@ -31,10 +32,8 @@ from spa_rl.runtime.files import read_json, validate, write_json
 _PROMPT_FILE = "prompt.json"
 # The share of episodes that may be left out for their length, without the user asking for that.
 _MOST_TOO_LONG = 0.1
-_FIRST_PAGE = "\ue000first\ue000"
-_REPLY = "\ue000reply\ue000"
-_FENCE = "\ue000text\ue000"
-_NEXT_PAGE = "\ue000next\ue000"
+# They have a random part, so that no user's text can hold one.
+_FIRST_PAGE, _REPLY, _FENCE, _NEXT_PAGE = (f"\ue000{secrets.token_hex(8)}\ue000" for _ in range(4))
 
 
 class Prompt(BaseModel):

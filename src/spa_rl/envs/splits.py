@@ -55,7 +55,12 @@ class Splits:
     def sampling_dev(cls, tasks: TaskSet, n_test: int, n_dev: int, apart: WithoutTwins | None = None) -> "Splits":
         """The first tasks are for test. Dev is a fixed sample of the others, so that it has every source."""
         others = range(n_test, len(tasks))
-        dev = set(random.Random(0).sample(others, min(n_dev, len(others))))
+        if len(others) <= n_dev:
+            raise UserError(
+                f"There are {len(others)} training tasks, too few to hold out {n_dev} for dev. "
+                "Lower tasks.dev_tasks, or bring more tasks."
+            )
+        dev = set(random.Random(0).sample(others, n_dev))
         splits = cls.cut(tasks, range(n_test), n_dev, [task for task in others if task not in dev], apart)
         if splits.n_left_out:
             warn(f"{splits.n_left_out} training tasks ask the same as a test or dev task, and are left out.")

@@ -77,6 +77,8 @@ def _how_other_servers_differ(recipe: Recipe, renderer: Renderer, tools: Sequenc
     points = []
     if renderer.prompt.preamble:
         points.append("The client must send the messages of `prompt.json` before its own.")
+    if renderer.prompt.rules_in_episodes:
+        points.append("The client must send its environment's rules and an `OK` before the task, to either server.")
     if renderer.has_thinking_switch:
         switch = json.dumps({"enable_thinking": renderer.prompt.thinking})
         points.append(f"The client must send `chat_template_kwargs` with `{switch}`.")

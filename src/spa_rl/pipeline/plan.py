@@ -69,7 +69,7 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     # With no SFT, the stages that would have followed it come first.
     start = baseline or base or built
     first = () if recipe.uses_experts else tasks + rendering
-    playing = ("rollout", *(f"environments.{name}.max_turns" for name in recipe.environments))
+    playing = ("rollout", "agent", *(f"environments.{name}.max_turns" for name in recipe.environments))
     shares = tuple(f"environments.{name}.weight" for name in recipe.environments)
     exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", *playing, *shares, *first)
     fitting = ("prm", "explore.used_episodes", *_with_options("rewards.credit"))

@@ -40,8 +40,8 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     prompt = next(filter(None, map(Prompt.saved_in, (*other_homes, model))), None)
     if prompt is None and run.recipe.uses_sft:
         say(f"  {model} has no saved prompt, so the recipe's is used.")
-    if prompt and prompt.rules_in_episodes != _has_rules_in_episodes(run):
-        # The model moves into or out of a mixture. It must see its environment's rules exactly once.
+    if prompt and (prompt.rules_in_episodes != _has_rules_in_episodes(run) or run.recipe.source_key == "agent"):
+        # In or out of a mixture, the model must see its environment's rules exactly once. An agent brings its own.
         own = build_prompt(run)
         system = [message for message in prompt.preamble if message.role == "system"]
         rules = [message for message in own.preamble if message.role != "system"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from functools import cache
 from itertools import takewhile
 from typing import Any
@@ -147,7 +148,10 @@ class AgentAttempt(Attempt):
         paid_turn = max(number for number, is_delivered in enumerate(delivered) if is_delivered)
         rewards = [step.reward if number == paid_turn else 0.0 for number in range(len(delivered))]
         self.episode = self.episode.with_turn_values(trained=delivered, env_reward=rewards).changed(
-            success=step.success, shortfalls=list(step.shortfalls), metrics=dict(step.metrics), crash=ending.crash
+            success=step.success,
+            shortfalls=list(step.shortfalls),
+            metrics=dict(step.metrics),
+            crash=None if self._limit_met else ending.crash,
         )
         self._end(self._limit_met or "finished")
 
@@ -156,6 +160,8 @@ class AgentAttempt(Attempt):
         assert self._agent
         inbox = self._agent.inbox
         task = self.episode.task
+        if isinstance(ending.result, Mapping) and ending.result.get("error"):
+            raise OSError(f"On task {task}, the agent reported an error: {ending.result['error']}")
         if inbox.unsupported and (ending.crash or not was_answered):
             raise UserError(
                 f"On task {task}, the agent ended after a request that we do not serve. {inbox.unsupported}"
@@ -172,7 +178,7 @@ class AgentAttempt(Attempt):
             return self._tasks.last_step(task, ending.result, ending.output)
         if ending.is_outage or inbox.other_model_failed:
             raise OSError(f"On task {task}, the agent was stopped by a fault outside it. {ending.crash}")
-        reward = self._tasks.agent.crash_reward
+        reward = self._tasks.agent.crash_reward or 0.0
         if not self._limit_met and not self._tasks.has_crashed:
             self._tasks.has_crashed = True
             warn(

@@ -28,6 +28,10 @@ class Journal:
         known = {(episode.task, episode.rollout) for episode in self.read()}
         list(self.keep(episode for episode in episodes if (episode.task, episode.rollout) not in known))
 
+    def clear(self) -> None:
+        for path in self._folder.glob("episodes-*.jsonl"):
+            path.unlink()
+
     def keep(self, episodes: Iterable[Episode]) -> Iterator[Episode]:
         for episode in episodes:
             self._folder.mkdir(exist_ok=True)

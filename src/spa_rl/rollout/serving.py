@@ -12,6 +12,9 @@ from spa_rl.rollout.conversations import Conversations, Prompted
 from spa_rl.rollout.engine import Engine, Request
 from spa_rl.runtime.errors import UserError
 
+# Below this, dividing the logits could overflow. Sampling is greedy there in any case.
+_LOWEST_TEMPERATURE = 1e-4
+
 
 @dataclass(eq=False)
 class _Sampling:
@@ -56,12 +59,13 @@ def _engine_request(sampling: _Sampling, renderer: Renderer, recipe: Recipe) -> 
     room = recipe.model.max_context - len(prompt_ids)
     if room <= 0:
         raise context_too_long(len(prompt_ids), recipe.model.max_context)
+    temperature = recipe.eval.temperature if request.temperature is None else request.temperature
     return Request(
         key=sampling,
         prompt_ids=prompt_ids,
         max_tokens=min(recipe.rollout.max_reply_tokens, request.max_tokens or room, room),
         stop_ids=renderer.stop_ids,
-        temperature=recipe.eval.temperature if request.temperature is None else request.temperature,
+        temperature=0.0 if temperature < _LOWEST_TEMPERATURE or request.top_p == 0 else temperature,
         seed=random.getrandbits(31) if request.seed is None else request.seed % 2**31,
         top_p=request.top_p or recipe.eval.top_p,
         top_k=recipe.eval.top_k,

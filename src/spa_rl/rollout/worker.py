@@ -232,9 +232,13 @@ def ending_metrics(episodes: Sequence[Episode]) -> Metrics:
             f"{len(errors)} episodes failed {_MOST_ATTEMPTS} times in the harness and have no reward. "
             f"First: {errors[0]}"
         )
+    n_crashes = sum(episode.crash is not None for episode in episodes)
+    crashed = f", and the agent crashed in {n_crashes}" if n_crashes else ""
     if not any(episode.outcome for episode in episodes):
         warn(
-            f"No episode earned a reward. Endings: {endings}. Of {len(turns)} replies, {no_action} held no action "
+            f"No episode earned a reward. Endings: {endings}{crashed}. "
+            f"Of {len(turns)} replies, {no_action} held no action "
             f"and {cut_off} were cut off by rollout.max_reply_tokens or model.max_context."
         )
-    return {"endings": endings, "replies": len(turns), "replies_without_action": no_action, "replies_cut_off": cut_off}
+    counts = {"replies": len(turns), "replies_without_action": no_action, "replies_cut_off": cut_off}
+    return {"endings": endings, **({"agent_crashes": n_crashes} if n_crashes else {}), **counts}

@@ -9,7 +9,7 @@ import modulefinder
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -85,11 +85,22 @@ def awaited(result: Any) -> Any:
     if not inspect.iscoroutine(result):
         return result
     with _starting_loop:
-        future = asyncio.run_coroutine_threadsafe(result, _event_loop())
+        future = asyncio.run_coroutine_threadsafe(_catching_exit(result), _event_loop())
     try:
-        return future.result()
+        value, asked_to_exit = future.result()
     finally:
         future.cancel()
+    if asked_to_exit:
+        raise asked_to_exit
+    return value
+
+
+async def _catching_exit(work: Awaitable[Any]) -> tuple[Any, SystemExit | None]:
+    """`sys.exit()` in a task would end the loop that all calls share."""
+    try:
+        return await work, None
+    except SystemExit as error:
+        return None, error
 
 
 @cache

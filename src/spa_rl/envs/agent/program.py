@@ -7,9 +7,10 @@ import secrets
 import signal
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -74,12 +75,13 @@ class AgentRun:
 
     def next_event(self) -> PendingCall | Exit:
         """Wait until the program calls the model, or ends."""
-        try:
-            event = self._exit or self._events.get(timeout=self._step_seconds)
-        except Empty:
-            limit = f"tasks.step_seconds ({self._step_seconds:g})"
-            raise TimeoutError(f"The agent neither called the model nor ended within {limit}") from None
-        return self._exit or event  # Nobody waits for a call that was still open when the program ended.
+        started = time.monotonic()
+        while (left := max(started, self.inbox.other_model_used_at) + self._step_seconds - time.monotonic()) > 0:
+            with suppress(Empty):
+                event = self._exit or self._events.get(timeout=left)
+                return self._exit or event  # Nobody waits for a call that was still open when the program ended.
+        limit = f"tasks.step_seconds ({self._step_seconds:g})"
+        raise TimeoutError(f"The agent neither called a model nor ended within {limit}")
 
     def close(self) -> None:
         """Stop the command and its children. A function cannot be stopped, but its calls fail from now on."""
@@ -142,7 +144,7 @@ def _exit_of(status: int, folder: Path) -> Exit:
     except ValueError:
         if status:
             return Exit(crash=f"It exited with status {status}.\n{output}".strip(), is_outage=status in _KILLED)
-        return Exit(written.decode(errors="replace").encode() or None, output=output)
+        return Exit(written.decode(errors="replace") or None, output=output)
 
 
 def _function_call(function: Callable[..., Any], task: dict[str, Any], address: str, key: str) -> Callable[[], Exit]:
@@ -151,6 +153,9 @@ def _function_call(function: Callable[..., Any], task: dict[str, Any], address: 
             return Exit(user_code.awaited(function(copy.deepcopy(task), f"{address}/v1", key)))
         except BaseException as error:
             lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
-            return Exit(crash=hide("".join(lines).strip()[-_SHOWN_OUTPUT:]), is_outage=is_outage(error))
+            text = "".join(lines).strip()
+            if len(text) > 2 * _SHOWN_OUTPUT:
+                text = f"{text[:_SHOWN_OUTPUT]}\n...\n{text[-_SHOWN_OUTPUT:]}"
+            return Exit(crash=hide(text), is_outage=is_outage(error))
 
     return call

@@ -55,6 +55,12 @@ def _evaluate(run: Run, out: Path, workers: WorkerPool, model: str, prompt: Prom
             f"All {len(episodes)} episodes met a harness error, so there is no score. The first: {episodes[0].error}. "
             "Mend that, and run the same command again."
         )
+    if recipe.agent.crash_reward is None and all(episode.crash for episode in episodes if episode.outcome is not None):
+        ranks.run_on_rank_zero(lambda: Journal(out).clear())
+        raise UserError(
+            "The agent crashed in every episode. Correct it or, if the model's replies are the cause, state the score "
+            f"of a crash with agent.crash_reward=0. {next(episode.crash for episode in episodes if episode.crash)}"
+        )
     # An endpoint bills each reply, so it gets the fewest replays.
     timed = settings if has_tokens else settings.model_copy(update={"timing_seconds": 0})
     timing = workers.time_alone(episodes, timed, derive_seed(seed, "eval"))

@@ -124,7 +124,9 @@ class Learner:
         on_record = all(logprobs is not None for logprobs in recorded)
         reading = _Reading(self._policy, self.optimizer, episodes, self._settings.micro_batch_tokens)
 
-        clip_to_current = self._loss_part.says("recomputes_old_logprobs") or (online and (stale or not on_record))
+        # Stale tokens are clipped against their sampler. Against the current policy, each round could push them
+        # further before any episode showed the harm.
+        clip_to_current = self._loss_part.says("recomputes_old_logprobs") or (online and not on_record)
         current: Sequence[Tensor | None] = recorded
         values: Sequence[Sequence[float | None]] = [[None] * len(episode.turns) for episode in episodes]
         if self._has_critic or clip_to_current:
