@@ -65,7 +65,7 @@ def train(folder, kind, staleness, rounds, slots):
         "rollout.batch_size": slots,
     }
     settings |= {"ppo.group_size": GROUP, "ppo.episodes_per_round": EPISODES_PER_ROUND, "ppo.batch_size": 32}
-    settings |= {"ppo.live_rounds": rounds, "ppo.staleness": staleness}
+    settings |= {"ppo.live_rounds": rounds, "ppo.staleness": staleness, "rewards.match_outcome": False}
     out = folder / f"{kind}-{staleness}"
     run_pipeline(load_recipe("smoke", settings), out, "ppo", overwrite=False)
     return read_log(out / "ppo")[1:]

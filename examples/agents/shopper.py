@@ -28,6 +28,7 @@ def run(task, base_url, api_key):
         page = post("step", session=page["session"], action=reply.rpartition("Action:")[2].strip())
         if page["done"]:
             return {"reward": page["reward"]}
-        history += [{"role": "assistant", "content": reply}, {"role": "user", "content": page["observation"]}]
+        history.append({"role": "assistant", "content": reply})
+        history.append({"role": "user", "content": f"Observation:\n{page['observation']}"})
     post("close", session=page["session"])
     return {"reward": 0.0}

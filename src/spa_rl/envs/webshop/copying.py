@@ -2,7 +2,8 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 
 from spa_rl.envs.webshop.actions import search_for
 from spa_rl.envs.webshop.goals import without_price
@@ -13,6 +14,9 @@ from spa_rl.envs.webshop.transcript import Move
 _STATED_VALUE = re.compile(r"[a-z]: (.+?)(?=, and [^:,]+: |$)")
 # Well under a half, so that a model that imitates `browse` stays with the first result when it is greedy.
 _CHANCE_OF_LEAVING = 0.25
+# For each product that `skim` opens. It often reaches the last one, and always buys there. A model that had never seen
+# that would learn from RL to leave every product that lacks an option, and would run out of turns.
+_CHANCES_OF_SKIM = (0.25, 0.45, 0.0)
 # To go back, open a product, choose three options and buy.
 _TURNS_FOR_ANOTHER = 6
 
@@ -35,15 +39,15 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
     It searches as `copy` does, and clicks each `name: value` of the instruction, offered or not. It remarks on
     whether that worked and then, at random and whatever it saw, may leave the product for the next result.
     """
-    return _leave_at_random(visit, max_turns, rng, _full_remark)
+    return _leave_at_random(visit, max_turns, rng, repeat(_CHANCE_OF_LEAVING), _full_remark)
 
 
 def skim(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
-    """The same actions as `browse`, with shorter remarks that also announce when it leaves a product.
+    """Like `browse`, but it opens at most three products, and its shorter remarks announce when it leaves one.
 
     A model that imitates it decides whether to leave in the token right after the word that says what it saw.
     """
-    return _leave_at_random(visit, max_turns, rng, _short_remark)
+    return _leave_at_random(visit, max_turns, rng, _CHANCES_OF_SKIM, _short_remark)
 
 
 def _full_remark(was_offered: bool, leaves: bool) -> str:
@@ -55,13 +59,13 @@ def _short_remark(was_offered: bool, leaves: bool) -> str:
 
 
 def _leave_at_random(
-    visit: Visit, max_turns: int, rng: random.Random, remark_on: Callable[[bool, bool], str]
+    visit: Visit, max_turns: int, rng: random.Random, chances: Iterable[float], remark_on: Callable[[bool, bool], str]
 ) -> Iterator[Move]:
     wanted = without_price(visit.page.instruction)
     yield None, search_for(wanted)
     turns_left = max_turns - 1
     results = visit.page.products
-    for result in results:
+    for result, chance in zip(results, chances, strict=False):
         yield None, f"click[{result}]"
         turns_left -= 1
         remark = None
@@ -69,7 +73,7 @@ def _leave_at_random(
             is_offered = visit.page.offers(value.lower())
             yield remark, f"click[{value}]"
             turns_left -= 1
-            leaves = turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < _CHANCE_OF_LEAVING
+            leaves = turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < chance
             # A small model learns to ignore what no reply depends on, and RL could not then make use of it.
             remark = remark_on(is_offered, leaves)
             if leaves:
