@@ -1,6 +1,6 @@
 """Archive a very small run, with its shop, stopped in the middle of PPO.
 
-PYTHONPATH=tests python tests/stored/make.py NAME
+PYTHONPATH=tests python tests/stored/make.py NAME [key=value ...]
 """
 
 import signal
@@ -18,6 +18,12 @@ model.max_context=2048 ppo.stored_epochs=1 ppo.episodes_per_round=8 ppo.dev_ever
 if __name__ == "__main__":
     here = Path(__file__).parent
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(here / f"{sys.argv[1]}.tar.xz", "x:xz") as archive:
-        run_until(["run", str(here.parent / "shopper.toml"), *SETTINGS], Path(scratch), "ppo", 40, signal.SIGTERM)
+        run_until(
+            ["run", str(here.parent / "shopper.toml"), *SETTINGS, *sys.argv[2:]],
+            Path(scratch),
+            "ppo",
+            40,
+            signal.SIGTERM,
+        )
         assert list(Path(scratch).glob("ppo.partial/resume/step-*"))
         archive.add(scratch, ".")
