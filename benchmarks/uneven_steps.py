@@ -89,7 +89,9 @@ def total(lines, key):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=32, help="of the first benchmark. The second has four times more")
+    parser.add_argument(
+        "--rounds", type=int, default=32, help="of the first benchmark. The second has eight times more"
+    )
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -103,7 +105,7 @@ def main():
                 flush=True,
             )
         slots = 64
-        lines = train(folder, "uneven", 16, 4 * rounds, slots)
+        lines = train(folder, "uneven", 16, 8 * rounds, slots)
         environment = total(lines, "env/seconds") * EPISODES_PER_ROUND / slots
         ideal = max(environment, total(lines, "seconds_training") + UPDATE_SECONDS * len(lines))
         seconds = total(lines, "seconds")
