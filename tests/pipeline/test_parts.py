@@ -195,8 +195,8 @@ def test_a_credit_method_is_fitted_audited_updated_and_resumed_and_its_file_is_a
     ]
     after = Checkpoints.after
 
-    def stop_after_the_first_online_round(checkpoints, step, write):
-        after(checkpoints, step, write)
+    def stop_after_the_first_online_round(checkpoints, step, write, **options):
+        after(checkpoints, step, write, **options)
         if step == 3:
             raise KeyboardInterrupt
 
