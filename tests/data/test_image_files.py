@@ -15,7 +15,7 @@ from spa_rl.cli import main
 from spa_rl.cli.checking import check_file
 from spa_rl.config.model import ModelConfig
 from spa_rl.config.tasks import TaskConfig
-from spa_rl.data.episode import Episode, Message, Turn, read_episodes, write_episodes
+from spa_rl.data.episode import Episode, Turn, read_episodes, write_episodes
 from spa_rl.data.experts import plain_dialogue, read_experts
 from spa_rl.data.images import Image, as_png, content_of, images_in
 from spa_rl.envs.verifiable.task_files import read_tasks
@@ -154,7 +154,7 @@ def test_an_observation_takes_an_image_in_any_form_and_refuses_the_rest(tmp_path
 def test_an_endpoint_gets_images_as_parts_of_the_message():
     page = content_of([ONE, "or", TWO])
     request = Request(0, [], 1, frozenset(), 0, 0, images=list(page.images.values()))
-    parts = _in_parts(Message(role="user", content=page), request)["content"]
+    parts = _in_parts({"role": "user", "content": page}, request)["content"]
     urls = [f"data:image/png;base64,{base64.b64encode(data).decode()}" for data in (ONE, TWO)]
     assert [part.get("text") or part["image_url"]["url"] for part in parts] == [urls[0], "or", urls[1]]
 
