@@ -76,10 +76,10 @@ def test_log_probabilities_hold_at_the_sampling_temperature(worker, model, tempe
         assert episode.logprobs == expected_logprobs(model, episode)
 
 
-def test_a_reply_ends_with_its_first_stop_token_or_at_the_limit(worker, renderer):
+def test_a_reply_ends_with_its_first_stop_token_or_at_the_limit(worker):
     turns = [turn for episode in play(worker, range(16)) for turn in episode.turns]
     for turn in turns:
-        stops = [token in renderer.stop_ids for token in turn.reply_ids]
+        stops = [token in worker._setup.renderer.stop_ids for token in turn.reply_ids]
         assert stops == ([False] * 5 if turn.cut_off else [False] * (len(stops) - 1) + [True])
     assert {turn.cut_off for turn in turns} == {True, False}
 
