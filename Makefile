@@ -45,6 +45,7 @@ test-floors: install .venv/.floors
 		--numprocesses 2 --dist loadfile --no-loadscope-reorder \
 		tests/pipeline/test_pipeline.py::test_smoke_runs_every_stage_and_closes_with_the_comparison \
 		tests/models/test_packing.py tests/models/test_lean_layers.py tests/data/test_tokens.py tests/rollout/test_rollouts.py \
+		tests/rollout/test_remote.py \
 		"tests/models/test_families.py::test_sampling_over_several_turns_is_transformers[qwen3-next]" \
 		"tests/models/test_families.py::test_the_model_is_accepted_and_its_path_is_said[qwen3.5 with vision]"
 

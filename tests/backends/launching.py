@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -37,17 +38,38 @@ def run(command, cwd=None, status=0, **variables):
 
 
 @contextmanager
-def two_machines():
-    """Command prefixes for 10.0.0.1 and 10.0.0.2, which one cable joins. Each calls its end `wire`."""
-    names = [f"spa-rl-{os.getpid()}-{number}" for number in (1, 2)]
+def machines(count):
+    """Yield command prefixes for 10.0.0.1, 10.0.0.2 and so on, which one switch joins. Each calls its link `wire`."""
+    switch, *names = [f"spa-rl-{os.getpid()}-{number}" for number in range(count + 1)]
     try:
-        for name in names:
+        for name in (switch, *names):
             run(["ip", "netns", "add", name])
-        run(f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}".split())
+        run(f"ip -n {switch} link add name switch up type bridge".split())
         for number, name in enumerate(names, 1):
+            run(f"ip link add wire netns {name} type veth peer name port{number} netns {switch}".split())
+            run(f"ip -n {switch} link set port{number} master switch up".split())
             for words in (f"address add 10.0.0.{number}/24 dev wire", "link set wire up", "link set lo up"):
                 run(["ip", "-n", name, *words.split()])
         yield [["ip", "netns", "exec", name] for name in names]
     finally:
-        for name in names:
+        for name in (switch, *names):
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@contextmanager
+def started(command, log, **variables):
+    """Run a command in the background, with its output in a file. It is killed when the block ends."""
+    environment = {name: str(value) for name, value in (ENVIRONMENT | variables).items() if value is not None}
+    with log.open("a") as out, subprocess.Popen(command, env=environment, stdout=out, stderr=out) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(is_true, log, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not is_true():
+        printed = log.read_text() if log.exists() else ""
+        assert time.monotonic() < deadline and "Error: " not in printed, printed[-6000:]
+        time.sleep(0.05)

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import sharded_loading
 import torch
 from helpers import load, summary
-from launching import has_namespaces, isolated, run, two_machines
+from launching import has_namespaces, isolated, machines, run
 from safetensors.torch import load_file, save_file
 from train_all import train_all
 
@@ -128,8 +129,8 @@ def test_zero_3_across_two_machines_under_torchrun(source, server_command, tmp_p
         program = [PROGRAM, str(source), str(tmp_path / "ranks"), *settings, *RESUMING, *PASSES]
         run([*prefix, *launcher, f"--node_rank={number}", *program], GLOO_SOCKET_IFNAME="wire")
 
-    with two_machines() as machines, ThreadPoolExecutor() as threads:
-        list(threads.map(start, range(2), machines))
+    with machines(2) as prefixes, ThreadPoolExecutor() as threads:
+        list(threads.map(start, range(2), prefixes))
     train_all(source, tmp_path / "alone", sampling)
     assert_all_trainers(tmp_path / "ranks", tmp_path / "alone", source, "DeepSpeed ZeRO-3")
     live = [line for line in log(tmp_path / "ranks" / "ppo") if line.get("source") == "live"]
@@ -209,3 +210,9 @@ def test_a_full_disk_during_a_checkpoint_is_one_message_and_leaves_the_last_one_
     assert "Cannot write a checkpoint" in printed and "step-1 is unharmed" in printed and "Traceback" not in printed
     main([*arguments, str(copy)])
     assert_same_training(copy, alone, "prm", source)
+
+
+def test_under_zero_3_a_rank_loads_only_its_shard():
+    shares = sharded_loading.measure()
+    assert max(rank["own"] for rank in shares["zero_stage=3"]) < 0.7
+    assert min(rank["own"] for rank in shares["zero_stage=0"]) > 0.9

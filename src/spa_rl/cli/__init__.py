@@ -15,6 +15,7 @@ _app = App(
 _app.command(runs.pipeline_command(None), name="run", help="Run every stage of a recipe, and compare.", sort_key=0)
 for _position, (_name, _help) in enumerate(runs.STAGE_COMMANDS.items(), 1):
     _app.command(runs.pipeline_command(_name), name=_name, help=_help, group="One stage", sort_key=_position)
+_app.command(runs.submit)
 _app.command(runs.study)
 _app.command(results.evaluate)
 _app.command(results.compare)

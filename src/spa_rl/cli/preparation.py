@@ -27,10 +27,12 @@ def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag 
     settings = load_recipe(recipe, overrides)
 
     from spa_rl.pipeline.doctor.display import show
-    from spa_rl.pipeline.doctor.report import examine
+    from spa_rl.pipeline.doctor.report import examine_nodes
     from spa_rl.pipeline.run import Run
 
-    report = examine(Run(settings, out or default_folder(recipe)), measure)
+    report = examine_nodes(Run(settings, out or default_folder(recipe)), measure)
+    if report is None:  # Node 0 prints it.
+        return
     if json:
         print(json_module.dumps(report, indent=2))
     else:

@@ -73,6 +73,46 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
     return command
 
 
+def submit(
+    recipe: str,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    parent: Annotated[Path | None, Parameter(name="--from")] = None,
+    only_print: Annotated[bool, Parameter(name="--print", negative="")] = False,
+) -> None:
+    """Run a recipe as a Slurm job. At the time limit the job saves a checkpoint, and is queued again.
+
+    Parameters
+    ----------
+    recipe
+        A TOML file, or a name such as qwen3-8b-fast.
+    overrides
+        Settings as key=value, such as hardware.nodes=2 or slurm.options=--partition=gpu.
+    out
+        The run's folder, which every node must see. By default, runs/ and the recipe's name.
+    parent
+        Branch from this run, as with `spa-rl run --from`.
+    only_print
+        Print the batch script, and submit nothing.
+    """
+    from spa_rl.pipeline.cluster.slurm import batch_script, submit_script
+
+    settings = load_recipe(recipe, overrides)
+    folder = out or default_folder(recipe)
+    script = batch_script(settings, folder, parent)
+    if only_print:
+        print(script, end="")
+        return
+
+    from spa_rl.pipeline.dry_run import dry_run
+    from spa_rl.pipeline.run import Run
+
+    dry_run(Run(settings, folder), None, False, (), parent)  # A mistake should not wait in the queue to be found.
+    job = submit_script(script, folder)
+    print(f"Submitted job {job}. Its log is {folder / f'slurm-{job}.log'}.")
+
+
 def study(
     design: str,
     /,

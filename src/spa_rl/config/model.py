@@ -1,12 +1,12 @@
-"""`[model]`, `[hardware]` and `[prompt]`."""
+"""`[model]`, `[hardware]`, `[slurm]` and `[prompt]`."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
+from pydantic import Field, model_validator
 from pydantic import PositiveFloat as Positive
-from pydantic import model_validator
 
-from spa_rl.config.section import LargeSize, Options, Section, SmallSize
+from spa_rl.config.section import Count, LargeSize, OneOrMore, Options, Section, SmallSize
 
 IMAGE_KEYS = ("model.min_pixels", "model.max_pixels", "model.processor_options")
 
@@ -30,9 +30,31 @@ class ModelConfig(Section):
 
 
 class HardwareConfig(Section):
+    # These three describe one node.
     devices: SmallSize = 1
     gpu_gib: Positive | None = None
     ram_gib: Positive | None = None
+    nodes: SmallSize = 1
+    rollout_nodes: Count = 0
+    silence_seconds: Annotated[float, Field(ge=1, le=86400)] = 60.0
+    join_seconds: Annotated[float, Field(ge=1, le=86400)] = 600.0
+
+    @property
+    def training_nodes(self) -> int:
+        """The first nodes train, and the last ones are the rollout nodes."""
+        return self.nodes - self.rollout_nodes
+
+    @model_validator(mode="after")
+    def _a_node_trains(self) -> Self:
+        if self.training_nodes < 1:
+            raise ValueError(f"rollout_nodes must be less than nodes ({self.nodes}), so that a node is left to train")
+        return self
+
+
+class SlurmConfig(Section):
+    options: Annotated[list[Annotated[str, Field(pattern=r"^-")]], OneOrMore] = []
+    setup: Annotated[list[str], OneOrMore] = []
+    warning_seconds: Annotated[int, Field(gt=0, le=65535)] = 300
 
 
 class PromptConfig(Section):

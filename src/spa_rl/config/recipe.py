@@ -8,7 +8,7 @@ import tomli_w
 from pydantic import Field, ValidationError, model_validator
 
 from spa_rl.config.layers import apply_layer, flatten
-from spa_rl.config.model import HardwareConfig, ModelConfig, PromptConfig
+from spa_rl.config.model import HardwareConfig, ModelConfig, PromptConfig, SlurmConfig
 from spa_rl.config.parts import Part
 from spa_rl.config.rl import GuardConfig, PpoConfig, RewardConfig
 from spa_rl.config.rollout import EvalConfig, ExploreConfig, RolloutConfig, VllmConfig
@@ -36,7 +36,7 @@ _HARMLESS = (
     "ppo.keep_every",
 )
 # The settings in which `${NAME}` stands for an environment variable.
-_MAY_HOLD_SECRETS = ("_options", "arguments", "command", "url", "urls")
+_MAY_HOLD_SECRETS = ("_options", "arguments", "command", "url", "urls", "setup")
 
 
 class Recipe(Section):
@@ -47,6 +47,7 @@ class Recipe(Section):
     trackers: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], OneOrMore] = []
     model: ModelConfig = ModelConfig()
     hardware: HardwareConfig = HardwareConfig()
+    slurm: SlurmConfig = SlurmConfig()
     prompt: PromptConfig = PromptConfig()
     shop: ShopConfig = ShopConfig()
     alfworld: AlfWorldConfig = AlfWorldConfig()
@@ -70,6 +71,12 @@ class Recipe(Section):
     def _teacher_can_play(self) -> Self:
         if self.teacher_agent == "oracle" and self.shop.url:
             raise ValueError("the oracle reads goals, which shop.url does not give out. Change teacher.agent")
+        return self
+
+    @model_validator(mode="after")
+    def _servers_fit(self) -> Self:
+        if self.vllm.urls and self.hardware.rollout_nodes:
+            raise ValueError("rollout nodes start their own servers. Unset either vllm.urls or hardware.rollout_nodes")
         return self
 
     @model_validator(mode="after")
@@ -164,6 +171,10 @@ class Recipe(Section):
         if recipe.uses_shop and name != "shop" and "shop" not in own:
             raise UserError(f"environments.{name} names no tasks. Check its name, or give it a tasks or shop section.")
         return recipe
+
+    def on_one_node(self) -> "Recipe":
+        """Return this recipe for a command that uses only the machine on which it was started."""
+        return self.model_copy(update={"hardware": self.hardware.model_copy(update={"nodes": 1, "rollout_nodes": 0})})
 
     def seed_for(self, purpose: str) -> int:
         return derive_seed(self.seed, purpose)

@@ -25,6 +25,7 @@ class VllmConfig(Section):
     gpu_share: Annotated[float, Field(gt=0, le=1)] = 0.9
     episodes_per_server: SmallSize = 48
     ppo_servers: SmallSize = 2
+    tensor_parallel: SmallSize = 1
     share_devices: bool = False
     tolerance: Positive | None = None
     patience_seconds: Positive = 900

@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftModel
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spa_rl.config.model import ModelConfig
@@ -64,9 +65,11 @@ def load_model(
     warn_if_cuda_failed()
     try:
         kind = kind or model_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
-        model, found = kind.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **options
-        )
+        # Loading in shards draws random numbers. A new adapter must start alike however the model was loaded.
+        with torch.random.fork_rng([DEVICE] if is_deepspeed_zero3_enabled() and DEVICE.type == "cuda" else []):
+            model, found = kind.from_pretrained(
+                name, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **options
+            )
     except OSError as error:
         raise UserError(f"Cannot load the model {name} ({str(error).splitlines()[0]}). Check the path.") from error
     if missing := sorted(found["missing_keys"]):

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
+from peft import set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -17,7 +18,14 @@ from spa_rl.config.training import LoraConfig
 from spa_rl.data.episode import Episode
 from spa_rl.models.forward import reply_outputs
 from spa_rl.models.heads import apply_head
-from spa_rl.models.loading import add_lora, compute_dtype, load_language_model, prepare_for_training, save_adapter
+from spa_rl.models.loading import (
+    add_lora,
+    compute_dtype,
+    load_language_model,
+    load_model,
+    prepare_for_training,
+    save_adapter,
+)
 from spa_rl.models.vision import vision_of
 from spa_rl.models.weights import is_split
 from spa_rl.models.whole_models import save_whole
@@ -99,6 +107,14 @@ class Policy(torch.nn.Module):
         else:
             dtype = compute_dtype(self._origin.settings) if self._origin else self.language_model.dtype
             save_whole(self.language_model, folder, dtype)
+
+    def load_weights(self, folder: Path) -> None:
+        """Take the weights that `save_weights` wrote for another copy of this policy."""
+        if self.adapted:
+            set_peft_model_state_dict(self.adapted, load_file(folder / "adapter_model.safetensors"))
+        else:
+            stored = load_model(folder, self.language_model.dtype, device=torch.device("cpu"))
+            self.language_model.load_state_dict(stored.state_dict())
 
     def save(self, folder: Path) -> None:
         self.save_weights(folder)

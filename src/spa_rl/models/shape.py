@@ -14,11 +14,11 @@ from spa_rl.models.vision import FAMILIES, model_class
 
 @dataclass(frozen=True)
 class Shape:
-    """A dense decoder with a gated MLP, such as Qwen3 or Llama."""
+    """A decoder whose layers each have a gated MLP or a mixture of them, such as Llama, Qwen3 or Qwen3-MoE."""
 
     layers: int
     hidden: int
-    mlp: int
+    mlp: int  # in a mixture, the width of all the experts that one token goes through
     queries: int  # heads times head size
     keys: int
     vocabulary: int
@@ -29,9 +29,14 @@ class Shape:
     # A vision tower's parameters, and how many patches it reads for each token of an image.
     tower: int = 0
     patches: int = 0
+    # In a mixture: the experts of a layer, and how many of them a token goes through.
+    experts: int = 0
+    active_experts: int = 0
 
     @staticmethod
     def describes(config: Any) -> bool:
+        if config.model_type == "qwen3_moe":
+            return auto(config) and config.decoder_sparse_step == 1 and not config.mlp_only_layers
         return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and auto(config)
 
     @classmethod
@@ -49,16 +54,19 @@ class Shape:
                 patches=merged**2,
             )
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        active = config.num_experts_per_tok if config.model_type == "qwen3_moe" else 0
         return cls(
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
-            mlp=config.intermediate_size,
+            mlp=active * config.moe_intermediate_size if active else config.intermediate_size,
             queries=head * config.num_attention_heads,
             keys=head * config.num_key_value_heads,
             vocabulary=config.vocab_size,
             tied=getattr(config, "tie_word_embeddings", False),
-            normalises_heads=config.model_type == "qwen3",
+            normalises_heads=config.model_type in ("qwen3", "qwen3_moe"),
             width=width,
+            experts=config.num_experts if active else 0,
+            active_experts=active,
         )
 
     @property
@@ -76,11 +84,19 @@ class Shape:
 
     @property
     def in_layers(self) -> int:
-        return self.layers * sum(inputs * outputs for inputs, outputs in self.projections.values())
+        """The layers' parameters that one token goes through. A mixture's router is among them."""
+        matrices = sum(inputs * outputs for inputs, outputs in self.projections.values())
+        return self.layers * (matrices + self.hidden * self.experts)
+
+    @property
+    def layers_experts(self) -> int:
+        """The parameters of all the experts of one layer."""
+        return 3 * self.hidden * self.mlp // self.active_experts * self.experts if self.experts else 0
 
     def parameters(self, lm_head: bool = True) -> int:
         """Less the norms, which are a few in a hundred thousand."""
-        return self.tower + self.in_layers + self.embedding * (2 if lm_head and not self.tied else 1)
+        idle = self.layers * (self.layers_experts - 3 * self.hidden * self.mlp) if self.experts else 0
+        return self.tower + self.in_layers + idle + self.embedding * (2 if lm_head and not self.tied else 1)
 
     def weights(self, lm_head: bool = True) -> int:
         return self.parameters(lm_head) * self.width

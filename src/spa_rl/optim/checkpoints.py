@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel
 
@@ -16,7 +16,7 @@ from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import say
 from spa_rl.runtime.damage import lengths_in, require_whole
-from spa_rl.runtime.errors import STOP_ASKED, UserError
+from spa_rl.runtime.errors import STOP_ASKED, StopAsked, UserError
 from spa_rl.runtime.files import read_json, validate, write_json
 from spa_rl.runtime.folders import RESUME, flush
 from spa_rl.runtime.log import log_metrics
@@ -45,6 +45,7 @@ class Checkpoints:
         self._out = out
         self._minutes = minutes
         self._stopping = False
+        STOP_ASKED.clear()  # A program may train again after an earlier call was stopped.
         self.latest = ranks.run_on_rank_zero(self._roll_back)
         record = _read_record(self.latest) if self.latest else None
         self.step, self.state = (record.step, record.state) if record else (0, {})
@@ -61,7 +62,9 @@ class Checkpoints:
     def __exit__(self, error_kind: object, *_: object) -> None:
         for number, handler in self._usual.items():
             signal.signal(number, handler)
-        if self._stopping and not error_kind:
+        if error_kind is StopAsked:
+            say(f"Stopped before this step could end. The same command continues from {self.latest or 'the start'}.")
+        if error_kind is StopAsked or (self._stopping and not error_kind):
             raise KeyboardInterrupt
 
     def after(
@@ -72,10 +75,16 @@ class Checkpoints:
         due, stopping = map(any, zip(*ranks.gather((due, self._stopping)), strict=True))
         if due or stopping:
             prepare()
-            self._save(step, write)
         if stopping:
-            say(f"Saved at step {step}. The same command continues from there.")
-            raise KeyboardInterrupt
+            self.save_and_stop(step, write)
+        if due:
+            self._save(step, write)
+
+    def save_and_stop(self, step: int, write: Callable[[Path], dict[str, Any] | None]) -> NoReturn:
+        if not self.latest or self.latest.name != f"step-{step}":
+            self._save(step, write)
+        say(f"Saved at step {step}. The same command continues from there.")
+        raise KeyboardInterrupt
 
     def keep_last(self, step: int, write: Callable[[Path], dict[str, Any] | None]) -> None:
         """A copy, so that a stop before the stage is whole still finds it."""

@@ -2,14 +2,18 @@
 
 import logging
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from spa_rl.config.model import ModelConfig
 from spa_rl.config.training import ShardedConfig
+from spa_rl.models.loading import compute_dtype
 from spa_rl.runtime import world
 from spa_rl.runtime.ranks import DEVICE, join
 
@@ -57,6 +61,25 @@ def deepspeed_config(settings: ShardedConfig, dtype: torch.dtype) -> dict[str, A
         "zero_force_ds_cpu_optimizer": False,
         "zero_allow_untested_optimizer": True,
     }
+
+
+@contextmanager
+def loading_in_shards(settings: ShardedConfig, model: ModelConfig) -> Iterator[None]:
+    """Under ZeRO-3, each rank keeps only its shard of a model that is loaded in this block.
+
+    A user's own model family is loaded whole, since it may change the weights and is checked by a forward pass.
+    """
+    if settings.zero_stage != 3 or model.part("family").is_users:
+        yield
+        return
+    start_deepspeed()
+    # transformers holds only a weak reference to it.
+    config = HfDeepSpeedConfig(deepspeed_config(settings, compute_dtype(model)))
+    try:
+        yield
+    finally:
+        del config
+        unset_hf_deepspeed_config()
 
 
 def describe(engine: Any) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None, with_t
     """What must be made for it, a merged model or the tasks, goes in a scratch folder. Nothing else is written."""
     home = enclosing_run(model)
     with scratch_folder(beside) as scratch:
-        run = Run(recipe, scratch, model_label=str(model))
+        run = Run(recipe.on_one_node(), scratch, model_label=str(model))
         if with_tasks:
             provide_tasks(run, home)
         if home and home.folder == Path(model).absolute():

@@ -17,6 +17,7 @@ from spa_rl.data.stage_records import StageRecord
 from spa_rl.eval.compare import compare
 from spa_rl.eval.metrics import METRICS_FILE
 from spa_rl.optim.checkpoints import LAST, resume_from_last
+from spa_rl.pipeline.cluster.node import Node
 from spa_rl.pipeline.launch import launch_stage
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import Stage
@@ -26,6 +27,7 @@ from spa_rl.pipeline.trackers import tracking
 from spa_rl.report.page import REPORT_FILE, write_report
 from spa_rl.runtime.console import format_metrics, say, warn
 from spa_rl.runtime.damage import lengths_in
+from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json, write_text
 from spa_rl.runtime.folders import RESUME
 from spa_rl.runtime.log import Metrics
@@ -45,6 +47,8 @@ class StageExecutor:
     export: Callable[[Path, Metrics], Metrics] = lambda out, summary: summary
     # Whether stopped work that was begun with other settings may be deleted.
     overwrite: bool = False
+    # Node 0, in a run that has several nodes.
+    node: Node | None = None
     started: str = field(default_factory=lambda: time.strftime("%Y-%m-%d-%H%M%S"))
 
     def execute(
@@ -52,6 +56,8 @@ class StageExecutor:
     ) -> str:
         """Returns the id of its result."""
         run = self.run
+        if run.recipe.hardware.nodes > 1 and not self.node:
+            raise UserError("This command uses one node. Set hardware.nodes=1 and hardware.rollout_nodes=0.")
         say(stage.name, style="bold")
         started = time.monotonic()
         with resumable_folder(run.path(stage.name), fingerprint, self.overwrite) as out:
@@ -60,7 +66,7 @@ class StageExecutor:
             with (
                 tracking(run.recipe, run.path("trackers"), stage.name, out) if stage.name in TRAINERS else nullcontext()
             ):
-                summary = self.export(out, launch_stage(stage, run, out, self.starts_ranks))
+                summary = self.export(out, launch_stage(stage, run, out, self.starts_ranks, self.node))
             record = StageRecord(
                 id=same_id or uuid.uuid4().hex,
                 made_from=fingerprint,

@@ -2,7 +2,15 @@
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import ShardedConfig
-from spa_rl.rollout.placement import count_devices_that_only_serve, ppo_uses_servers, samples_in_process, shares_devices
+from spa_rl.rollout.placement import (
+    SAMPLING_STAGES,
+    count_devices_that_only_serve,
+    nodes_with_samplers,
+    ppo_uses_servers,
+    samples_in_process,
+    shares_devices,
+    starts_servers,
+)
 from spa_rl.runtime import world
 from spa_rl.runtime.errors import UserError
 
@@ -10,15 +18,26 @@ TRAINERS = ("sft", "prm", "ppo")
 
 
 def count_ranks(recipe: Recipe, stage: str) -> int:
-    """The ranks that the stage needs, or 0 if the command's own process can do the work."""
+    """Count the stage's ranks on all training nodes together. 0 means that the command's own process does the work."""
+    hardware = recipe.hardware
+    n_devices = hardware.devices * hardware.training_nodes
     if stage in TRAINERS:
-        free = recipe.hardware.devices - count_devices_that_only_serve(recipe, stage)
+        free = n_devices - count_devices_that_only_serve(recipe, stage) * hardware.training_nodes
         count = world.SIZE if world.LAUNCHED else free
-        return count if count > 1 or getattr(recipe, stage).zero_stage or recipe.hardware.devices > 1 else 0
+        return count if count > 1 or getattr(recipe, stage).zero_stage or n_devices > 1 else 0
     if stage == "audit" and world.LAUNCHED:
         return world.SIZE  # They have just trained the estimator, and its passes expect them all.
-    local_sampling = stage in ("eval_baseline", "explore", "eval") and samples_in_process(recipe)
-    return recipe.hardware.devices if (local_sampling or stage == "rewards") and recipe.hardware.devices > 1 else 0
+    local_sampling = stage in SAMPLING_STAGES and samples_in_process(recipe) and not nodes_with_samplers(recipe, stage)
+    return n_devices if (local_sampling or stage == "rewards") and n_devices > 1 else 0
+
+
+def check_servers(recipe: Recipe) -> None:
+    width = recipe.vllm.tensor_parallel
+    if starts_servers(recipe) and recipe.hardware.devices % width:
+        raise UserError(
+            f"hardware.devices ({recipe.hardware.devices}) must be a multiple of vllm.tensor_parallel ({width}), "
+            "since each server takes that many GPUs of one node."
+        )
 
 
 def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> None:
@@ -29,7 +48,12 @@ def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> Non
             f"PPO's {recipe.vllm.ppo_servers} servers leave none of the {recipe.hardware.devices} devices to train. "
             "Lower vllm.ppo_servers, or set vllm.share_devices=true or rollout.engine=local."
         )
-    if stage == "ppo" and settings.zero_stage == 3 and samples_in_process(recipe):
+    if (
+        stage == "ppo"
+        and settings.zero_stage == 3
+        and samples_in_process(recipe)
+        and not nodes_with_samplers(recipe, stage)
+    ):
         raise UserError(
             "The local engine cannot sample from split weights. Set ppo.zero_stage=2, or rollout.engine=vllm."
         )

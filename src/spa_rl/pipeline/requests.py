@@ -48,7 +48,7 @@ def evaluate_model(model: str | Path, recipe: Recipe, out: Path) -> Metrics:
 def evaluate_at_address(url: str, name: str, recipe: Recipe, out: Path) -> Metrics:
     _require_ours(out)
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run(recipe, Path(scratch))
+        run = Run(recipe.on_one_node(), Path(scratch))
         provide_tasks(run, enclosing_run(out.parent))
         stage = replace(stage_named(recipe, "eval"), work=partial(evaluate_endpoint, url, name))
         fingerprint = recipe.fingerprint() | run.source.measured_on | {"model": name}

@@ -11,6 +11,9 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.data.stage_records import PLACES_FILE, RECORD_FILE, StageRecord, read_record, write_places
 from spa_rl.optim.checkpoints import LAST
 from spa_rl.pipeline.branching import borrow_stages
+from spa_rl.pipeline.cluster.node import Node
+from spa_rl.pipeline.cluster.roles import on_every_node
+from spa_rl.pipeline.doctor.checks import check_node
 from spa_rl.pipeline.doctor.report import require_ready
 from spa_rl.pipeline.execution import RECIPE_FILE, StageExecutor, announce_algorithm, conclude
 from spa_rl.pipeline.launch import lead
@@ -37,19 +40,29 @@ def run_pipeline(
     parent: Path | None = None,
 ) -> dict[str, Any] | None:
     """Run every stage, or one command's. Returns the comparison once both evaluations are finished."""
-    if world.LAUNCHED and command not in TRAINERS:
-        raise UserError("A launcher starts one trainer: sft, prm or ppo. Run any other command without it.")
+    run = Run(recipe, folder)
+    wanted = stages_of_command(recipe, command)
 
-    def work() -> dict[str, Any] | None:
+    def work(node: Node | None = None) -> dict[str, Any] | None:
+        if node:
+            node.require_check_ins()
+        borrow_stages(run, parent, redo)
+        if not run_stages(run, wanted, overwrite=overwrite, redo=redo, node=node) >= {"eval_baseline", "eval"}:
+            return None
+        return conclude(run)
+
+    def work_alone() -> dict[str, Any] | None:
         with locked(folder):
-            run = Run(recipe, folder)
-            wanted = stages_of_command(recipe, command)
-            borrow_stages(run, parent, redo)
-            if not run_stages(run, wanted, overwrite=overwrite, redo=redo) >= {"eval_baseline", "eval"}:
-                return None
-            return conclude(run)
+            return work()
 
-    return lead(work)
+    if recipe.hardware.nodes > 1:
+        return on_every_node(recipe, folder, work, lambda: check_node(run, wanted))
+    if world.LAUNCHED and command not in TRAINERS:
+        raise UserError(
+            "A launcher starts one trainer: sft, prm or ppo. Run any other command without it or, "
+            "for a run on several nodes, set hardware.nodes."
+        )
+    return lead(work_alone)
 
 
 def stages_of_command(recipe: Recipe, command: str | None) -> list[str]:
@@ -61,7 +74,12 @@ def stages_of_command(recipe: Recipe, command: str | None) -> list[str]:
 
 
 def run_stages(
-    run: Run, wanted: Collection[str], given: Collection[str] = (), overwrite: bool = False, redo: Collection[str] = ()
+    run: Run,
+    wanted: Collection[str],
+    given: Collection[str] = (),
+    overwrite: bool = False,
+    redo: Collection[str] = (),
+    node: Node | None = None,
 ) -> set[str]:
     """Run the wanted stages of the plan, and take `given` ones as they stand. Returns all that are up to date."""
     current: dict[str, str] = {}  # The id of each stage whose result fits this recipe.
@@ -76,7 +94,7 @@ def run_stages(
         write_places(run.folder, run.places)
         if not (run.folder / RECIPE_FILE).exists():
             write_text(run.folder / RECIPE_FILE, run.recipe.as_toml())
-    executor = StageExecutor(run)
+    executor = StageExecutor(run, node=node)
     for stage in stages:
         executor.overwrite = overwrite or _is_redone(stage, stages, redo)
         folder = run.path(stage.name)

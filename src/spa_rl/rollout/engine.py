@@ -49,7 +49,7 @@ class EngineSetup:
     logs: Path
     # For an `in_process` engine: the model itself. In RL its weights change while it holds no key.
     language_model: Any = None
-    # For one that `starts_servers`: a GPU for each.
+    # For one that `starts_servers`: `vllm.tensor_parallel` GPUs for each.
     gpus: Sequence[str] = ()
     # Of the adapters that will be sent to it, if any.
     lora_rank: int | None = None
@@ -63,8 +63,8 @@ class Engine(Protocol):
     """`rollout.engine` names a class that is made from an `EngineSetup`, and may have a `close()`.
 
     With `sees_images = True`, it shows the model a request's `images`. No other engine is given any.
-    With `in_process = True`, each rank has its own. Otherwise rank 0 has the only one, and RL gives it each version of
-    the policy through `use_adapter(folder)`, or `use_weights(folder)` where all weights train.
+    With `in_process = True`, each rank has its own. Otherwise each node that samples has one, and RL gives it each
+    version of the policy through `use_adapter(folder)`, or `use_weights(folder)` where all weights train.
     """
 
     # How many episodes may be in flight.

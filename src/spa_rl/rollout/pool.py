@@ -9,9 +9,10 @@ from spa_rl.config.rollout import EvalConfig
 from spa_rl.data.episode import Episode
 from spa_rl.rollout.journal import Journal
 from spa_rl.rollout.timing import measure_completion_time
-from spa_rl.rollout.worker import Job, RolloutWorker, in_task_order, new_episodes
+from spa_rl.rollout.worker import Job, RolloutWorker, Worker, in_task_order, new_episodes
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import say, track
+from spa_rl.runtime.errors import STOP_ASKED
 from spa_rl.runtime.log import Metrics
 
 
@@ -20,7 +21,7 @@ class WorkerPool:
     """Plays episodes with a model that does not change. Every rank makes the same calls, and gets all the episodes."""
 
     # None on the other ranks, where rank 0 has the only worker.
-    worker: RolloutWorker | None
+    worker: Worker | None
     on_every_rank: bool
 
     def set_top_p_and_k(self, top_p: float, top_k: int | None) -> None:
@@ -44,7 +45,7 @@ class WorkerPool:
         own = self._own(new_episodes(tasks, temperature))
         missing = [start for start in own if (start.task, start.rollout) not in done]
 
-        def play(worker: RolloutWorker) -> list[Episode]:
+        def play(worker: Worker) -> list[Episode]:
             return list(track(journal.keep(worker.rollout(missing, seed)), label, len(missing)))
 
         return in_task_order(kept + self._gather(play))
@@ -62,7 +63,7 @@ class WorkerPool:
         tasks = _own_tasks(starts)
         return [start for start in starts if start.task in tasks] if self.on_every_rank else starts
 
-    def _gather(self, play: Callable[[RolloutWorker], list[Episode]]) -> list[Episode]:
+    def _gather(self, play: Callable[[Worker], list[Episode]]) -> list[Episode]:
         def play_own() -> list[Episode]:
             assert self.worker
             return play(self.worker)
@@ -78,9 +79,15 @@ class WorkerOnEveryRank(RolloutWorker):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._shared_jobs: list[Job] = []
+        # A dev check must end even after a signal, since the checkpoint holds its score.
+        self._must_finish = False
+
+    def is_asked_to_stop(self) -> bool:
+        return any(ranks.gather(STOP_ASKED.is_set()))
 
     def start(self, job: Job, first: bool = False) -> None:
         self._shared_jobs.append(job)
+        self._must_finish = first
 
     def advance(self) -> None:
         """Play this rank's share of all the jobs to the end, and then take the other ranks' episodes."""
@@ -90,7 +97,7 @@ class WorkerOnEveryRank(RolloutWorker):
         shares = [Job([start for start in job.starts if start.task in tasks], job.seed) for job in jobs]
         for share in shares:
             super().start(share)
-        while not all(share.is_done for share in shares):
+        while not all(share.is_done for share in shares) and (self._must_finish or not STOP_ASKED.is_set()):
             super().advance()
         for of_a_rank in ranks.gather([share.episodes for share in shares]):
             for job, episodes in zip(jobs, of_a_rank, strict=True):

@@ -11,8 +11,9 @@ from spa_rl.data.group import Group
 from spa_rl.rollout.queue import GroupQueue
 from spa_rl.rollout.sharing import SharedDevices
 from spa_rl.rollout.weights import WeightStore
-from spa_rl.rollout.worker import Job, RolloutWorker, in_task_order
+from spa_rl.rollout.worker import Job, Worker, in_task_order
 from spa_rl.runtime import ranks
+from spa_rl.runtime.errors import StopAsked
 
 Result = TypeVar("Result")
 
@@ -24,7 +25,7 @@ class Producer:
     thread whenever the trainer waits for it, and unfinished episodes pause during an update.
     """
 
-    def __init__(self, worker: RolloutWorker, weights: WeightStore, queue: GroupQueue, in_background: bool) -> None:
+    def __init__(self, worker: Worker, weights: WeightStore, queue: GroupQueue, in_background: bool) -> None:
         self.worker = worker
         self._weights = weights
         self._queue = queue
@@ -64,16 +65,19 @@ class Producer:
 
     def _wait_for(self, look: Callable[[], Result | None], starts_groups: bool) -> Result:
         while True:
+            # Slurm signals every process of a job. An episode whose environment was stopped must not be trained on.
+            if starts_groups and self.worker.is_asked_to_stop():
+                raise StopAsked
             if not self._thread:
                 self._read_inbox()
                 if starts_groups:
                     self._start_groups()
             with self._changed:
-                if self._error:
-                    raise self._error
                 result = look()
+                if result is None and self._error:
+                    raise self._error
                 if result is None and self._thread:
-                    self._changed.wait()
+                    self._changed.wait(timeout=1)  # A signal notifies nobody.
             if result is not None:
                 break
             if not self._thread:
@@ -109,7 +113,8 @@ class Producer:
 
     def _start_groups(self) -> None:
         with self._changed:
-            jobs = self._queue.admit(self.worker.version) if self._has_weights else []
+            is_open = self._has_weights and not (self._thread and self.worker.is_asked_to_stop())
+            jobs = self._queue.admit(self.worker.version) if is_open else []
             self._changed.notify()
         for job in jobs:
             self.worker.start(job)

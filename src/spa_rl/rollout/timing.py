@@ -11,7 +11,7 @@ from statistics import fmean
 
 from spa_rl.config.rollout import EvalConfig
 from spa_rl.data.episode import Episode
-from spa_rl.rollout.worker import RolloutWorker
+from spa_rl.rollout.worker import Worker
 from spa_rl.runtime.log import Metrics
 
 _FEWEST_PASSES = 3
@@ -31,9 +31,7 @@ class _Replay:
         return (self.model_seconds + self.environment_seconds) / self.tokens
 
 
-def measure_completion_time(
-    worker: RolloutWorker, episodes: Sequence[Episode], settings: EvalConfig, seed: int
-) -> Metrics:
+def measure_completion_time(worker: Worker, episodes: Sequence[Episode], settings: EvalConfig, seed: int) -> Metrics:
     """Play some of the finished episodes again, one at a time, and apply their speed to all that finished."""
     finished = [episode for episode in episodes if episode.ending == "finished" and episode.n_reply_tokens]
     count = min(settings.timed_episodes, len(finished))
@@ -49,7 +47,7 @@ def measure_completion_time(
     }
 
 
-def _quickest_replays(worker: RolloutWorker, episodes: Sequence[Episode], seconds: float, seed: int) -> list[_Replay]:
+def _quickest_replays(worker: Worker, episodes: Sequence[Episode], seconds: float, seed: int) -> list[_Replay]:
     """A cold cache or another program can only add time, so each episode's quickest pass is the truest."""
     started = time.monotonic()
     replays: dict[int, list[_Replay]] = {}
@@ -63,7 +61,7 @@ def _quickest_replays(worker: RolloutWorker, episodes: Sequence[Episode], second
     return [min(own, key=lambda replay: replay.seconds_a_token) for own in replays.values()]
 
 
-def _replay(worker: RolloutWorker, episode: Episode, seed: int) -> _Replay | None:
+def _replay(worker: Worker, episode: Episode, seed: int) -> _Replay | None:
     start = Episode(task=episode.task, rollout=episode.rollout, temperature=episode.temperature)
     before = worker.environment_seconds
     [again] = worker.rollout([start], seed)

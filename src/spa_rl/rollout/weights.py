@@ -2,8 +2,9 @@
 
 import copy
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -51,21 +52,24 @@ class CopiedWeights:
 
 
 class WeightFolders:
-    """The store for servers. Each version is a folder, which is deleted when the next one is in use."""
+    """The store for servers and other nodes. Each version is a folder, which is deleted when the next one is in use."""
 
-    def __init__(self, policy: Policy, root: Path, engine: Any) -> None:
+    def __init__(self, policy: Policy, root: Path, use: Callable[[Path], None]) -> None:
         self._policy = policy
         self._root = root
-        self._engine = engine
+        self._use = use
         self._in_use: Path | None = None
 
     def save(self, version: int) -> None:
-        self._policy.save_weights(self._root / f"version-{version}")
+        self._policy.save_weights(version_folder(self._root, version))
 
     def load(self, version: int) -> None:
-        folder = self._root / f"version-{version}"
-        use = self._engine.use_adapter if self._policy.adapted else self._engine.use_weights
-        use(folder)
+        folder = version_folder(self._root, version)
+        self._use(folder)
         if self._in_use:
             shutil.rmtree(self._in_use)
         self._in_use = folder
+
+
+def version_folder(root: Path, version: int) -> Path:
+    return root / f"version-{version}"

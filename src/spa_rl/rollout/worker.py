@@ -2,6 +2,7 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +17,7 @@ from spa_rl.rollout.agent_attempt import AgentAttempt
 from spa_rl.rollout.attempt import Attempt, RolloutSetup
 from spa_rl.rollout.engine import Engine
 from spa_rl.runtime.console import warn
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import STOP_ASKED, UserError
 from spa_rl.runtime.log import Metrics
 
 _MOST_ATTEMPTS = 3
@@ -45,16 +46,10 @@ class _Rollout:
     key: Hashable = field(default_factory=object)
 
 
-class RolloutWorker:
-    """Each episode in flight is with its environment, ready for the engine, or in the engine.
+class Worker(ABC):
+    """Plays jobs, in this process or on other nodes. One thread makes all the calls, except `wake`."""
 
-    One thread makes all the calls, except `wake`.
-    """
-
-    def __init__(
-        self, engine: Engine, renderer: Codec, tasks: TaskSet, settings: RolloutConfig, max_context: int
-    ) -> None:
-        self.engine = engine
+    def __init__(self) -> None:
         self.top_p = 1.0
         self.top_k: int | None = None
         # The version of the policy that the engine has.
@@ -63,16 +58,7 @@ class RolloutWorker:
         self.environment_seconds = 0.0
         # The seconds of the idle spells that have ended, and the start of the one under way. They change together.
         self._idle: tuple[float, float | None] = 0.0, None
-        self._setup = RolloutSetup(renderer, tasks, settings, max_context)
-        self._new_attempt = AgentAttempt if hasattr(tasks, "start_agent") else Attempt
-        self._threads = ThreadPoolExecutor(engine.capacity)
-        self._waits_on = getattr(tasks, "waits_on", lambda task: tasks.waits)
         self._news = threading.Event()
-        self._waiting: deque[_Rollout] = deque()
-        self._running: set[_Rollout] = set()
-        self._stepping: dict[Future[Any], _Rollout] = {}
-        self._ready: list[_Rollout] = []
-        self._in_engine: dict[Hashable, _Rollout] = {}
 
     @property
     def idle_seconds(self) -> float:
@@ -93,8 +79,56 @@ class RolloutWorker:
             if not job.is_done:
                 self.close()
 
+    def is_asked_to_stop(self) -> bool:
+        return STOP_ASKED.is_set()
+
+    def wake(self) -> None:
+        """Make `advance` return, if it is waiting for something to do."""
+        self._news.set()
+
+    @abstractmethod
     def start(self, job: Job, first: bool = False) -> None:
         """Add a job. With `first`, its episodes go ahead of all those that have not begun."""
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Do the next piece of work. If there is none yet, wait for an environment's step or for `wake`."""
+
+    @abstractmethod
+    def finish_replies(self) -> None:
+        """Let the engine finish the replies that it has begun. The episodes stay in flight."""
+
+    @abstractmethod
+    def change_weights(self, version: int, load: Callable[[int], None]) -> None:
+        """Give the engine new weights between turns, so that one version samples each whole reply."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up all episodes in flight."""
+
+    def _set_idle(self, is_idle: bool) -> None:
+        self._idle = self.idle_seconds, time.monotonic() if is_idle else None
+
+
+class RolloutWorker(Worker):
+    """Plays in this process. Each episode in flight is with its environment, ready for the engine, or in the engine."""
+
+    def __init__(
+        self, engine: Engine, renderer: Codec, tasks: TaskSet, settings: RolloutConfig, max_context: int
+    ) -> None:
+        super().__init__()
+        self.engine = engine
+        self._setup = RolloutSetup(renderer, tasks, settings, max_context)
+        self._new_attempt = AgentAttempt if hasattr(tasks, "start_agent") else Attempt
+        self._threads = ThreadPoolExecutor(engine.capacity)
+        self._waits_on = getattr(tasks, "waits_on", lambda task: tasks.waits)
+        self._waiting: deque[_Rollout] = deque()
+        self._running: set[_Rollout] = set()
+        self._stepping: dict[Future[Any], _Rollout] = {}
+        self._ready: list[_Rollout] = []
+        self._in_engine: dict[Hashable, _Rollout] = {}
+
+    def start(self, job: Job, first: bool = False) -> None:
         rollouts = [_Rollout(job, start) for start in job.starts]
         if first:
             self._waiting.extendleft(reversed(rollouts))
@@ -102,7 +136,6 @@ class RolloutWorker:
             self._waiting.extend(rollouts)
 
     def advance(self) -> None:
-        """Do the next piece of work. If there is none yet, wait for an environment's step or for `wake`."""
         while self._waiting and len(self._running) < self.engine.capacity:
             rollout = self._waiting.popleft()
             rollout.n_attempts += 1
@@ -115,23 +148,16 @@ class RolloutWorker:
         if self._in_engine:
             self._collect_replies()
             return
-        if not self._running:
-            self._idle = self.idle_seconds, time.monotonic()
+        self._set_idle(not self._running)
         self._news.wait()
         self._news.clear()
-        self._idle = self.idle_seconds, None
-
-    def wake(self) -> None:
-        """Make `advance` return, if it is waiting for something to do."""
-        self._news.set()
+        self._set_idle(False)
 
     def finish_replies(self) -> None:
-        """Let the engine finish the replies that it has begun. The episodes stay in flight."""
         while self._in_engine:
             self._collect_replies()
 
     def change_weights(self, version: int, load: Callable[[int], None]) -> None:
-        """Give the engine new weights between turns, so that one version samples each whole reply."""
         self.finish_replies()
         for rollout in self._running:
             self._release(rollout)  # Its cached keys and values came from the old weights.
@@ -139,7 +165,7 @@ class RolloutWorker:
         self.version = version
 
     def close(self) -> None:
-        """Give up all episodes in flight, and close their environments once the steps under way have returned."""
+        """Environments are closed once the steps under way have returned."""
         for rollout in self._running:
             rollout.attempt.interrupt()
         self._threads.shutdown(cancel_futures=True)

@@ -30,6 +30,10 @@ class NotHereError(UserError):
     """This machine lacks a file, a model or a program. The same recipe may run on another."""
 
 
+class StopAsked(UserError):
+    """A signal came while the trainer was waiting for episodes. As a `UserError`, it reaches every rank."""
+
+
 class NewerFormatError(Exception):
     """No bad record, and so never skipped."""
 

@@ -1,31 +1,52 @@
-"""Starting ranks on this machine. They meet in a file and talk over loopback, so no port faces the network."""
+"""Starting ranks on this machine. On one node they meet in a file and talk over loopback, and open no other port."""
 
 import os
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from spa_rl.runtime import world
 from spa_rl.runtime.cores import own_cores
+from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.processes import Child
 
 _SECONDS_TO_SAVE = 900
 
 
-def run_ranks(command: Sequence[str], n_ranks: int) -> list[int | None]:
+@dataclass(frozen=True)
+class NodeOfRanks:
+    """This machine's place among the training nodes. By default it is the only one."""
+
+    number: int = 0
+    n_nodes: int = 1
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # Raises an error if another node is lost. Ranks that wait for it would hang.
+    check: Callable[[], None] = lambda: None
+
+
+_ALONE = NodeOfRanks()
+
+
+def run_ranks(command: Sequence[str], n_ranks: int, node: NodeOfRanks = _ALONE) -> list[int | None]:
     """Wait until all ranks have ended or one has failed. Returns their statuses, with None for those we stopped."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         children = []
         for rank in range(n_ranks):
-            children.append(Child(command, rank_environment(rank, n_ranks, Path(scratch))))
+            children.append(Child(command, rank_environment(rank, n_ranks, Path(scratch), node)))
             stack.callback(children[-1].stop)
         try:
             while None in (statuses := [child.exit_status for child in children]) and not any(statuses):
                 time.sleep(0.1)
+                node.check()
+        except UserError:
+            for child in children:
+                child.stop(grace_seconds=0)
+            raise
         except KeyboardInterrupt:
             for child in children:
                 child.ask_to_stop()
@@ -37,12 +58,17 @@ def run_ranks(command: Sequence[str], n_ranks: int) -> list[int | None]:
     return statuses
 
 
-def rank_environment(rank: int, n_ranks: int, folder: Path) -> dict[str, str]:
+def rank_environment(rank: int, n_ranks: int, folder: Path, node: NodeOfRanks = _ALONE) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": max(own_cores() // n_ranks, 1), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": n_ranks, "LOCAL_WORLD_SIZE": n_ranks}
-    rendezvous = {world.RENDEZVOUS_VARIABLE: (folder / "rendezvous").as_uri()}
+    place = {
+        "RANK": node.number * n_ranks + rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": node.n_nodes * n_ranks,
+        "LOCAL_WORLD_SIZE": n_ranks,
+    }
     # A rented machine often names its public interface in the environment, so ours come after it.
-    variables = {**defaults, **os.environ, **world.LOOPBACK_ONLY, **place, **rendezvous}
+    alone = {**world.LOOPBACK_ONLY, world.RENDEZVOUS_VARIABLE: (folder / "rendezvous").as_uri()}
+    variables = {**defaults, **os.environ, **place, **(alone if node.n_nodes == 1 else {}), **node.variables}
     return {name: str(value) for name, value in variables.items()}
 
 

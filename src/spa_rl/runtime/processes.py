@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,7 +55,7 @@ class Child:
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
         self.pid = self._process.pid
-        self._asked = False
+        self._asked_at: float | None = None
         self._watchdog = subprocess.Popen(
             ["sh", "-c", _WATCHDOG, str(self.pid)],
             stdin=subprocess.PIPE,
@@ -71,9 +72,15 @@ class Child:
         return self._process.wait()
 
     def ask_to_stop(self) -> None:
-        if not self._asked:
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
             self._signal(signal.SIGTERM)
-        self._asked = True
+
+    def stop_soon(self, grace_seconds: float = 60) -> None:
+        """Ask it to stop, without waiting. A call that comes after the grace has run out kills it."""
+        self.ask_to_stop()
+        if self._asked_at is not None and time.monotonic() - self._asked_at > grace_seconds:
+            self._signal(signal.SIGKILL)
 
     def stop(self, grace_seconds: float = 15) -> None:
         if self._watchdog.returncode is not None:

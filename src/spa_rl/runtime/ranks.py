@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from spa_rl.runtime import world
+from spa_rl.runtime import nodes, world
 from spa_rl.runtime.cards import driver_fault, find_gpus
 from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
@@ -80,6 +80,8 @@ def join(even_alone: bool = False) -> None:
 def _meeting_place() -> dict[str, Any]:
     if not world.LAUNCHED:
         return {"store": dist.HashStore()}
+    if nodes.current and (meeting := os.environ.get(world.MEETING_VARIABLE)):
+        return {"store": dist.PrefixStore(meeting, nodes.current.connect())}
     if file := os.environ.get(world.RENDEZVOUS_VARIABLE):
         return {"init_method": file}
     if os.environ.get("MASTER_ADDR") != "127.0.0.1" or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":

@@ -15,7 +15,7 @@ from spa_rl.models.checks import examine_model, require_sight
 from spa_rl.models.hubs import MODELSCOPE_PREFIX, fetch_model
 from spa_rl.pipeline.doctor.memory import GIB
 from spa_rl.pipeline.doctor.workload import image_token_counts
-from spa_rl.pipeline.layout import TRAINERS, check_trainer
+from spa_rl.pipeline.layout import TRAINERS, check_servers, check_trainer
 from spa_rl.pipeline.rendering import chat_template_of
 from spa_rl.pipeline.resuming import begun_with
 from spa_rl.pipeline.run import Run
@@ -95,6 +95,7 @@ def check_data(run: Run, stages: Stages) -> str:
 
 
 def check_layout(run: Run, stages: Stages) -> str:
+    check_servers(run.recipe)
     for stage in TRAINERS:
         if stage in stages:
             check_trainer(run.recipe, stage)
@@ -142,6 +143,12 @@ def _describe_images(run: Run) -> str:
             "Raise it, or lower model.max_pixels."
         )
     return f" In {len(counts)} tasks, images take {fmean(counts):.0f} tokens on average, and at most {max(counts)}."
+
+
+def check_node(run: Run, stages: Stages) -> None:
+    """Check what each node needs for itself. Node 0 checks the rest."""
+    for check in (check_gpus, check_driver, check_packages):
+        check(run, stages)
 
 
 def check_ports(run: Run, stages: Stages) -> str:

@@ -34,6 +34,9 @@ def advice(row: dict[str, Any]) -> str:
 def _plan(report: dict[str, Any]) -> Table:
     cards = f"{report['gpu_gib']:g} GiB GPUs" if report["gpu_gib"] else "no GPU"
     plan = Table("Stage", title="Planned peaks in GiB", caption=f"For {cards} and {report['ram_gib']:g} GiB of RAM")
+    by_role = "nodes" in report["stages"][0]
+    if by_role:
+        plan.add_column("On each node of")
     timed = report["hours"] is not None
     hours = [f"Hours, {'from measurement' if report['measured'] else 'calculated'}"] * timed
     for heading in ("Each GPU", "RAM", "Disk", *hours):
@@ -42,7 +45,9 @@ def _plan(report: dict[str, Any]) -> Table:
     for row in report["stages"]:
         sizes = [f"{row[key]:.1f}" for key in ("gpu_gib", "ram_gib", "disk_gib")]
         sizes += [f"{row['hours']:.2f}"] if timed else []
-        plan.add_row(row["stage"], *sizes, "yes" if row["fits"] else f"No. {advice(row)}")
+        plan.add_row(
+            row["stage"], *([row["nodes"]] if by_role else []), *sizes, "yes" if row["fits"] else f"No. {advice(row)}"
+        )
     if timed:
         plan.add_section()
         plan.add_row("all", "", "", "", f"{report['hours']:.2f}")
@@ -50,6 +55,8 @@ def _plan(report: dict[str, Any]) -> Table:
 
 
 def _basis(report: dict[str, Any]) -> str:
+    if not report["has_a_forecast"]:
+        return "There is no forecast of hours for several nodes, for tensor parallelism or for a mixture of experts."
     if report["hours"] is None:
         return "The speed of these devices is not known. `--measure` times a few steps, and then gives the hours."
     work = report["workload"]

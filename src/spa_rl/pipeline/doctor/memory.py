@@ -29,6 +29,21 @@ QWEN3_8B: dict[str, Any] = {
     "max_position_embeddings": 40_960,
 }
 QWEN3_4B = QWEN3_8B | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
+QWEN3_32B = QWEN3_8B | {
+    "num_hidden_layers": 64,
+    "hidden_size": 5120,
+    "intermediate_size": 25_600,
+    "num_attention_heads": 64,
+}
+QWEN3_30B_A3B = QWEN3_8B | {
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 @dataclass(frozen=True)
@@ -63,9 +78,15 @@ class Training:
     @property
     def device(self) -> int:
         held = self.weights // self.ranks + self._gathered if self.zero_stage == 3 else self.weights
-        # Every rank loads the whole model, and ZeRO-2 then copies what it trains into one buffer.
-        loading = self.weights + (self.trained * self.shape.width if self.zero_stage == 2 else 0)
+        # ZeRO-2 copies what it trains into one buffer.
+        loading = held if self.loads_in_shards else self.weights
+        loading += self.trained * self.shape.width if self.zero_stage == 2 else 0
         return max(loading, held + self._optimizer[0] + max(self.passes, self._norm))
+
+    @property
+    def loads_in_shards(self) -> bool:
+        """The estimator does not, since it is saved and scores whole."""
+        return self.zero_stage == 3 and self.with_logits
 
     @property
     def steps_ourselves(self) -> bool:
@@ -125,6 +146,8 @@ class Training:
         normalised = 2 * shape.hidden + (shape.queries + shape.keys if shape.normalises_heads else 0)
         # Packed attention has its own copies of what it reads and writes.
         numbers = 4 * shape.queries + 4 * shape.keys + 2 * shape.mlp
+        # Each expert keeps its own copy of a token's input, and its output before that is weighted.
+        numbers += 2 * shape.active_experts * shape.hidden + shape.experts
         if self.lora and self.lora_dropout:
             # Each adapter keeps its own input, and a mask.
             numbers += 2 * sum(inputs for inputs, _ in shape.adapted(self.lora))
@@ -135,7 +158,8 @@ class Training:
     @property
     def _gathered(self) -> int:
         """ZeRO-3 holds the largest layer whole, and fetches ahead."""
-        return (self.shape.embedding + min(2 * BUCKET, self.shape.parameters())) * self.shape.width
+        largest = max(self.shape.embedding, self.shape.layers_experts)
+        return (largest + min(2 * BUCKET, self.shape.parameters())) * self.shape.width
 
     @property
     def _optimizer(self) -> tuple[int, int]:
@@ -168,6 +192,7 @@ def sampling(shape: Shape, episodes: int, context: int, new_tokens: int) -> int:
 
 def asleep(shape: Shape) -> int:
     """A sleeping vLLM's weights, in RAM. torch rounds each of its pinned buffers up to a power of two."""
-    widths = (shape.queries + 2 * shape.keys, shape.queries, 2 * shape.mlp, shape.mlp) * shape.layers
+    mlp = shape.layers_experts // (3 * shape.hidden) or shape.mlp
+    widths = (shape.queries + 2 * shape.keys, shape.queries, 2 * mlp, mlp) * shape.layers
     widths += (shape.vocabulary,) * (1 if shape.tied else 2)
     return sum(1 << (width * shape.hidden * shape.width - 1).bit_length() for width in widths)

@@ -5,27 +5,46 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PretrainedConfig, Qwen3Config
+from transformers import PretrainedConfig, Qwen3Config, Qwen3MoeConfig
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import LoraConfig
 from spa_rl.models.checks import read_config
 from spa_rl.models.loading import compute_dtype
+from spa_rl.models.merging import FILE_BYTES
 from spa_rl.models.shape import Shape
 from spa_rl.models.vision import FAMILIES
-from spa_rl.pipeline.doctor.memory import FP32, GIB, QWEN3_4B, QWEN3_8B, Training, asleep, sampling
+from spa_rl.pipeline.doctor.memory import (
+    FP32,
+    GIB,
+    QWEN3_4B,
+    QWEN3_8B,
+    QWEN3_30B_A3B,
+    QWEN3_32B,
+    Training,
+    asleep,
+    sampling,
+)
 from spa_rl.pipeline.doctor.workload import tokens_read_together
-from spa_rl.pipeline.layout import TRAINERS, check_trainer, count_ranks
+from spa_rl.pipeline.layout import TRAINERS, check_servers, check_trainer, count_ranks
 from spa_rl.pipeline.plan import plan
-from spa_rl.rollout.placement import count_servers, ppo_uses_servers, samples_in_process, shares_devices
+from spa_rl.rollout.placement import (
+    SAMPLING_STAGES,
+    count_servers,
+    devices_of_samplers,
+    nodes_with_samplers,
+    ppo_uses_servers,
+    samples_in_process,
+    shares_devices,
+)
 from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.cores import total_ram
 from spa_rl.runtime.errors import UserError
 from spa_rl.trainers.pretrain.loop import tiny_config
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
-_PLAYING = ("eval_baseline", "explore", "ppo", "eval")
 _MERGING = ("sft_merged", "merged")
+_KNOWN_MODELS = {"Qwen3-4B": QWEN3_4B, "Qwen3-8B": QWEN3_8B, "Qwen3-32B": QWEN3_32B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 
 # Allowances, not measurements: CUDA's context, NCCL and fragmentation; Python with its libraries and episodes.
 GPU_OVERHEAD = 2 * GIB
@@ -55,47 +74,58 @@ class Planner:
     def shape(self, recipe: Recipe) -> Shape:
         return Shape.of(self.config, compute_dtype(recipe.model, on_gpu=bool(self.card)).itemsize)
 
-    def need(self, recipe: Recipe, stage: str) -> Need:
-        """With every episode as long as the recipe allows."""
+    def need(self, recipe: Recipe, stage: str, node: int = 0) -> Need:
+        """Plan one node, with every episode as long as the recipe allows."""
         shape = self.shape(recipe)
-        n_ranks = max(count_ranks(recipe, stage), 1)
-        n_servers = count_servers(recipe, stage)
-        device, host = _rank_memory(recipe, stage, shape, n_ranks)
+        hardware = recipe.hardware
+        trains = node < hardware.training_nodes
+        sampling_nodes = nodes_with_samplers(recipe, stage)
+        n_started = count_ranks(recipe, stage) // hardware.training_nodes if trains else 0
+        n_ranks = max(n_started, 1)
+        device, host = _rank_memory(recipe, stage, shape, n_ranks) if trains else (0, 0)
+        n_servers = count_servers(recipe, stage) if node in (sampling_nodes or [0]) else 0
         server = self._server_memory(recipe, shape) if n_servers else 0
+        n_server_processes = n_servers * recipe.vllm.tensor_parallel
+        n_samplers = len(devices_of_samplers(recipe, stage)) if node in sampling_nodes else 0
+        if n_samplers and samples_in_process(recipe):
+            device += shape.weights() + _playing(recipe, shape)
+            n_ranks = n_samplers
 
-        n_processes = count_ranks(recipe, stage) + 1
-        ram = n_processes * _RAM_PER_PROCESS + n_servers * _RAM_PER_SERVER
-        disk = _disk(recipe, stage, shape)
+        ram = (n_started + n_samplers + 1) * _RAM_PER_PROCESS + n_server_processes * _RAM_PER_SERVER
+        disk = _disk(recipe, stage, shape) if node == 0 else 0
         if not self.card:
-            return Need(0, ram + host + device * n_ranks + server * n_servers, disk)
+            return Need(0, ram + host + device * n_ranks + server * n_server_processes, disk)
         if not device:
             return Need(server, ram + host, disk)
         if stage == "ppo" and shares_devices(recipe):
             server += training_of(recipe, stage, shape).resident + _IDLE_CONTEXT
             device += _IDLE_CONTEXT
             host += n_servers * asleep(shape)
-        # A model passes through RAM on its way to the card.
-        return Need(max(server, device + GPU_OVERHEAD), ram + max(host, shape.weights() * n_ranks), disk)
+        # A model passes through RAM on its way to the card. In shards, only rank 0 reads it.
+        in_shards = trains and stage in TRAINERS and training_of(recipe, stage, shape).loads_in_shards
+        passing = shape.weights() * (1 if in_shards else n_ranks)
+        return Need(max(server, device + GPU_OVERHEAD), ram + max(host, passing), disk)
 
     def _server_memory(self, recipe: Recipe, shape: Shape) -> int:
         """vLLM takes its share of the card whatever it needs, and starts only if one episode fits in that."""
-        least = shape.weights() + shape.cache(recipe.model.max_context) + GPU_OVERHEAD
+        least = (shape.weights() + shape.cache(recipe.model.max_context)) // recipe.vllm.tensor_parallel + GPU_OVERHEAD
         share = recipe.vllm.gpu_share
         return int(share * self.card if self.card and least <= share * self.card else least / share)
 
     def fits(self, need: Need) -> bool:
         return need.gpu <= (self.card or 0) and need.ram <= self.ram
 
-    def remedy(self, recipe: Recipe, stage: str) -> dict[str, Any] | None:
+    def remedy(self, recipe: Recipe, stage: str, node: int = 0) -> dict[str, Any] | None:
         """The mildest change of settings under which the stage fits."""
         for change in _changes(recipe, stage):
             try:
                 changed = recipe.changed(change)
+                check_servers(changed)
                 if stage in TRAINERS:
                     check_trainer(changed, stage)
             except UserError:
                 continue
-            if self.fits(self.need(changed, stage)):
+            if self.fits(self.need(changed, stage, node)):
                 return {key: value for key, value in change.items() if recipe.flat().get(key) != value}
         return None
 
@@ -120,8 +150,10 @@ def _config(recipe: Recipe) -> PretrainedConfig:
         return tiny_config(
             recipe.pretrain, recipe.pretrain.vocabulary + recipe.pretrain.passages, recipe.model.max_context
         )
-    known = {"Qwen3-8B": QWEN3_8B, "Qwen3-4B": QWEN3_4B}.get(Path(name).name)
-    return Qwen3Config(**known) if known and not Path(name).is_dir() else read_config(name)
+    known = _KNOWN_MODELS.get(Path(name).name)
+    if not known or Path(name).is_dir():
+        return read_config(name)
+    return Qwen3MoeConfig(**known) if "num_experts" in known else Qwen3Config(**known)
 
 
 def planned_stages(recipe: Recipe) -> list[str]:
@@ -129,13 +161,18 @@ def planned_stages(recipe: Recipe) -> list[str]:
 
 
 def _plays_locally(recipe: Recipe, stage: str) -> bool:
-    return not ppo_uses_servers(recipe) if stage == "ppo" else stage in _PLAYING and samples_in_process(recipe)
+    """Whether the ranks, or the command's own process, sample with the local engine."""
+    if nodes_with_samplers(recipe, stage):
+        return False
+    return not ppo_uses_servers(recipe) if stage == "ppo" else stage in SAMPLING_STAGES and samples_in_process(recipe)
 
 
 def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tuple[int, int]:
     """Tensors on each rank's device, and in RAM for all ranks together."""
     if stage in _MERGING:
-        return 0, shape.weights()
+        # One file's tensors, and the largest tensor in fp32. A model that trained whole is copied whole.
+        is_whole = stage == "merged" and recipe.ppo.full_weights
+        return 0, shape.weights() if is_whole else min(shape.weights(), FILE_BYTES + 3 * shape.embedding * FP32)
     if stage == "rewards":
         return shape.weights() + sampling(shape, 1, 0, max(recipe.prm.micro_batch_tokens, recipe.model.max_context)), 0
     if stage not in TRAINERS:
@@ -225,6 +262,9 @@ def _changes(recipe: Recipe, stage: str) -> Iterator[dict[str, Any]]:
         shardings = [{f"{stage}.zero_stage": zero, f"{stage}.offload": where} for zero in (2, 3) for where in offloads]
         adapters = [{"prm.lora.rank": 16, "prm.zero_stage": zero, "prm.offload": "none"} for zero in (0, 3)]
         steps.append(shardings + (adapters if stage == "prm" else []))
+    if count_servers(recipe, stage):
+        widths = [width for width in (2, 4, 8) if recipe.vllm.tensor_parallel < width <= recipe.hardware.devices]
+        steps.append([{"vllm.tensor_parallel": width} for width in widths if not recipe.hardware.devices % width])
     lengths = ("model.max_context", *[f"{stage}.micro_batch_tokens"] * (stage in TRAINERS))
     now = recipe.flat()
     shorter = (size for size in (6144, 4096, 3072, 2048) if size < recipe.model.max_context)

@@ -23,11 +23,13 @@ from spa_rl.envs.task_pool import TaskPool
 from spa_rl.models.batches import count_batches
 from spa_rl.models.policy import Policy, load_policy
 from spa_rl.optim.checkpoints import Checkpoints
+from spa_rl.optim.sharding import loading_in_shards
 from spa_rl.rollout.factory import RolloutFactory
 from spa_rl.rollout.producer import ProducerLink
 from spa_rl.rollout.queue import GroupQueue
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import progress, warn
+from spa_rl.runtime.errors import StopAsked
 from spa_rl.runtime.folders import RESUME
 from spa_rl.runtime.log import Metrics, apart_from_ours
 from spa_rl.runtime.migrations import upgrade_rl_state
@@ -56,7 +58,8 @@ class RlInputs:
 def train_rl(inputs: RlInputs, out: Path) -> Metrics:
     recipe = inputs.recipe
     set_seed(recipe.seed_for("ppo"))
-    policy = load_policy(inputs.rollouts.model, recipe)
+    with loading_in_shards(recipe.ppo, recipe.model):
+        policy = load_policy(inputs.rollouts.model, recipe)
     checkpoints = Checkpoints(out, recipe.ppo.checkpoint_minutes)
     offline = offline_rounds(inputs.offline, recipe.ppo, recipe.rng("ppo"))
     queue = GroupQueue(recipe, inputs.pool, first_round=len(offline))
@@ -70,8 +73,12 @@ def train_rl(inputs: RlInputs, out: Path) -> Metrics:
         with checkpoints, progress("PPO episodes", training.n_episodes) as reach:
             while not training.is_over:
                 clock = RoundClock(link)
-                with clock.sampling():
-                    groups = training.take_groups()
+                try:
+                    with clock.sampling():
+                        groups = training.take_groups()
+                except StopAsked:
+                    training.flush_log()
+                    checkpoints.save_and_stop(training.number, training.save)
                 groups, credit_metrics = training.assign_credit(groups)
                 with clock.training():
                     update = training.update(groups)

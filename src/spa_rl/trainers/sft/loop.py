@@ -45,7 +45,8 @@ def train_sft(
     if options["deepspeed"]:
         sharding.start_deepspeed()
     set_seed(recipe.seed_for("sft"))
-    model = load_language_model(base, recipe.model)
+    with sharding.loading_in_shards(settings, recipe.model):
+        model = load_language_model(base, recipe.model)
     stop_backward_below(model, settings.lora)
     trainer = PackedTrainer(
         episodes,

@@ -153,16 +153,18 @@ class OwnServer(Server):
 
 @contextmanager
 def open_servers(setup: EngineSetup) -> Iterator[list[Server]]:
-    """Healthy servers of the model: those of `vllm.urls`, or else a new one on each GPU."""
+    """Healthy servers of the model: those of `vllm.urls`, or else new ones on the setup's GPUs."""
     settings = setup.recipe.vllm
     with ExitStack() as stack:
         servers = [Server(url, settings) for url in settings.urls]
         for server in servers:
             stack.callback(server.close)
-        for number, gpu in enumerate([] if settings.urls else setup.gpus):
+        width = settings.tensor_parallel
+        for number in range(0 if settings.urls else len(setup.gpus) // width):
+            gpus = ",".join(setup.gpus[number * width : (number + 1) * width])
             command = _command(setup)
             log = setup.logs / (f"model_worker_{number}.log" if number else "model_worker.log")
-            servers.append(OwnServer(command, _environment(setup, gpu, command[0]), log, settings))
+            servers.append(OwnServer(command, _environment(setup, gpus, command[0]), log, settings))
             stack.callback(servers[-1].close)
         say(f"  waiting for vLLM at {', '.join(server.url for server in servers)}")
         deadline = time.monotonic() + settings.patience_seconds
@@ -198,6 +200,8 @@ def _command(setup: EngineSetup) -> list[str]:
         "--logprobs-mode": "processed_logprobs",
     }
     switches = ["--enable-prefix-caching", "--disable-uvicorn-access-log"]
+    if settings.tensor_parallel > 1:
+        options["--tensor-parallel-size"] = settings.tensor_parallel
     if lora_rank := setup.lora_rank:
         options["--max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= lora_rank), lora_rank)
         switches.append("--enable-lora")
@@ -220,7 +224,7 @@ def _command(setup: EngineSetup) -> list[str]:
     ]
 
 
-def _environment(setup: EngineSetup, gpu: str, program: str) -> dict[str, str]:
+def _environment(setup: EngineSetup, gpus: str, program: str) -> dict[str, str]:
     # flashinfer's sampler is compiled on first use, and training asks for neither top-p nor top-k.
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     environment = defaults | world.environment_without_rank()
@@ -230,7 +234,9 @@ def _environment(setup: EngineSetup, gpu: str, program: str) -> dict[str, str]:
     if setup.shares_devices or (setup.follows_training and not setup.lora_rank):
         environment["VLLM_SERVER_DEV_MODE"] = "1"  # It opens the routes for sleep and for new weights.
     return environment | {
-        "CUDA_VISIBLE_DEVICES": gpu,
+        # The processes of one server talk to each other, and to no other machine.
+        **world.LOOPBACK_ONLY,
+        "CUDA_VISIBLE_DEVICES": gpus,
         "PATH": os.pathsep.join([str(Path(program).parent), *os.get_exec_path()]),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(bool(setup.lora_rank)),
     }
