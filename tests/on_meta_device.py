@@ -22,7 +22,8 @@ from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.policy import Policy
 from spa_rl.rollout.engines.local import kv_cache
-from spa_rl.trainers.rl.learner import Experience, Learner
+from spa_rl.trainers.rl.experience import Experience
+from spa_rl.trainers.rl.learner import Learner
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 seen = set()

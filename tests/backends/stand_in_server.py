@@ -21,7 +21,13 @@ from urllib.parse import urlsplit
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 
 class Refusal(Exception):
@@ -58,6 +64,10 @@ class StandIn(ThreadingHTTPServer):
         if route == "/v1/models":
             return {"data": [{"id": self.folder, "root": self.folder, "max_model_len": self.max_model_len}]}
         with self.lock, torch.no_grad():
+            if route == "/detokenize":
+                return {"prompt": AutoTokenizer.from_pretrained(self.folder).decode(body["tokens"])}
+            if route == "/v1/completions" and "prompt_logprobs" in body:
+                return {"choices": [{"prompt_logprobs": self.score(body["prompt"])}]}
             if route == "/v1/completions":
                 return {"choices": [self.complete(body)]}
             if route == "/v1/chat/completions":
@@ -69,6 +79,10 @@ class StandIn(ThreadingHTTPServer):
             if self.dev_mode:
                 return self.answer_a_developer(route, body)
         raise Refusal(404, "Not Found")
+
+    def score(self, prompt):
+        logprobs = self.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        return [None, *({token: {"logprob": logprobs[at, token].item()}} for at, token in enumerate(prompt[1:]))]
 
     def answer_a_developer(self, route, body):
         if route == "/collective_rpc" and body["method"] == "reload_weights":

@@ -108,6 +108,8 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
     from spa_rl.envs.verifiable.task_files import read_tasks
 
     recipe = with_overrides(Recipe(), overrides)
+    if recipe.judge.url or any(rule.endswith("=judge") for rule in recipe.tasks.rewards):
+        raise UserError("`spa-rl grade` does not call the judge. Try it with `spa-rl evaluate` and eval.tasks=5.")
     questions = read_tasks([tasks], settings=recipe.tasks)
     answers = list(read_records(replies, _reply))
     if len(questions) != len(answers):
@@ -117,7 +119,7 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
     grader = Grader(questions, recipe.tasks)
     for number, reply in enumerate(track(_as_in_a_run(answers, recipe), "grading")):
         try:
-            reward, answer, shortfall, detail = grader.grade(number, reply)
+            reward, answer, shortfall, detail, _ = grader.grade(number, reply)
             print(reward)
         except OSError as error:
             if isinstance(error, BrokenPipeError):

@@ -106,7 +106,26 @@ def with_checked_parts(recipe: Recipe) -> Recipe:
     )
     checked = recipe.changed({f"{part.key}_options": part.check() for part in parts})
     checked.ppo.check_groups()
+    _require_what_the_method_needs(checked)
     return checked
+
+
+def _require_what_the_method_needs(recipe: Recipe) -> None:
+    ppo = recipe.ppo
+    if recipe.stop_after_sft:
+        if not recipe.uses_sft:
+            raise UserError("The run would stop after SFT, and it has no SFT. Set sft.data, and sft.epochs above 0.")
+        return
+    if recipe.teacher.model and not ppo.needs_teacher:
+        raise UserError("teacher.model is set, and nothing uses it. Set algorithm=distill, or ppo.distill_weight=0.1.")
+    if ppo.needs_teacher and not recipe.teacher.model:
+        raise UserError("Distillation needs a teacher. Set teacher.model to a model, a vLLM server's address, or self.")
+    if recipe.source_key == "agent" and (recipe.teacher.model == "self" or ppo.add_experts):
+        raise UserError("An agent program writes its own prompts, so it can have neither a hint nor an expert added.")
+    if ppo.add_experts and not (recipe.has_experts and ppo.needs_groups and ppo.part("loss").says("supervised")):
+        raise UserError("ppo.add_experts needs expert episodes (sft.data), and a method such as algorithm=eto or rft.")
+    if ppo.add_experts and recipe.judge.groups:
+        raise UserError("An expert's episode is judged alone, so ppo.add_experts needs judge.groups=false.")
 
 
 def with_overrides(recipe: Recipe, overrides: Overrides) -> Recipe:

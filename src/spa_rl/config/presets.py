@@ -24,11 +24,15 @@ _SPA: dict[str, Any] = {
     "ppo.kl_weight": 0.02,
     "ppo.kl_target": None,
     "ppo.stored_epochs": 1,
+    "ppo.add_experts": None,
+    "stop_after_sft": None,
 }
 # In a group where all episodes fail, dividing by the deviation would make any grounding reward as large as a win.
 _PPO = _SPA | {"rewards.credit": "outcome", "rewards.grounding_weight": 0.0, "ppo.stored_epochs": 0}
 _GRPO = _PPO | {"ppo.advantage": "grpo", "ppo.divide_by_std": True}
 _DAPO = _GRPO | {"ppo.dynamic_sampling": True, "ppo.clip_high": 0.28, "ppo.kl_weight": 0.0}
+_SUPERVISED = _PPO | {"ppo.kl_weight": 0.0, "ppo.stored_epochs": 1}
+_DPO = _SUPERVISED | {"ppo.advantage": "pair", "ppo.loss": "dpo"}
 # Each sets the same keys, so nothing of one outlives a change to another.
 PRESETS = {
     "spa": _SPA,
@@ -38,6 +42,11 @@ PRESETS = {
     "gspo": _GRPO | {"ppo.loss": "gspo", "ppo.kl_weight": 0.0},
     "gigpo": _DAPO | {"ppo.advantage": "gigpo"},
     "graphgpo": _GRPO | {"ppo.advantage": "graphgpo", "ppo.divide_by_std": False},
+    "sft": _SPA | {"stop_after_sft": True},
+    "rft": _SUPERVISED | {"ppo.advantage": "rft", "ppo.loss": "sft"},
+    "dpo": _DPO,
+    "eto": _DPO | {"ppo.add_experts": True},
+    "distill": _PPO | {"ppo.advantage": "distill", "ppo.kl_weight": 0.0},
 }
 # A recipe that has all these keys needs no `algorithm`. A run's own `recipe.toml` is such a recipe.
 METHOD_KEYS = {key for key, value in _SPA.items() if value is not None}
@@ -55,6 +64,7 @@ def preset(name: object) -> dict[str, Any]:
 
 def describe_algorithm(values: Mapping[str, Any]) -> str:
     """From a recipe's dotted keys: the nearest preset, and what every key of it came to."""
+    values = {**values, **{key: values[key] or None for key in ("ppo.add_experts", "stop_after_sft")}}
     differing = {name: [key for key in own if values[key] != own[key]] for name, own in PRESETS.items()}
     nearest = min(differing, key=lambda name: (len(set(differing[name]) & set(_PARTS)), len(differing[name])))
     name = nearest + (f", but for {', '.join(differing[nearest])}" if differing[nearest] else "")

@@ -17,6 +17,7 @@ from spa_rl.config.tasks import (
     AgentConfig,
     AlfWorldConfig,
     EnvironmentConfig,
+    JudgeConfig,
     RepairConfig,
     ShopConfig,
     TaskConfig,
@@ -34,9 +35,11 @@ _HARMLESS = (
     "trackers",
     "tasks.step_seconds",
     "ppo.keep_every",
+    "tasks.reward_concurrency",
+    *("judge.url", "judge.concurrency", "judge.timeout_seconds"),
 )
 # The settings in which `${NAME}` stands for an environment variable.
-_MAY_HOLD_SECRETS = ("_options", "arguments", "command", "url", "urls", "setup")
+_MAY_HOLD_SECRETS = ("_options", "arguments", "command", "url", "urls", "setup", "teacher.model")
 
 
 class Recipe(Section):
@@ -44,6 +47,7 @@ class Recipe(Section):
 
     seed: Seed = 0
     skip_bad_records: bool = False
+    stop_after_sft: bool = False
     trackers: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], OneOrMore] = []
     model: ModelConfig = ModelConfig()
     hardware: HardwareConfig = HardwareConfig()
@@ -58,6 +62,7 @@ class Recipe(Section):
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
     teacher: TeacherConfig = TeacherConfig()
+    judge: JudgeConfig = JudgeConfig()
     pretrain: PretrainConfig = PretrainConfig()
     sft: SftConfig = SftConfig()
     explore: ExploreConfig = ExploreConfig()
@@ -90,6 +95,10 @@ class Recipe(Section):
             raise ValueError("an agent needs tasks. Name files of them with tasks.train and tasks.test")
         if self.source_key == "agent" and self.rollout.history_turns is not None:
             raise ValueError("an agent chooses its own context, so rollout.history_turns cannot apply. Unset it")
+        if self.source_key == "agent" and self.tasks.group_rewards:
+            raise ValueError(
+                "an agent's answers are graded one at a time. Unset tasks.group_rewards, or use judge.groups"
+            )
         if self.environments and self.sft.data:
             raise ValueError("sft.data does not say which environment it is for. Move it to environments.NAME.sft_data")
         return self
@@ -129,7 +138,12 @@ class Recipe(Section):
 
     @property
     def uses_experts(self) -> bool:
-        return self.uses_sft or not self.model.name
+        return self.uses_sft or not self.model.name or self.ppo.add_experts
+
+    @property
+    def starts_from_sft(self) -> bool:
+        """Whether the baseline is the SFT model. In a run that stops after SFT, it is the model before SFT."""
+        return self.uses_sft and not self.stop_after_sft
 
     @property
     def teacher_agent(self) -> str | None:
@@ -143,12 +157,13 @@ class Recipe(Section):
 
     @property
     def needs_exploration(self) -> bool:
-        return self.fits_credit or self.ppo.stored_epochs > 0 or self.ppo.task_pool != "all"
+        is_read = self.fits_credit or self.ppo.stored_epochs > 0 or self.ppo.task_pool != "all"
+        return is_read and not self.stop_after_sft
 
     @property
     def fits_credit(self) -> bool:
         """Whether the credit method learns from the explored episodes, in a stage of its own."""
-        return self.rewards.part("credit").can("fit")
+        return not self.stop_after_sft and self.rewards.part("credit").can("fit")
 
     @property
     def parts(self) -> list[Part]:
@@ -171,6 +186,10 @@ class Recipe(Section):
         if recipe.uses_shop and name != "shop" and "shop" not in own:
             raise UserError(f"environments.{name} names no tasks. Check its name, or give it a tasks or shop section.")
         return recipe
+
+    def for_evaluation(self) -> "Recipe":
+        """An evaluation judges each episode alone, since scores within a group say nothing about two models."""
+        return self.model_copy(update={"judge": self.judge.model_copy(update={"groups": False})})
 
     def on_one_node(self) -> "Recipe":
         """Return this recipe for a command that uses only the machine on which it was started."""
@@ -213,7 +232,7 @@ def _without_secrets(settings: dict[str, Any], prefix: str = "") -> dict[str, An
     """A recipe is written to many files and trackers, so it must never hold a key."""
     cleaned = {}
     for name, value in settings.items():
-        if prefix not in ("", "environments.") and name.endswith(_MAY_HOLD_SECRETS):
+        if prefix not in ("", "environments.") and (prefix + name).endswith(_MAY_HOLD_SECRETS):
             cleaned[name] = move_to_environment(value, prefix + name)
         else:
             cleaned[name] = _without_secrets(value, f"{prefix}{name}.") if isinstance(value, dict) else value

@@ -49,6 +49,8 @@ class PpoConfig(ShardedConfig):
     gigpo_gamma: Share = 0.95
     gigpo_weight: Amount = 1.0
     credit_weight: Amount = 0.0
+    distill_weight: Amount = 0.0
+    add_experts: bool = False
     loss: str = "token"
     loss_options: Options = {}
     clip: Positive | None = None
@@ -85,6 +87,10 @@ class PpoConfig(ShardedConfig):
     def needs_groups(self) -> bool:
         return bool(self.part("advantage").says("needs_groups", True))
 
+    @property
+    def needs_teacher(self) -> bool:
+        return bool(self.distill_weight) or any(self.part(kind).says("needs_teacher") for kind in ("advantage", "loss"))
+
     def part(self, kind: str) -> Part:
         """The built-in losses have their own defaults for the clip. A user's loss gets PPO's."""
         part = super().part(kind)
@@ -93,7 +99,7 @@ class PpoConfig(ShardedConfig):
 
     def check_groups(self) -> None:
         """No validator, since it loads the advantage, and a recipe that is only evaluated needs none."""
-        if self.live_rounds and self.compares_rollouts and self.rollouts_per_task < 2:
+        if self.live_rounds and self.compares_rollouts and self.rollouts_per_task + self.add_experts < 2:
             raise UserError("ppo: group advantages and dynamic sampling need a group_size of 2 or more.")
         if self.live_rounds and self.episodes_per_round % self.rollouts_per_task:
             raise UserError(

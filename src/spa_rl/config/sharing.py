@@ -18,7 +18,7 @@ _SHARED_TEXT = (
     *("pretrain.", "sft.", "sft_data", "prm.", "ppo.schedule", "ppo.offload", "ppo.task_pool", "ppo.lora."),
 )
 _GUARDS = (
-    *("vllm.", "slurm.", "tasks.code_", "tasks.step_seconds", "tasks.largest_image"),
+    *("vllm.", "slurm.", "judge.", "tasks.code_", "tasks.step_seconds", "tasks.largest_image"),
     *("repair.command_seconds", "repair.test_seconds", "repair.memory_mb", "repair.disk_mb"),
 )
 _TAGGERS = ("en_core_web_sm", "en_core_web_md", "en_core_web_lg")

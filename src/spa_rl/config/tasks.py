@@ -1,4 +1,4 @@
-"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]`, `[agent]`, `[teacher]` and `[environments]`."""
+"""`[shop]`, `[alfworld]`, `[repair]`, `[tasks]`, `[agent]`, `[teacher]`, `[judge]` and `[environments]`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -69,6 +69,8 @@ class TaskConfig(Section):
     dev_tasks: Size = 200
     rewards: Annotated[list[Annotated[str, Field(pattern=r".=.")]], OneOrMore] = []
     format_reward: Annotated[float, Field(lt=1)] = 0.0
+    reward_concurrency: SmallSize = 1
+    group_rewards: bool = False
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
     packages: Annotated[list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]], OneOrMore] = []
     code_seconds: Annotated[float, Field(gt=0, le=3600)] = 10.0
@@ -126,6 +128,34 @@ class RepairConfig(Section):
 class TeacherConfig(Section):
     agent: Literal["copy", "browse", "skim", "oracle"] | None = None
     rollouts: SmallSize = 1
+    # For distillation: a model, the address of a vLLM server, or "self".
+    model: str | None = None
+
+    @property
+    def is_server(self) -> bool:
+        return (self.model or "").startswith(("http://", "https://"))
+
+
+class JudgeConfig(Section):
+    url: Url | None = None
+    model: str | None = None
+    rubric: str | None = None
+    groups: bool = False
+    share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    concurrency: SmallSize = 32
+    timeout_seconds: Annotated[float, Field(gt=0, le=86400)] = 120.0
+    request_options: Options = {}
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        given = [self.url, self.model, self.rubric]
+        if any(given) and not all(given):
+            raise ValueError("a judge needs all three of url, model and rubric")
+        return self
+
+    @property
+    def gives_the_whole_reward(self) -> bool:
+        return bool(self.url) and self.share == 1
 
 
 class EnvironmentConfig(Section):

@@ -19,6 +19,8 @@ Ending = Literal["finished", "max_turns", "context_full", "harness_error"]
 PREVIOUS: Final = "previous"
 # The turn before, an earlier turn by its number, or None.
 Parent = Literal["previous"] | int | None
+# The `rollout` of an expert's episode that joins a group.
+EXPERT_ROLLOUT = -1
 # 1, less the rounding in a sum such as ten times 0.1.
 _FULL_REWARD = 1 - 1e-9
 
@@ -93,7 +95,13 @@ class Turn(_Frozen, frozen=True):
     reward: float | None = None
     # The critic's, where the advantage has one.
     value: float | None = None
+    # None if the episode was left out of the update. Where each token has its own advantage, this is their mean.
     advantage: float | None = None
+    token_advantages: list[float] = []
+    # In a run that has a teacher, for each token of the reply. The student's are the trainer's own, from the start of
+    # the round, so that a sampler's rounding or age is not taken for a gap between the two.
+    teacher_logprobs: list[float] = []
+    student_logprobs: list[float] = []
 
     @property
     def credit(self) -> float | None:
@@ -127,6 +135,10 @@ class Episode(_Frozen, frozen=True):
     shortfalls: list[str] = []
     # The environment's own, each as it last gave it.
     metrics: dict[str, float] = {}
+    # What the environment keeps from the policy, and shows to a judge or to the teacher of self-distillation.
+    hint: str | None = None
+    # The judge's reason for its score.
+    judgement: str | None = None
     error: str | None = None
     # An agent program's traceback or last output, if it crashed after a reply. The outcome is then a fixed one.
     crash: str | None = None

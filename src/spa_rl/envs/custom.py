@@ -214,6 +214,12 @@ class _CustomEnv:
         return self._seen.hexdigest()[:12] if own is None else repr(own)
 
     @property
+    def hint(self) -> str | None:
+        """Anything but text is no hint. It may be a tool of that name."""
+        own = self._call("hint", lambda: getattr(self.own, "hint", None))
+        return own if isinstance(own, str) else None
+
+    @property
     def task_key(self) -> str | None:
         """Read it after `reset`. It is compared as JSON, so that the order of a set or a dictionary does not count."""
         key = self._call("task_key", lambda: getattr(self.own, "task_key", None))

@@ -12,7 +12,7 @@ from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import Image
 from spa_rl.data.records import files_in
 from spa_rl.data.tool_calls import Schema
-from spa_rl.envs.protocol import Env
+from spa_rl.envs.protocol import Env, Step
 from spa_rl.envs.registry import open_source
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits, without_twins
@@ -38,7 +38,9 @@ class Mixture(TaskSource):
         for name, source in self.sources.items():
             keys += _at_both_levels(name, source.settings)
             if source.recipe.teacher_agent:
-                keys += _at_both_levels(name, ["teacher", "seed", "max_turns", "rollout.max_turns"])
+                keys += _at_both_levels(
+                    name, ["teacher.agent", "teacher.rollouts", "seed", "max_turns", "rollout.max_turns"]
+                )
         self.settings = tuple(keys)
 
     @property
@@ -171,6 +173,14 @@ class MixedTasks:
 
     def waits_on(self, task: int) -> bool:
         return self._sources[self.locate(task)[0]].tasks.waits
+
+    def grades_later(self, task: int) -> str | None:
+        name, number = self.locate(task)
+        return getattr(self._sources[name].tasks, "grades_later", lambda task: None)(number)
+
+    def grade_replies(self, task: int, replies: Sequence[str]) -> list[Step]:
+        name, number = self.locate(task)
+        return self._sources[name].tasks.grade_replies(number, replies)  # type: ignore[attr-defined]
 
     def open(self, task: int) -> Env:
         name, number = self.locate(task)

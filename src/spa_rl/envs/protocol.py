@@ -25,6 +25,7 @@ class Env(Protocol):
     """One episode. It raises `OSError` when the harness fails, as opposed to the agent.
 
     It may have `tools`, a list of schemas for the chat template to show, and `max_turns`, a limit of its own.
+    It may have a `hint`, which is read after each step, and is never shown to the policy.
     """
 
     @property
@@ -52,6 +53,8 @@ class TaskSet(Protocol):
 
     If only some of its tasks wait, it has a method `waits_on(task)` that says which.
     If an agent program plays its tasks, it has `start_agent(task)`, which the rollout loop calls in place of `open`.
+    If a one-turn task's reward is slow, `grades_later(task)` returns "singly" or "groups". Its `step` then pays 0, and
+    `grade_replies(task, replies)` is called afterwards, from another thread.
     """
 
     @property

@@ -18,7 +18,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate
 from spa_rl.runtime.migrations import upgrade_metrics
 
-_MUST_AGREE = ("shop", "tagger", "search", "splits", "test_set", "reward", "environment")
+_MUST_AGREE = ("shop", "tagger", "search", "splits", "test_set", "reward", "environment", "judge")
 
 # No gain is claimed across a difference in the first. One in the second may be the very thing that is being tested.
 _SHAPING_SCORES = ("temperature", "top_p", "top_k", "max_turns", "max_reply_tokens", "max_context")

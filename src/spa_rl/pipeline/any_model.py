@@ -74,6 +74,8 @@ def provide_tasks(run: Run, home: Run | None, may_take_long: bool = True) -> boo
 
 
 def _latest_model(run: Run) -> Path:
+    if run.recipe.stop_after_sft:
+        return run.path("merged" if read_record(run.path("merged")) else "sft")
     ppo = read_record(run.path("ppo"))
     if not ppo:
         raise UserError(f"{run.folder} has not finished PPO. Name one of its models, such as {run.path('sft_merged')}.")

@@ -48,14 +48,16 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     source = open_source(recipe, Path)
     built = (source.build_stage[0],) if source.build_stage else ()
     base = () if recipe.model.name else ("base",)
-    baseline = ("sft_merged",) if recipe.uses_sft else ()
+    uses_rl = not recipe.stop_after_sft
+    baseline = ("sft_merged",) if recipe.starts_from_sft else ()
     explored = ("explore",) if recipe.needs_exploration else ()
     fitted = ("prm",) if recipe.fits_credit else ()
     calibrated = fitted and recipe.rewards.part("credit").says("predicts_outcome", True)
-    offline = ("rewards",) if recipe.ppo.stored_epochs else ()
+    offline = ("rewards",) if recipe.ppo.stored_epochs and uses_rl else ()
+    experts = ("experts",) if recipe.ppo.add_experts else ()
 
     tasks = (*source.settings, "inputs", "prompt.tools")
-    teacher = ("teacher", "seed", "rollout.max_turns") if recipe.teacher_agent else ()
+    teacher = ("teacher.agent", "teacher.rollouts", "seed", "rollout.max_turns") if recipe.teacher_agent else ()
     rendering = (
         "seed",
         "prompt",
@@ -68,13 +70,13 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
     )
     # With no SFT, the stages that would have followed it come first.
     start = baseline or base or built
-    first = () if recipe.uses_experts else tasks + rendering
-    playing = ("rollout", "agent", *(f"environments.{name}.max_turns" for name in recipe.environments))
+    first = () if baseline or base else tasks + rendering
+    playing = ("rollout", "agent", "judge", *(f"environments.{name}.max_turns" for name in recipe.environments))
     shares = tuple(f"environments.{name}.weight" for name in recipe.environments)
     exploration = ("explore.tasks", "explore.rollouts", "explore.temperature", *playing, *shares, *first)
     fitting = ("prm", "explore.used_episodes", *_with_options("rewards.credit"))
     rewarding = ("rewards", "explore.used_episodes")
-    training = ("ppo", "guards", *rewarding, *playing, *shares, *first)
+    training = ("ppo", "guards", "teacher.model", *rewarding, *playing, *shares, *first)
     evaluation = ("eval", *playing)
 
     if source.build_stage:
@@ -85,15 +87,16 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
         recipe.uses_experts,
     )
     yield Stage("base", "sft", pretrain_base, ("experts",), ("pretrain", *rendering)), base
-    yield Stage("sft", "sft", fine_tune, ("experts", *base), ("sft", *rendering), _check_model), baseline
+    yield Stage("sft", "sft", fine_tune, ("experts", *base), ("sft", *rendering), _check_model), recipe.uses_sft
     yield Stage("sft_merged", "merge", merge_sft, ("sft",), exact=True), baseline
     yield Stage("eval_baseline", "eval", evaluate_baseline, start, evaluation + first, _check_start), True
     yield Stage("explore", "explore", explore, start, exploration), explored
     yield Stage("prm", "prm", fit_credit, ("explore",), fitting), fitted
     yield Stage("audit", "prm", audit_credit, ("prm",)), calibrated
     yield Stage("rewards", "rewards", reward_exploration, ("explore", *fitted), rewarding), offline
-    yield Stage("ppo", "ppo", reinforce, (*start, *explored, *fitted, *offline), training), True
-    yield Stage("merged", "merge", merge_ppo, ("ppo",), exact=True), True
+    yield Stage("ppo", "ppo", reinforce, (*start, *explored, *fitted, *offline, *experts), training), uses_rl
+    merge_final, trainer = (merge_ppo, "ppo") if uses_rl else (merge_sft, "sft")
+    yield Stage("merged", "merge", merge_final, (trainer,), exact=True), True
     yield Stage("eval", "eval", evaluate_final, ("merged",), evaluation), True
     yield Stage("credit", "eval", credit_test_episodes, ("prm", "eval_baseline", "eval")), fitted
     yield (
@@ -102,9 +105,9 @@ def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
             "eval",
             evaluate_references,
             ("experts",) if recipe.uses_experts else built,
-            ("eval.tasks", "eval.split", "rollout.max_turns", *first),
+            ("eval.tasks", "eval.split", "rollout.max_turns", *(() if recipe.uses_experts else first)),
         ),
-        source.references,
+        source.references and not recipe.judge.url,
     )
 
 

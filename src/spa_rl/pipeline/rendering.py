@@ -38,7 +38,7 @@ def _has_rules_in_episodes(run: Run) -> bool:
 def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     """The model's tokenizer, with the prompt saved in the first of these folders that has one."""
     prompt = next(filter(None, map(Prompt.saved_in, (*other_homes, model))), None)
-    if prompt is None and run.recipe.uses_sft:
+    if prompt is None and run.recipe.starts_from_sft:
         say(f"  {model} has no saved prompt, so the recipe's is used.")
     if prompt and (prompt.rules_in_episodes != _has_rules_in_episodes(run) or run.recipe.source_key == "agent"):
         # In or out of a mixture, the model must see its environment's rules exactly once. An agent brings its own.

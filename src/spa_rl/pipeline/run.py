@@ -61,7 +61,7 @@ class Run:
     @property
     def baseline_model(self) -> Path:
         """What PPO starts from, and is compared with."""
-        return self.path("sft_merged") if self.recipe.uses_sft else fetch_model(self.base_model)
+        return self.path("sft_merged") if self.recipe.starts_from_sft else fetch_model(self.base_model)
 
 
 def _first(split: list[int], wanted: int | None, key: str) -> list[int]:

@@ -1,10 +1,12 @@
 """All that a stage's result depends on, as its `stage.json` records it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from spa_rl.algorithms.shaping import samples_groups
 from spa_rl.data.records import files_in
+from spa_rl.models.hubs import model_digest
 from spa_rl.pipeline.plan import Stage
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.files import digest
@@ -23,6 +25,9 @@ def stage_fingerprint(stage: Stage, run: Run, stage_ids: Mapping[str, str]) -> d
     for part in run.recipe.parts:
         if part.is_users and part.key in inputs:
             inputs[f"the code of {part.key}"] = part.code_digest()
+    teacher = run.recipe.teacher.model
+    if "teacher.model" in inputs and teacher and Path(teacher).is_dir():
+        inputs["teacher.model"] = model_digest(Path(teacher))
     if stage.name == "rewards":
         inputs[BY_GROUP] = samples_groups(run.recipe)
     return inputs

@@ -27,7 +27,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, read_text, write_text
 
 REPORT_FILE = "report.html"
-_IDENTITY = ("shop", "protocol", "tagger", "search", "observation", "test_set", "reward", "environment")
+_IDENTITY = ("shop", "protocol", "tagger", "search", "observation", "test_set", "reward", "environment", "judge")
 # The stage that each side comes from.
 _SIDES = {"Baseline": "eval_baseline", "Final": "eval"}
 

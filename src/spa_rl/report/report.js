@@ -43,6 +43,7 @@ function outcomeLine(side) {
   const causes = side.causes.filter((cause) => !side.causes.some((other) => other.startsWith(`${cause}: `)));
   line.append(element("b", `${side.name}: ${score(side)}`), ["", ...(side.solved ? ["solved"] : causes)].join(" · "));
   if (side.error) line.append(element("div", side.error, "fault"));
+  if (side.judgement) line.append(element("div", `The judge: ${side.judgement}`, "judgement"));
   return line;
 }
 

@@ -70,6 +70,7 @@ class _Packer:
             "solved": episode.succeeded,
             "causes": causes_of(episode, self._on_shop) if episode.task is not None else [],
             "error": episode.error or episode.crash,
+            "judgement": episode.judgement,
             "turns": [self._turn(turn) for turn in episode.turns],
         }
 

@@ -135,6 +135,10 @@ class Attempt:
             success=episode.success if step.success is None else step.success,
             shortfalls=list(step.shortfalls) if step.done else [],
         )
+        try:
+            self.episode = self.episode.changed(hint=getattr(self._env, "hint", None))
+        except OSError as error:
+            return self._fail(error)
         if step.done:
             self._end("finished")
         elif len(self.episode.turns) == getattr(self._env, "max_turns", self._setup.settings.max_turns):

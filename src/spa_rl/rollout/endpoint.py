@@ -41,6 +41,21 @@ _TIMEOUT_SECONDS = 600
 _END = 0
 
 
+def chat_client(url: str, timeout_seconds: float) -> openai.OpenAI:
+    address = urlsplit(url)
+    path = address.path.rstrip("/").removesuffix("/chat/completions")
+    return openai.OpenAI(
+        base_url=address._replace(path=path, query="").geturl(),
+        default_query=dict(parse_qsl(address.query)),
+        # The client needs some key, and would otherwise take the paid one.
+        api_key=key_for(url, KEY_VARIABLE) or "none",
+        timeout=timeout_seconds,
+        max_retries=_RETRIES,
+        # A proxy would look for a loopback address on its own machine.
+        http_client=openai.DefaultHttpxClient(trust_env=not is_loopback(url), follow_redirects=False),
+    )
+
+
 class ChatEndpoint:
     """An engine and its codec, in which one id stands for a whole message, or for settings such as the tools."""
 
@@ -51,18 +66,7 @@ class ChatEndpoint:
 
     def __init__(self, url: str, model: str, prompt: Prompt, capacity: int) -> None:
         self._key_variable = key_variable_for(url, KEY_VARIABLE)
-        address = urlsplit(url)
-        path = address.path.rstrip("/").removesuffix("/chat/completions")
-        self._client = openai.OpenAI(
-            base_url=address._replace(path=path, query="").geturl(),
-            default_query=dict(parse_qsl(address.query)),
-            # The client needs some key, and would otherwise take the paid one.
-            api_key=key_for(url, KEY_VARIABLE) or "none",
-            timeout=_TIMEOUT_SECONDS,
-            max_retries=_RETRIES,
-            # A proxy would look for a loopback address on its own machine.
-            http_client=openai.DefaultHttpxClient(trust_env=not is_loopback(url), follow_redirects=False),
-        )
+        self._client = chat_client(url, _TIMEOUT_SECONDS)
         self._model = model
         self._prompt = prompt
         self._limit_key = "max_tokens"

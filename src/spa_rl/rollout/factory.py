@@ -29,6 +29,7 @@ from spa_rl.rollout.pool import WorkerOnEveryRank, WorkerPool
 from spa_rl.rollout.producer import Producer, ProducerLink
 from spa_rl.rollout.queue import GroupQueue
 from spa_rl.rollout.remote import RemoteEngines, RemoteWorker
+from spa_rl.rollout.scoring import Scorer
 from spa_rl.rollout.sharing import SharedDevices
 from spa_rl.rollout.weights import CopiedWeights, SameWeights, WeightFolders, WeightStore
 from spa_rl.rollout.worker import RolloutWorker, Worker
@@ -169,7 +170,8 @@ class RolloutFactory:
     ) -> RolloutWorker:
         tasks = self.source.tasks  # Tasks that will not open stop the stage before the servers' slow start.
         engine = _build_engine(part, setup, stack)
-        worker = kind(engine, self.renderer, tasks, self.recipe.rollout, self.recipe.model.max_context)
+        scorer = Scorer(self.recipe, tasks, self.renderer.reply_opening)
+        worker = kind(engine, self.renderer, tasks, self.recipe.rollout, self.recipe.model.max_context, scorer)
         stack.callback(worker.close)
         return worker
 

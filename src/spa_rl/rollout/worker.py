@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from spa_rl.config.rollout import RolloutConfig
@@ -16,6 +17,7 @@ from spa_rl.envs.protocol import TaskSet
 from spa_rl.rollout.agent_attempt import AgentAttempt
 from spa_rl.rollout.attempt import Attempt, RolloutSetup
 from spa_rl.rollout.engine import Engine
+from spa_rl.rollout.scoring import Scorer
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.errors import STOP_ASKED, UserError
 from spa_rl.runtime.log import Metrics
@@ -34,6 +36,10 @@ class Job:
     @property
     def is_done(self) -> bool:
         return len(self.episodes) == len(self.starts)
+
+    @cached_property
+    def rollouts_by_task(self) -> Counter[int | None]:
+        return Counter(start.task for start in self.starts)
 
 
 @dataclass(eq=False)
@@ -114,7 +120,13 @@ class RolloutWorker(Worker):
     """Plays in this process. Each episode in flight is with its environment, ready for the engine, or in the engine."""
 
     def __init__(
-        self, engine: Engine, renderer: Codec, tasks: TaskSet, settings: RolloutConfig, max_context: int
+        self,
+        engine: Engine,
+        renderer: Codec,
+        tasks: TaskSet,
+        settings: RolloutConfig,
+        max_context: int,
+        scorer: Scorer | None = None,
     ) -> None:
         super().__init__()
         self.engine = engine
@@ -127,6 +139,10 @@ class RolloutWorker(Worker):
         self._stepping: dict[Future[Any], _Rollout] = {}
         self._ready: list[_Rollout] = []
         self._in_engine: dict[Hashable, _Rollout] = {}
+        self._scorer = scorer
+        # Episodes that have ended, and wait for the rest of their group or for their reward.
+        self._unscored: dict[tuple[Job, int | None], list[Episode]] = {}
+        self._scoring: dict[Future[list[Episode]], Job] = {}
 
     def start(self, job: Job, first: bool = False) -> None:
         rollouts = [_Rollout(job, start) for start in job.starts]
@@ -142,13 +158,13 @@ class RolloutWorker(Worker):
             rollout.attempt = self._new_attempt(self._setup, rollout.start, rollout.job.seed, self.version)
             self._running.add(rollout)
             self._call_environment(rollout, rollout.attempt.begin)
-        if self._take_finished_steps():
+        if self._take_finished_steps() | self._take_scores():
             return
         self._submit_requests()
         if self._in_engine:
             self._collect_replies()
             return
-        self._set_idle(not self._running)
+        self._set_idle(not (self._running or self._scoring))
         self._news.wait()
         self._news.clear()
         self._set_idle(False)
@@ -172,6 +188,8 @@ class RolloutWorker(Worker):
         for rollout in self._running:
             rollout.attempt.abandon()
         self._running.clear()
+        if self._scorer:
+            self._scorer.close()
 
     def _call_environment(self, rollout: _Rollout, work: Callable[..., Any], *inputs: Any) -> None:
         if self._waits_on(rollout.start.task):
@@ -198,8 +216,28 @@ class RolloutWorker(Worker):
             if rollout.attempt.episode.ending == "harness_error" and rollout.n_attempts < _MOST_ATTEMPTS:
                 self._waiting.append(rollout)
             else:
-                rollout.job.episodes.append(rollout.attempt.episode)
+                self._deliver(rollout.job, rollout.attempt.episode)
         return any_ended
+
+    def _deliver(self, job: Job, episode: Episode) -> None:
+        scorer = self._scorer
+        task = episode.task
+        if not (scorer and scorer.applies_to(task)):
+            job.episodes.append(episode)
+            return
+        ended = self._unscored.setdefault((job, task), [])
+        ended.append(episode)
+        if not scorer.needs_whole_group(task) or len(ended) == job.rollouts_by_task[task]:
+            scores = scorer.submit(self._unscored.pop((job, task)))
+            self._scoring[scores] = job
+            scores.add_done_callback(lambda _: self.wake())
+
+    def _take_scores(self) -> bool:
+        """Returns whether any episode has got its reward."""
+        finished = [scores for scores in self._scoring if scores.done()]
+        for scores in finished:
+            self._scoring.pop(scores).episodes += scores.result()
+        return bool(finished)
 
     def _submit_requests(self) -> None:
         # All releases come first, since the engine may fill a new prompt's cache from any other that it holds.
@@ -255,7 +293,7 @@ def ending_metrics(episodes: Sequence[Episode]) -> Metrics:
         warn(f"{count} episodes outgrew model.max_context. Each ended there, with what it had earned so far.")
     if errors := [episode.error for episode in episodes if episode.error]:
         warn(
-            f"{len(errors)} episodes failed {_MOST_ATTEMPTS} times in the harness and have no reward. "
+            f"{len(errors)} episodes met a harness error that retries did not cure, and have no reward. "
             f"First: {errors[0]}"
         )
     n_crashes = sum(episode.crash is not None for episode in episodes)

@@ -14,7 +14,7 @@ NAMES_OF_A_ROUND = frozenset(
     replies_without_action replies_cut_off gradient_share sampled trained_on guards dev_score dev_success loss
     policy_loss value_loss kl kl_weight entropy mismatch grad_norm learning_rate seconds seconds_sampling
     seconds_environment seconds_training seconds_waiting rollouts_waited_seconds tokens_per_second
-    gpu_utilization""".split()
+    gpu_utilization teacher_kl groups_with_expert""".split()
 )
 LOG_FILE = "log.jsonl"
 

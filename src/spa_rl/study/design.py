@@ -29,7 +29,10 @@ SHARED_STAGES = ("shop", "experts", "base", "sft", "sft_merged", "eval_baseline"
 ESTIMATOR_STAGES = ("prm", "audit")
 _STUDIES = Path(__file__).parents[1] / "studies"
 # What comes after exploration.
-_VARIABLE = (ALGORITHM_KEY, "prm.", "rewards.", "ppo.", "guards.", "explore.used_episodes")
+_VARIABLE = (ALGORITHM_KEY, "prm.", "rewards.", "ppo.", "guards.", "explore.used_episodes", "teacher.model")
+# A variant that sets one of these has its own SFT and exploration.
+_OF_SFT = ("sft.", "stop_after_sft")
+_BEFORE_SFT = ("shop", "base", "eval_baseline", "reference")
 
 Settings = dict[str, Any]
 
@@ -40,6 +43,8 @@ class Variant(BaseModel):
     settings: Settings = {}
     # Each is tried on the tuning seed, and the best on dev goes on.
     candidates: Annotated[list[Settings], Field(min_length=1)] = [{}]
+    # For distillation: the name of another variant. Its first candidate, trained on the tuning seed, is the teacher.
+    teacher: str | None = None
 
 
 class Design(BaseModel):
@@ -77,9 +82,11 @@ class Study:
         layers = [*read_layers(design.recipe), known_layer(design.settings, str(path)), override_layer(overrides)]
         study = cls(design, layers, folder)
         for name, variant in design.variants.items():
+            if variant.teacher and (variant.teacher not in design.variants or design.variants[variant.teacher].teacher):
+                raise UserError(f"{path}: the teacher of {name} must be another variant, with no teacher of its own.")
             for candidate in variant.candidates:
                 own = [known_layer(settings, f"{path}, variant {name},") for settings in (variant.settings, candidate)]
-                if shared := [key for layer in own for key, _ in layer if not key.startswith(_VARIABLE)]:
+                if shared := [key for layer in own for key, _ in layer if not key.startswith(_VARIABLE + _OF_SFT)]:
                     raise UserError(f"{path}: {shared[0]} shapes what the variants share. Move it to [settings].")
                 study.run_of(name, candidate, study.recipe.seed)  # A bad variant is refused before any work.
         return study
@@ -87,7 +94,7 @@ class Study:
     @cached_property
     def recipe(self) -> Recipe:
         """The recipe of the shared stages."""
-        return resolve(self.layers, f"Recipe {self.design.recipe}")
+        return resolve(self.layers, f"Recipe {self.design.recipe}").changed({"stop_after_sft": None})
 
     @property
     def shared(self) -> Run:
@@ -96,10 +103,24 @@ class Study:
     def run_of(self, name: str, candidate: Settings, seed: int) -> Run:
         """Folders are named by their settings, so a changed study redoes only what is new."""
         own = [flatten(self.design.variants[name].settings), flatten(candidate), {"seed": seed}]
+        teacher = self.teacher_of(name)
+        if teacher:
+            own.append({"teacher.model": str(teacher.path("merged"))})
         recipe = resolve_for_training([*self.layers, *(list(layer.items()) for layer in own)], f"The variant {name}")
+        # A teacher is named without the study's folder, so that the study can move.
+        named = recipe.changed({"teacher.model": teacher.folder.name}) if teacher else recipe
+        if recipe.stop_after_sft or recipe.sft != self.recipe.sft:
+            folder = self.folder / "variants" / name / folder_name(named, _VARIABLE + _OF_SFT)
+            return Run(recipe, folder, {stage: self.shared.path(stage) for stage in _BEFORE_SFT})
         # The usual estimator's folder is named without the credit method.
         method = () if recipe.rewards.credit == "progress" else ("rewards.credit",)
         estimator = self.folder / "estimators" / folder_name(recipe, ("prm.", "explore.used", *method))
         places = {stage: self.shared.path(stage) for stage in SHARED_STAGES}
         places |= {stage: estimator / stage for stage in ESTIMATOR_STAGES}
-        return Run(recipe, self.folder / "variants" / name / folder_name(recipe, _VARIABLE), places)
+        return Run(recipe, self.folder / "variants" / name / folder_name(named, _VARIABLE), places)
+
+    def teacher_of(self, name: str) -> Run | None:
+        teacher = self.design.variants[name].teacher
+        if not teacher:
+            return None
+        return self.run_of(teacher, self.design.variants[teacher].candidates[0], self.design.tuning_seed)

@@ -10,6 +10,7 @@ from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
 from spa_rl.eval.statistics import margin
 from spa_rl.eval.tables import with_losses
 from spa_rl.eval.yardsticks import read_references
+from spa_rl.pipeline.requests import evaluate_model
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import stage_summary
 from spa_rl.pipeline.stages.explore import explored_episodes
@@ -68,6 +69,14 @@ def episodes_to_reach(curve: Curve, target: float) -> float:
     return next((episodes for episodes, score in curve if score >= target), math.inf)
 
 
+def dev_score(run: Run) -> float:
+    """RL has its dev checks. A run that stops after SFT is evaluated on the same tasks here, once."""
+    if not run.recipe.stop_after_sft:
+        return float(stage_summary(run, "ppo")["dev_score"])
+    on_dev = {"eval.split": "dev", "eval.tasks": run.recipe.ppo.dev_tasks, "eval.rollouts": 1, "eval.timed_episodes": 0}
+    return float(evaluate_model(run.path("sft"), run.recipe.changed(on_dev), run.folder / "eval_dev")["avg_reward"])
+
+
 def _measure(run: Run) -> dict[str, Any]:
     comparison = compare(run.path("eval_baseline"), run.path("eval"))
     curve = _curve(run)
@@ -76,13 +85,13 @@ def _measure(run: Run) -> dict[str, Any]:
         "seed": run.recipe.seed,
         "folder": str(run.folder),
         "episodes": curve[-1][0],
-        "dev_score": stage_summary(run, "ppo")["dev_score"],
+        "dev_score": dev_score(run),
         "score": comparison["b"]["avg_reward"],
         "success": comparison["b"]["task_completion_rate"],
         "n_harness_errors": comparison["b"]["n_harness_errors"],
         "pass_at": comparison["b"].get("pass_at", {}),
         "gain": {key: comparison[key] for key in ("delta", "ci_low", "ci_high")},
-        "guards": stage_summary(run, "ppo")["guards"],
+        "guards": [] if run.recipe.stop_after_sft else stage_summary(run, "ppo")["guards"],
         "audit": stage_summary(run, "audit") if audited else None,
         "curve": curve,
     }
@@ -91,6 +100,8 @@ def _measure(run: Run) -> dict[str, Any]:
 def _curve(run: Run) -> Curve:
     """An estimator or a task pool has spent all its explored episodes before the first round."""
     recipe = run.recipe
+    if recipe.stop_after_sft:
+        return [(0, dev_score(run))]
     explored = len(explored_episodes(run)) if recipe.needs_exploration else 0
     spent = explored if recipe.fits_credit or recipe.ppo.task_pool != "all" else 0
     curve = []

@@ -11,16 +11,16 @@ from typing import Any
 
 from spa_rl.pipeline.plan import plan
 from spa_rl.pipeline.run import Run
-from spa_rl.pipeline.runner import run_stages, stage_summary
+from spa_rl.pipeline.runner import run_stages
 from spa_rl.runtime.console import say
 from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.folders import locked
 from spa_rl.study.design import ESTIMATOR_STAGES, SHARED_STAGES, Study
-from spa_rl.study.results import write_results
+from spa_rl.study.results import dev_score, write_results
 
-_TRAINING = ("rewards", "ppo")
-_TESTING = ("merged", "eval")
+# A variant runs those of these that it does not share.
+_OWN_STAGES = ("experts", "sft", "sft_merged", "explore", *ESTIMATOR_STAGES, "rewards", "ppo", "merged", "eval")
 
 
 def run_study(study: Study, jobs: int, tune_only: bool) -> str:
@@ -37,12 +37,17 @@ def _run_study(study: Study, jobs: int, tune_only: bool) -> str:
     }
     every_trial = [run for runs in trials.values() for run in runs]
     # The shared recipe's own plan may lack a stage that one variant needs.
-    for recipe in {len(plan(run.recipe)): run.recipe for run in every_trial}.values():
+    sharing = {len(plan(run.recipe)): run.recipe for run in every_trial if "sft" in run.places}
+    for recipe in sharing.values():
         run_stages(Run(recipe.changed({"seed": study.recipe.seed}), study.shared.folder), SHARED_STAGES)
+    if not sharing:
+        run_stages(study.shared, set(SHARED_STAGES) - {"explore"})
+    teachers = {run.folder: run for run in map(study.teacher_of, design.variants) if run}
+    _train(list(teachers.values()), jobs, without=["eval"])
 
     to_tune = {name: runs for name, runs in trials.items() if len(runs) > 1}
-    _train([run for runs in to_tune.values() for run in runs], _TRAINING, jobs)
-    tuning = {name: [stage_summary(run, "ppo")["dev_score"] for run in runs] for name, runs in to_tune.items()}
+    _train([run for runs in to_tune.values() for run in runs], jobs, without=["merged", "eval"])
+    tuning = {name: [dev_score(run) for run in runs] for name, runs in to_tune.items()}
     chosen = {name: scores.index(max(scores)) for name, scores in tuning.items()}
     if tune_only:
         return "\n".join(f"{name}: {', '.join(f'{100 * score:.1f}' for score in row)}" for name, row in tuning.items())
@@ -51,7 +56,7 @@ def _run_study(study: Study, jobs: int, tune_only: bool) -> str:
         name: [study.run_of(name, variant.candidates[chosen.get(name, 0)], seed) for seed in design.seeds]
         for name, variant in design.variants.items()
     }
-    _train([run for runs in zip(*finals.values(), strict=True) for run in runs], _TRAINING + _TESTING, jobs)
+    _train([run for runs in zip(*finals.values(), strict=True) for run in runs], jobs)
     notes: dict[str, dict[str, Any]] = {
         name: {"candidates": variant.candidates, "tuning_dev_scores": tuning.get(name), "chosen": chosen.get(name, 0)}
         for name, variant in design.variants.items()
@@ -59,10 +64,10 @@ def _run_study(study: Study, jobs: int, tune_only: bool) -> str:
     return write_results(study, finals, notes)
 
 
-def _train(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
-    estimators = {run.path("prm"): run for run in runs if run.recipe.fits_credit}
+def _train(runs: Sequence[Run], jobs: int, without: Collection[str] = ()) -> None:
+    estimators = {run.path("prm"): run for run in runs if run.recipe.fits_credit and "prm" in run.places}
     _each([Run(run.recipe, path.parent, run.places) for path, run in estimators.items()], ESTIMATOR_STAGES, jobs)
-    _each(runs, stages, jobs)
+    _each(runs, {*_OWN_STAGES} - {*without}, jobs)
 
 
 def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
@@ -107,5 +112,7 @@ def _end_with_parent() -> None:
 
 def _advance(run: Run, stages: Collection[str]) -> None:
     say(str(run.folder), style="bold underline")
+    shared = [stage for stage in SHARED_STAGES if stage in run.places]
+    own = [stage for stage in stages if run.path(stage).parent == run.folder]
     # A copy, so that the tasks that it opens are closed after it.
-    run_stages(Run(run.recipe, run.folder, run.places), stages, given=SHARED_STAGES)
+    run_stages(Run(run.recipe, run.folder, run.places), own, given=shared)

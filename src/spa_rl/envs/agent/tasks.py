@@ -148,7 +148,13 @@ class AgentTasks:
             if not self._grader:
                 raise UserError(f"{problem} Say how to grade it, such as with tasks.rewards='*=maths'.")
             grade = self._grader.grade_answer(task, "" if fields["answer"] is None else str(fields["answer"]))
-            step = Step("", reward=grade.reward, done=True, shortfalls=[grade.shortfall] if grade.shortfall else [])
+            step = Step(
+                "",
+                reward=grade.reward,
+                done=True,
+                shortfalls=[grade.shortfall] if grade.shortfall else [],
+                metrics=grade.metrics,
+            )
         elif (reward := user_code.as_reward(fields.get("reward"))) is not None:
             step = Step("", reward=reward, done=True)
         else:
@@ -159,7 +165,7 @@ class AgentTasks:
         given = fields.get("metrics") or {}
         if not isinstance(given, Mapping):
             raise UserError(f"{problem} Its metrics must be a dict of finite numbers.")
-        metrics = {str(name): value for name, value in given.items() if value is not None}
+        metrics = {**step.metrics, **{str(name): value for name, value in given.items() if value is not None}}
         if None in map(user_code.as_reward, metrics.values()):
             raise UserError(f"{problem} Its metrics must be a dict of finite numbers.")
         if (success := fields.get("success")) not in (None, True, False):

@@ -14,6 +14,9 @@ from spa_rl.runtime.errors import describe_invalid
 
 _USUAL = [f"{pattern}=maths" for pattern in ("*gsm8k*", "*math*", "aime*", "amc*", "numina*")]
 _USUAL += [f"{pattern}=code" for pattern in ("*code*", "*humaneval*", "*mbpp*", "apps", "taco", "*/apps", "*/taco")]
+# Where the judge gives the whole reward, task files get this rule. They then need no answers.
+JUDGE = "judge"
+ONLY_THE_JUDGE = [f"*={JUDGE}"]
 _BY_ABILITY = {"math": "maths", "maths": "maths", "code": "code", "coding": "code"}
 
 

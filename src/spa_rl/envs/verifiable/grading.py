@@ -1,12 +1,13 @@
 """What a task's reward gives a reply, and why."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.envs.replies import Reply
-from spa_rl.envs.verifiable.choosing import maths_truth, no_reward_for, reward_of
+from spa_rl.envs.verifiable.choosing import JUDGE, maths_truth, no_reward_for, reward_of
 from spa_rl.envs.verifiable.code.cases import Tests
 from spa_rl.envs.verifiable.code.finding import find_code
 from spa_rl.envs.verifiable.code.programs import Tester
@@ -31,6 +32,7 @@ class Grade(NamedTuple):
     # One of a few causes, by which a report counts, and then the particulars.
     shortfall: str | None = None
     detail: str = ""
+    metrics: Mapping[str, float] = MappingProxyType({})
 
 
 class Grader:
@@ -40,16 +42,16 @@ class Grader:
         self._settings = settings
         self._comparer = Comparer()
         self._names = [self._choose(task) for task in tasks]
-        self._own = {name: OwnReward(name, settings.step_seconds) for name in set(self._names) - {"maths", "code"}}
+        self._own = {name: OwnReward(name, settings) for name in set(self._names) - {"maths", "code", JUDGE}}
         self._passages: set[int] = set()
         needs_pytest = False
         for number, (task, name) in enumerate(zip(tasks, self._names, strict=True)):
             truth = task.reward_model.ground_truth
             if name == "code":
                 needs_pytest = needs_pytest or ("pytest" in str(truth) and Tests.of(truth).needs_pytest)
-            elif name != "maths":
+            elif name in self._own:
                 self._own[name].check(task, self._describe(number))
-            elif len(str(truth)) > 60 and _PROSE.search(maths_truth(truth)):
+            elif name == "maths" and len(str(truth)) > 60 and _PROSE.search(maths_truth(truth)):
                 self._passages.add(number)
         if len(self._passages) > _MOST_PASSAGES * len(tasks):
             raise UserError(
@@ -79,9 +81,28 @@ class Grader:
         self.require_gradable(number)
         name = self._names[number]
         if name in self._own:
-            reward, returned = self._own[name].score(self._tasks[number], reply, self._describe(number))
-            return Grade(reward, reply, detail=f"{name} returned {returned}")
+            return self.grade_together(number, [reply])[0]
+        if name == JUDGE:
+            return Grade(0.0, reply)  # The judge scores the episode when it has ended.
         return self._maths(number, reply) if name == "maths" else self._code(number, reply)
+
+    def has_own_reward(self, number: int) -> bool:
+        return self._names[number] in self._own
+
+    def grade_together(self, number: int, replies: Sequence[str]) -> list[Grade]:
+        """Grade several replies to one task, in one call of the user's function."""
+        name = self._names[number]
+        scores = self._own[name].score(self._tasks[number], replies, self._describe(number))
+        return [
+            Grade(score.reward, reply, detail=f"{name} returned {score.returned}", metrics=score.metrics)
+            for reply, score in zip(replies, scores, strict=True)
+        ]
+
+    def hint_for(self, number: int) -> str | None:
+        """Return the task's column `hint`, or else its answer. A program's tests are no hint."""
+        task = self._tasks[number]
+        truth = None if self._names[number] == "code" else task.reward_model.ground_truth
+        return next((text for text in (task.columns.get("hint"), truth) if text and isinstance(text, str)), None)
 
     def grade_answer(self, number: int, answer: str) -> Grade:
         """Grade what an agent program gives as its answer. That may be bare, with no box or code fence around it."""

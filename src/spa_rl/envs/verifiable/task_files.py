@@ -17,7 +17,7 @@ from spa_rl.data.image_columns import ImageColumn, read_with_images
 from spa_rl.data.images import Image
 from spa_rl.data.message_layouts import without_nulls
 from spa_rl.data.records import skipping
-from spa_rl.envs.verifiable.choosing import require_fit, reward_of
+from spa_rl.envs.verifiable.choosing import ONLY_THE_JUDGE, require_fit, reward_of
 from spa_rl.runtime.errors import UserError
 
 _HASHES = "\nWork step by step, and end with #### and the answer."
@@ -102,6 +102,10 @@ def read_task(value: dict[str, Any], settings: TaskConfig = _DEFAULTS) -> Task:
         answered = settings.answer_column or next(
             (key for key in (*ANSWER_COLUMNS, "reward_model") if key in fields), ""
         )
+    is_judged = settings.rewards == ONLY_THE_JUDGE
+    if is_judged and not settings.answer_column and answered not in fields:
+        answered = "answer"
+        fields[answered] = ""
     if asked not in fields or answered not in fields:
         raise ValueError(_missing_column(fields, settings))
     prompt = fields[asked]
@@ -114,7 +118,7 @@ def read_task(value: dict[str, Any], settings: TaskConfig = _DEFAULTS) -> Task:
         truth = str(truth)
     # In MATH's solutions, which have a box, hashes are a heading.
     gsm8k = isinstance(truth, str) and "####" in truth and (answered == "answer" or "\\boxed" not in truth)
-    if asked in _QUESTIONS and not settings.prompt_column and _is_plain(prompt) and prompt.strip():
+    if asked in _QUESTIONS and not settings.prompt_column and _is_plain(prompt) and prompt.strip() and not is_judged:
         task["prompt"] += _HASHES if gsm8k else _BOXED
     extra_info = fields.get("extra_info")
     task["extra_info"] = (extra_info if isinstance(extra_info, dict) else {}) | {answered: truth}

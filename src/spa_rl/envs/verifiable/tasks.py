@@ -15,9 +15,11 @@ from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
-from spa_rl.envs.verifiable.grading import Grader
+from spa_rl.envs.verifiable.choosing import JUDGE, ONLY_THE_JUDGE
+from spa_rl.envs.verifiable.grading import Grade, Grader
 from spa_rl.envs.verifiable.task_files import Task, bare_question, read_tasks
 from spa_rl.envs.wording import PromptFinder, QuestionFinder, without_shared_instruction
+from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import digest
 
 _SAMPLED = 32
@@ -30,7 +32,12 @@ class TaskFiles(TaskSource):
 
     @cached_property
     def tasks(self) -> "VerifiableTasks":
-        return VerifiableTasks(self.recipe.tasks, self.recipe.skip_bad_records)
+        settings = self.recipe.tasks
+        if self.recipe.judge.gives_the_whole_reward and not settings.rewards:
+            settings = settings.model_copy(update={"rewards": ONLY_THE_JUDGE})
+        elif not self.recipe.judge.url and any(rule.endswith(f"={JUDGE}") for rule in settings.rewards):
+            raise UserError("tasks.rewards names the judge. Set judge.url, judge.model and judge.rubric.")
+        return VerifiableTasks(settings, self.recipe.skip_bad_records)
 
     @cached_property
     def splits(self) -> Splits:
@@ -80,7 +87,7 @@ class VerifiableTasks:
         self._tasks = [task for file in files for task in file]
         self._questions = [question for file in files for question in _questions_in(file)]
         self._n_test = len(test)
-        self._n_dev = settings.dev_tasks
+        self._settings = settings
         self._grader = Grader(self._tasks, settings)
         self.waits = self._grader.runs_code
         self._by_wording = defaultdict(list)
@@ -93,6 +100,8 @@ class VerifiableTasks:
             "test_set": hashlib.sha256(repr(asked).encode()).hexdigest()[:16],
             "reward": ", ".join([*self._grader.fingerprints, f"format error {settings.format_reward:g}", *packages]),
         } | settings.model_dump(include={"prompt_column", "answer_column"}, exclude_none=True)
+        if settings.group_rewards:
+            self.identity["reward"] += ", in groups"
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -102,13 +111,25 @@ class VerifiableTasks:
         return [images_in([said.content for said in task.prompt], task.shown_images) for task in self._tasks]
 
     def open(self, task: int) -> "_Question":
-        return _Question(self._grader, task, self._tasks[task])
+        return _Question(self._grader, task, self._tasks[task], bool(self.grades_later(task)))
+
+    def grades_later(self, task: int) -> str | None:
+        if not self._grader.has_own_reward(task):
+            return None
+        if self._settings.group_rewards:
+            return "groups"
+        return "singly" if self._settings.reward_concurrency > 1 else None
+
+    def grade_replies(self, task: int, replies: Sequence[str]) -> list[Step]:
+        if self._settings.group_rewards:
+            return list(map(_step_for, self._grader.grade_together(task, replies)))
+        return [_step_for(self._grader.grade(task, reply)) for reply in replies]
 
     def tasks_matching(self, first_observation: str) -> list[int]:
         return self._by_wording.get(_wording(first_observation), [])
 
     def splits(self) -> Splits:
-        return Splits.sampling_dev(self, self._n_test, self._n_dev, self._without_twins)
+        return Splits.sampling_dev(self, self._n_test, self._settings.dev_tasks, self._without_twins)
 
     def finder(self, tasks: Sequence[int]) -> QuestionFinder:
         return QuestionFinder({task: self._questions[task] for task in tasks})
@@ -131,7 +152,9 @@ class VerifiableTasks:
 class _Question:
     state = "asked"
 
-    def __init__(self, grader: Grader, number: int, task: Task) -> None:
+    def __init__(self, grader: Grader, number: int, task: Task, is_graded_later: bool) -> None:
+        self._is_graded_later = is_graded_later
+        self.hint = grader.hint_for(number)
         self._grader = grader
         self._number = number
         self.source = task.data_source
@@ -143,12 +166,15 @@ class _Question:
         return Content(self._question.content, self._images)
 
     def step(self, reply: str) -> Step:
-        grade = self._grader.grade(self._number, reply)
-        check = grounding.unparseable(None) if grade.answer is None else grounding.well_formed(grade.answer)
-        return Step("", check, grade.reward, True, [grade.shortfall] if grade.shortfall else [])
+        return _step_for(Grade(0.0, reply) if self._is_graded_later else self._grader.grade(self._number, reply))
 
     def close(self) -> None:
         """It holds nothing but memory."""
+
+
+def _step_for(grade: Grade) -> Step:
+    check = grounding.unparseable(None) if grade.answer is None else grounding.well_formed(grade.answer)
+    return Step("", check, grade.reward, True, [grade.shortfall] if grade.shortfall else [], metrics=grade.metrics)
 
 
 def _questions_in(file: list[Task]) -> list[str]:

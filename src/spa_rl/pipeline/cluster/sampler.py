@@ -97,7 +97,10 @@ class Sampler:
 
 
 def _sample(cluster: Cluster, stage_id: str, order_id: str, name: str, trainer: Mailbox[messages.ToTrainer]) -> None:
-    run = cluster.read_order(stage_id, StageOrder).run
+    stage = cluster.read_order(stage_id, StageOrder)
+    run = stage.run
+    if stage.stage in ("eval_baseline", "eval"):
+        run.recipe = run.recipe.for_evaluation()
     order = cluster.read_order(order_id, messages.SamplingOrder)
     with ExitStack() as stack:
         logs = order.logs / f"node-{cluster.node}"

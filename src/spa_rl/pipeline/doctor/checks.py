@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from statistics import fmean
 
 import torch
+from transformers import AutoTokenizer
 
 from spa_rl.algorithms.shaping import require_groups_for_credit, require_useful_estimator
 from spa_rl.data.renderer import Prompt, Renderer
@@ -27,6 +28,7 @@ from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.ranks import why_cuda_fails
 from spa_rl.runtime.user_code import source_of
+from spa_rl.trainers.rl.teacher import check_teacher
 
 Stages = Collection[str]
 
@@ -107,6 +109,11 @@ def check_method(run: Run, stages: Stages) -> str:
     credit = run.recipe.rewards.part("credit")
     if credit.is_users and not run.source.can_replay and b"continue_from(" in source_of(credit.name).read_bytes():
         raise UserError(f"{credit} calls continue_from, and an agent program cannot be replayed. Use another method.")
+    if "ppo" in stages and run.recipe.teacher.model and run.recipe.model.name:
+        student = AutoTokenizer.from_pretrained(
+            fetch_model(run.recipe.model.name, weights=False), trust_remote_code=False
+        )
+        check_teacher(run.recipe, student)
     if "ppo" in stages and not run.path("ppo").exists() and begun_with(run.path("ppo")) is None:
         require_groups_for_credit(run.recipe)
         if "prm" in stages and not run.path("prm").exists():

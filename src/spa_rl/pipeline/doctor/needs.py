@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PretrainedConfig, Qwen3Config, Qwen3MoeConfig
 
 from spa_rl.config.recipe import Recipe
@@ -13,7 +14,7 @@ from spa_rl.models.checks import read_config
 from spa_rl.models.loading import compute_dtype
 from spa_rl.models.merging import FILE_BYTES
 from spa_rl.models.shape import Shape
-from spa_rl.models.vision import FAMILIES
+from spa_rl.models.vision import FAMILIES, model_class
 from spa_rl.pipeline.doctor.memory import (
     FP32,
     GIB,
@@ -90,6 +91,11 @@ class Planner:
         if n_samplers and samples_in_process(recipe):
             device += shape.weights() + _playing(recipe, shape)
             n_ranks = n_samplers
+
+        if trains and stage == "ppo":
+            teacher = _teachers_weights(recipe, shape.width)
+            device += teacher
+            server += teacher * shares_devices(recipe)
 
         ram = (n_started + n_samplers + 1) * _RAM_PER_PROCESS + n_server_processes * _RAM_PER_SERVER
         disk = _disk(recipe, stage, shape) if node == 0 else 0
@@ -196,6 +202,16 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
             estimator + bool(recipe.ppo.estimator_learning_rate) * shape.lora_parameters(recipe.ppo.lora) * 4 * FP32
         )
     return device, host
+
+
+def _teachers_weights(recipe: Recipe, width: int) -> int:
+    """Each rank holds a teacher whole, and keeps it on its GPU."""
+    name = recipe.teacher.model
+    if not name or name == "self" or recipe.teacher.is_server:
+        return 0
+    config = _config(recipe.changed({"model.name": name}))
+    with torch.device("meta"):
+        return int(model_class(config).from_config(config).num_parameters()) * width
 
 
 def _disk(recipe: Recipe, stage: str, shape: Shape) -> int:

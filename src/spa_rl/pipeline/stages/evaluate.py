@@ -1,6 +1,7 @@
 """Evaluating a model on the test tasks."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from spa_rl.data.episode import Episode, read_episodes, write_episodes
@@ -10,6 +11,7 @@ from spa_rl.pipeline.rendering import build_prompt, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.journal import Journal
 from spa_rl.rollout.pool import WorkerPool
+from spa_rl.rollout.scoring import Scorer
 from spa_rl.rollout.worker import RolloutWorker, ending_metrics
 from spa_rl.runtime import ranks
 from spa_rl.runtime.errors import UserError
@@ -29,7 +31,7 @@ def evaluate_final(run: Run, out: Path) -> Metrics:
 
 
 def _evaluate_model(run: Run, model: Path, out: Path) -> Metrics:
-    rollouts = rollouts_of(run, model)
+    rollouts = replace(rollouts_of(run, model), recipe=run.recipe.for_evaluation())
     with rollouts.workers(out) as workers:
         return _evaluate(run, out, workers, run.model_label or _label(run, model), rollouts.renderer.prompt)
 
@@ -38,7 +40,7 @@ def _label(run: Run, model: Path) -> str:
     """A run's own model goes by its stage, which holds wherever the run is moved."""
     if model.is_relative_to(run.folder):
         return str(model.relative_to(run.folder))
-    return str(model) if run.recipe.uses_sft else run.base_model
+    return str(model) if run.recipe.starts_from_sft else run.base_model
 
 
 def _evaluate(run: Run, out: Path, workers: WorkerPool, model: str, prompt: Prompt, has_tokens: bool = True) -> Metrics:
@@ -80,6 +82,9 @@ def _evaluate(run: Run, out: Path, workers: WorkerPool, model: str, prompt: Prom
         include={"min_pixels", "max_pixels", "processor_options"}, exclude_defaults=True
     )
     notes = timing | {"model": model, "split": settings.split, "sampling": sampling}
+    if recipe.judge.url:
+        rubric = derive_seed(recipe.judge.rubric, recipe.judge.request_options)
+        notes["judge"] = f"{recipe.judge.model}, rubric {rubric:08x}, share {recipe.judge.share:g}"
     metrics = ranks.run_on_rank_zero(lambda: write_metrics(out, episodes, mishaps | run.source.result_labels | notes))
     return headline(metrics) | mishaps
 
@@ -100,5 +105,6 @@ def evaluate_endpoint(url: str, model: str, run: Run, out: Path) -> Metrics:
 
     with closing(ChatEndpoint(url, model, build_prompt(run), run.recipe.rollout.batch_size)) as chat:
         # The endpoint counts tokens, so the context has no limit of ours.
-        worker = RolloutWorker(chat, chat, run.source.tasks, run.recipe.rollout, max_context=1 << 60)
+        scorer = Scorer(run.recipe.for_evaluation(), run.source.tasks, chat.reply_opening)
+        worker = RolloutWorker(chat, chat, run.source.tasks, run.recipe.rollout, 1 << 60, scorer)
         return _evaluate(run, out, WorkerPool(worker, on_every_rank=False), model, build_prompt(run), has_tokens=False)

@@ -14,6 +14,7 @@ from spa_rl.models.model_card import write_model_card
 from spa_rl.pipeline.rendering import build_prompt, load_renderer, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.explore import explored_episodes
+from spa_rl.rollout.demonstrations import Demonstrations
 from spa_rl.runtime import ranks
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.log import Metrics
@@ -36,11 +37,16 @@ def fine_tune(run: Run, out: Path) -> Metrics:
 
 
 def reinforce(run: Run, out: Path) -> Metrics:
+    rollouts = rollouts_of(run, run.baseline_model)
+    experts = None
+    if run.recipe.ppo.add_experts:
+        experts = Demonstrations(run.recipe, run.source, rollouts.renderer, read_episodes(run.path("experts")))
     inputs = RlInputs(
         recipe=run.recipe,
-        rollouts=rollouts_of(run, run.baseline_model),
+        rollouts=rollouts,
+        experts=experts,
         offline=read_episodes(run.path("rewards")) if run.recipe.ppo.stored_epochs else [],
-        pool=ranks.run_on_rank_zero(lambda: task_pool(run)) if run.recipe.ppo.live_rounds else TaskPool([]),
+        pool=ranks.run_on_rank_zero(lambda: task_pool(run, experts)) if run.recipe.ppo.live_rounds else TaskPool([]),
         dev_tasks=ranks.run_on_rank_zero(lambda: run.dev_tasks),
         credit_folder=run.path("prm"),
     )
@@ -50,9 +56,11 @@ def reinforce(run: Run, out: Path) -> Metrics:
     return metrics
 
 
-def task_pool(run: Run) -> TaskPool:
+def task_pool(run: Run, experts: Demonstrations | None = None) -> TaskPool:
     settings = run.recipe.ppo
     tasks = run.source.splits.train if settings.task_pool == "all" else tasks_sometimes_passed(explored_episodes(run))
+    if experts:
+        tasks = sorted(set(tasks).intersection(experts.tasks))
     if len(tasks) < settings.episodes_per_round // settings.rollouts_per_task:
         warn(f"The pool has only {len(tasks)} tasks, so a round will repeat some.")
     return run.source.pool_of(tasks)

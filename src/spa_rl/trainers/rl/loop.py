@@ -7,7 +7,7 @@ import random
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.credit.assigner import CreditAssigner
 from spa_rl.credit.context import CreditContext
 from spa_rl.credit.policies import Learning
-from spa_rl.data.episode import Episode, append_episodes
+from spa_rl.data.episode import EXPERT_ROLLOUT, Episode, append_episodes
 from spa_rl.data.group import Group, episodes_in, with_episodes
 from spa_rl.envs.task_pool import TaskPool
 from spa_rl.models.batches import count_batches
 from spa_rl.models.policy import Policy, load_policy
 from spa_rl.optim.checkpoints import Checkpoints
 from spa_rl.optim.sharding import loading_in_shards
+from spa_rl.rollout.demonstrations import Demonstrations
 from spa_rl.rollout.factory import RolloutFactory
 from spa_rl.rollout.producer import ProducerLink
 from spa_rl.rollout.queue import GroupQueue
@@ -38,6 +39,7 @@ from spa_rl.trainers.rl.guards import Guards
 from spa_rl.trainers.rl.learner import Learner, Update
 from spa_rl.trainers.rl.offline import offline_rounds
 from spa_rl.trainers.rl.round_log import RoundClock, RoundLog, episode_metrics, staleness_metrics
+from spa_rl.trainers.rl.teacher import open_teacher
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class RlInputs:
     dev_tasks: Sequence[int]
     # What the credit method's `fit` wrote.
     credit_folder: Path
+    # With `ppo.add_experts`.
+    experts: Demonstrations | None = None
 
 
 def train_rl(inputs: RlInputs, out: Path) -> Metrics:
@@ -109,6 +113,9 @@ class _Training:
         sizes = [len(episodes_in(groups)) for groups in offline] + [settings.episodes_per_round] * settings.live_rounds
         total_steps = sum(count_batches(size, settings.batch_size, settings.passes) for size in sizes)
         self._learner = Learner(policy, settings, total_steps, self._rng)
+        if recipe.teacher.model:
+            self._learner.teacher = open_teacher(recipe, self._renderer, policy, self._learner.optimizer)
+        self._experts = inputs.experts
         self._credit = None
         if link and settings.live_rounds:
             access = Learning(policy, self._learner.optimizer, link, settings)
@@ -166,15 +173,26 @@ class _Training:
         settings = self._settings
         optimizer = self._learner.optimizer
         # The schedule follows the episodes spent, however many of them dynamic sampling drops.
-        optimizer.steps = max(optimizer.steps, self.n_seen * settings.passes // settings.batch_size)
+        spent = self.n_seen * settings.passes // settings.batch_size
+        optimizer.steps = spent if self._experts else max(optimizer.steps, spent)
         kept = [group for group in groups if group.episodes and not group.is_dropped]
         is_stale = self._is_online and any(episode.policy_version < self.number for episode in episodes_in(kept))
-        update = self._learner.train_round(kept, self._is_online, is_stale)
+        update = self._learner.train_round(self._with_experts(kept), self._is_online, is_stale)
         n_sampled = sum(len(group.sampled) for group in groups)
         self.n_seen += n_sampled
         self._n_online += n_sampled if self._is_online else 0
         self.number += 1
         return update
+
+    def _with_experts(self, groups: list[Group]) -> list[Group]:
+        if not self._experts:
+            return groups
+        find = self._experts.best_for
+        experts = ranks.run_on_rank_zero(lambda: [find(group.task) for group in groups])
+        return [
+            replace(group, episodes=[expert, *group.episodes]) if expert else group
+            for group, expert in zip(groups, experts, strict=True)
+        ]
 
     def publish(self) -> None:
         if self._link and self._is_online and not self.is_over:
@@ -183,11 +201,12 @@ class _Training:
     def review(self, groups: list[Group], credit_metrics: Metrics, update: Update, clock: RoundClock) -> None:
         """Follow up the round that has just ended: the guards, the dev check, the log and copies of the policy."""
         was_online = self.number > len(self._offline)
-        trained = episodes_in(update.groups)
+        trained = update.trained
         metrics = credit_metrics | episode_metrics(groups, was_online, bool(self._recipe.environments)) | update.metrics
         metrics |= {"gradient_share": update.n_groups_with_gradient / len(groups), "trained_on": len(trained)}
         if was_online:
-            metrics |= staleness_metrics(trained, self.number - 1)
+            own = [episode for episode in trained if episode.rollout != EXPERT_ROLLOUT]
+            metrics |= staleness_metrics(own, self.number - 1)
 
         complete_version = self.number - 1 - self._settings.staleness
         tripped = self._guards.check(metrics, episodes_in(groups) if was_online else [], complete_version)

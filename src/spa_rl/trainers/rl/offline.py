@@ -18,7 +18,7 @@ def offline_rounds(offline: list[Episode], settings: PpoConfig, rng: random.Rand
     if not offline:
         return []
     together = list(by_task(offline).values()) if settings.needs_groups else [[episode] for episode in offline]
-    if settings.needs_groups and len(together) == len(offline):
+    if settings.needs_groups and len(together) == len(offline) and not settings.add_experts:
         raise UserError(
             f"{settings.advantage} compares the episodes of a task, and each stored task has one. "
             "Raise explore.rollouts, or set ppo.stored_epochs=0."

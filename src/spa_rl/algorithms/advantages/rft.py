@@ -1,0 +1,14 @@
+"""Rejection-sampling fine-tuning (Yuan et al., 2023): keep the good episodes, and leave the others out."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from spa_rl.data.episode import Episode
+
+
+def rft(group: Sequence[Episode], keep: Literal["successes", "best"] = "successes") -> list[float | None]:
+    """With `best`, a task's best episodes are kept even if they did not succeed, unless they earned nothing."""
+    best = max(episode.outcome or 0.0 for episode in group)
+    if keep == "best":
+        return [1.0 if best > 0 and episode.outcome == best else None for episode in group]
+    return [1.0 if episode.succeeded else None for episode in group]
