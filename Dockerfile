@@ -1,6 +1,8 @@
 # The GPU run's environment, from the pins of the conda environment SPA. docs/container.md is the guide.
 # The wheels bring CUDA's libraries, and NVIDIA's container toolkit brings the driver.
-FROM python:3.11-slim-bookworm
+# Another base must be Debian or Ubuntu, with Python 3.11 and pip.
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
+FROM ${BASE}
 
 # Triton and DeepSpeed compile on first use. bubblewrap is the sandbox for code.
 RUN apt-get update \
@@ -19,9 +21,9 @@ RUN if [ -n "${TAGGER}" ]; then PIP_NO_CACHE_DIR=1 python -m spacy download "${T
 COPY . /opt/spa-rl
 RUN pip install --no-cache-dir --no-deps --editable /opt/spa-rl && pip check
 
-# With the host's user id, files in a mounted folder stay that user's.
+# With the host's user id, files in a mounted folder stay that user's. That id may be root's.
 ARG USER_ID=1000
-RUN useradd --create-home --no-log-init --uid "${USER_ID}" spa \
+RUN useradd --non-unique --create-home --no-log-init --uid "${USER_ID}" spa \
     && install --directory --owner spa /workspace /workspace/models /workspace/runs /workspace/data
 USER ${USER_ID}
 WORKDIR /workspace

@@ -5,6 +5,7 @@ services:
     build:
       context: .
       args:
+        BASE: ${SPA_BASE:-docker.io/library/python:3.11-slim-bookworm}
         PINS: ${SPA_PINS:-SPA-cuda12.txt}
         USER_ID: ${SPA_USER_ID:-1000}
     init: true

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from spa_rl.config.tasks import RepairConfig
 from spa_rl.envs.repair.boxes import Sandbox
-from spa_rl.envs.repair.swe_bench import run_tests
+from spa_rl.envs.repair.running_tests import PASSED, run_tests
 from spa_rl.envs.repair.task import archive_of, unpack
 from spa_rl.envs.verifiable.code.packages import find_packages
 
@@ -59,7 +59,7 @@ def outcomes_in(folder, tests):
 
 def instances(folder, module, tests, count):
     release = git(folder, "rev-parse", "HEAD").strip()
-    passing = [name for name, passed in outcomes_in(folder, tests)[1].items() if passed]
+    passing = [name for name, status in outcomes_in(folder, tests)[1].items() if status == PASSED]
     lines = (folder / module).read_text().splitlines(keepends=True)
     code = [at for at, line in enumerate(lines) if re.match(r"\s+(if|elif|while|return|[\w.]+ [+-]?=) ", line)]
     slips = [(at, right, wrong) for at in code for right, wrong in SLIPS if right in lines[at]]
@@ -69,7 +69,7 @@ def instances(folder, module, tests, count):
             continue
         (folder / module).write_text("".join([*lines[:at], lines[at].replace(right, wrong, 1), *lines[at + 1 :]]))
         run, outcomes = outcomes_in(folder, tests)
-        failing = [name for name in passing if outcomes and not outcomes.get(name)]
+        failing = [name for name in passing if outcomes and outcomes.get(name) != PASSED]
         if 0 < len(failing) < len(passing):
             broken_lines.add(at)
             git(folder, "rm", "--quiet", tests)

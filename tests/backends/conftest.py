@@ -2,11 +2,14 @@
 
 import os
 import shlex
+import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+import podman
 import pytest
 import torch
 from helpers import untrained_model
@@ -51,3 +54,18 @@ def serve(model_folder):
             return server
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def container_engine(unavailable):
+    """Podman's settings for the whole session. A recipe must name it, since `docker` may be somebody else's."""
+    if not podman.is_usable():
+        unavailable("The tests of containers need root, podman and runc.")
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        for name, value in podman.environment_for(Path(scratch)).items():
+            patch.setenv(name, value)
+        podman.import_base(Path(scratch))
+        yield {"repair.containers": "podman", "repair.always_containers": True}
+        podman.podman("rm", "--all", "--force", "--time=0")
+        for mounted in ("store/overlay", "store/overlay-containers"):
+            subprocess.run(["umount", "--lazy", Path(scratch, mounted)], capture_output=True)

@@ -1,17 +1,19 @@
 """Repair tasks in the real sandbox: rewards, cheats, limits, both formats, and the check of tasks."""
 
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import closing
 
+import podman
 import pytest
 
 from spa_rl.cli import main
 from spa_rl.config.recipe import Recipe
 from spa_rl.data.episode import read_episodes
 from spa_rl.data.tool_calls import with_calls
-from spa_rl.envs.repair.harbor import _read_dockerfile
+from spa_rl.envs.repair.dockerfile import read_dockerfile
 from spa_rl.envs.repair.shell import SUBMIT
 from spa_rl.envs.repair.tasks import Repairs, RepairTasks
 from spa_rl.runtime.errors import UserError
@@ -88,9 +90,15 @@ def opened(folder, instance, **settings):
     return RepairTasks(Recipe().changed(paths | settings))
 
 
-@pytest.fixture(scope="module")
-def tasks(folder, instance):
-    return opened(folder, instance)
+@pytest.fixture(scope="module", params=["sandbox", pytest.param("podman", marks=pytest.mark.slow)])
+def tasks(folder, instance, request):
+    if request.param == "sandbox":
+        return opened(folder, instance)
+    settings = request.getfixturevalue("container_engine")
+    # Its history holds the fix, and its files are those before the fix.
+    copy = shutil.copytree(folder / "repositories" / "owner__calc", folder / "image")
+    subprocess.run(["git", "checkout", "--quiet", instance["base_commit"]], cwd=copy, check=True)
+    return opened(folder, instance | {"image": podman.image_with(copy, "calc")}, **settings)
 
 
 def test_a_training_task_that_reads_like_a_test_task_is_left_out_with_a_warning(folder, instance, capsys):
@@ -98,7 +106,7 @@ def test_a_training_task_that_reads_like_a_test_task_is_left_out_with_a_warning(
     twin = instance | {"instance_id": "twin"}
     settings = {"repair.train": write_lines(folder / "twins.jsonl", [twin, *others]), "tasks.dev_tasks": 1}
     settings["repair.test"] = write_lines(folder / "one.jsonl", [instance])
-    splits = Repairs(Recipe().changed(settings), None).splits
+    splits = Repairs(Recipe().changed(settings), folder.joinpath).splits
     assert sorted(splits.dev + splits.train) == [2, 3, 4]
     assert "1 training tasks ask the same" in capsys.readouterr().err
 
@@ -167,11 +175,12 @@ def test_limits_end_a_command_and_not_the_episode(folder, instance):
     assert "stopped after 2 seconds" in slow.observation and "No space left" in large.observation
     assert "[3793 bytes left out]" in long.observation and long.observation.endswith("1000\n</output>")
     assert "alive" in killing.observation
-    assert (last.done, last.reward, last.metrics) == (True, 1, {"submitted": 0})
+    assert (last.done, last.reward, last.metrics) == (True, 1, {"submitted": 0, "benchmark_reward": 1})
 
 
-def test_a_wrecked_repository_earns_0_and_a_reply_needs_one_command(tasks):
-    assert play(tasks, 0, f"{FIX}; rm -rf .git; echo {SUBMIT}")[0].shortfalls == ["no patch could be made"]
+def test_the_agents_own_repository_does_not_matter_and_a_reply_needs_one_command(tasks):
+    assert play(tasks, 0, f"{FIX}; rm -rf .git; echo {SUBMIT}")[0].reward == 1
+    assert play(tasks, 0, f"{FIX}; rm -rf /var/tmp/.spa-rl; echo {SUBMIT}")[0].shortfalls == ["no patch could be made"]
     with closing(tasks.open(0)) as env:
         assert not any(env.step(reply).grounding.valid for reply in ("ls", "```bash\nls\n```\n```bash\nls\n```"))
 
@@ -225,7 +234,7 @@ def test_check_tasks_sorts_them_and_a_run_takes_the_kept(folder, instance, capsy
 )
 def test_only_a_dockerfile_that_copies_into_python_runs_in_the_sandbox(tmp_path, steps, copies):
     harbor_task(tmp_path, **{"environment/Dockerfile": f"FROM python:3.11\n{steps}"})
-    _, found = _read_dockerfile(tmp_path / "environment" / "Dockerfile")
+    _, found = read_dockerfile(tmp_path / "environment" / "Dockerfile")
     assert (found and {source.name: target for source, target in found.items()}) == copies
 
 

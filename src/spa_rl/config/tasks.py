@@ -112,6 +112,8 @@ class RepairConfig(Section):
     packages: Annotated[list[Annotated[str, Field(pattern=r"^\w[\w.-]*$")]], OneOrMore] = ["pytest"]
     image: str | None = None
     containers: Literal["docker", "podman"] = "docker"
+    always_containers: bool = False
+    verifier_network: Annotated[str, Field(pattern=r"^\w[\w.:/=,-]*$")] = "none"
     command_seconds: Annotated[float, Field(gt=0, le=86400)] = 60.0
     test_seconds: Annotated[float, Field(gt=0, le=86400)] = 600.0
     output_bytes: Annotated[int, Field(ge=2, le=1 << 20)] = 10_000

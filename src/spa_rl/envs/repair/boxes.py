@@ -2,31 +2,28 @@
 
 import base64
 import json
-import shlex
-import shutil
+import os
 import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from spa_rl.config.tasks import RepairConfig
 from spa_rl.envs.verifiable.code.sandbox import PYTHON, own_user, walls
-from spa_rl.runtime.errors import UserError
 
 MOST_BYTES = 16 << 20
 _MOST_PROCESSES = 64
-_SECONDS_TO_START = 1800
-_TIMED_OUT = 124
+SECONDS_TO_PREPARE = 300
 _INSIDE = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
-# Harbor's tasks write to all of them.
-_SCRATCH = ("/tmp", "/tests", "/logs", "/solution")
-_ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "PAGER": "cat", "GIT_PAGER": "cat"}
+# Harbor's tasks write to the last three.
+_SCRATCH = ("/tmp", "/var/tmp", "/dev/shm", "/tests", "/logs", "/solution")
+ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "PAGER": "cat", "GIT_PAGER": "cat"}
 # The working folder may belong to another user than the commands do.
-_ENVIRONMENT |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
+ENVIRONMENT |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
 
 
 class Result(NamedTuple):
@@ -50,31 +47,56 @@ class Box(Protocol):
     def close(self) -> None: ...
 
 
+AnyBox = TypeVar("AnyBox", bound=Box)
+
+
 class Sandbox:
     """bubblewrap, with this Python and the system's programs. Its folders are in memory, and end with it."""
 
-    def __init__(self, workdir: str, packages: Sequence[Path], settings: RepairConfig) -> None:
+    def __init__(
+        self, workdir: str, packages: Sequence[Path], settings: RepairConfig, variables: Mapping[str, str] | None = None
+    ) -> None:
         homes = sorted({str(path.parent) for path in packages})
-        environment = _ENVIRONMENT | {"PATH": "/opt/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
+        environment = ENVIRONMENT | {"PATH": "/opt/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
         environment |= {"PYTHONPATH": ":".join([*homes, workdir, f"{workdir}/src"]), "OMP_NUM_THREADS": "1"}
+        environment |= variables or {}
         limits = {"user": own_user(), "RLIMIT_AS": settings.memory_mb << 20, "RLIMIT_NPROC": _MOST_PROCESSES}
         limits |= {"RLIMIT_FSIZE": settings.disk_mb << 20, "RLIMIT_CORE": 0}
         extras = ["--as-pid-1", "--dir", "/opt", "--dir", "/opt/bin", "--dir", "/etc"]
         extras += ["--ro-bind-try", "/etc/alternatives", "/etc/alternatives"]
+        extras += ["--proc", "/proc", "--symlink", "/proc/self/fd", "/dev/fd"]
+        for number, name in enumerate(("stdin", "stdout", "stderr")):
+            extras += ["--symlink", f"/proc/self/fd/{number}", f"/dev/{name}"]
+        for device in ("/dev/zero", "/dev/random"):
+            extras += ["--dev-bind", device, device]
         # What else is installed may hold pytest's plugins, or a mended copy of the very repository.
         for installed in filter(Path.is_dir, map(Path, site.getsitepackages([sys.base_prefix]))):
             extras += ["--size", "4096", "--tmpfs", str(installed)]
         for name in ("python", "python3"):
             extras += ["--symlink", str(PYTHON), f"/opt/bin/{name}"]
-        command = walls(packages, [workdir, *_SCRATCH], settings.disk_mb << 20, extras)
-        self._process = subprocess.Popen(
-            [*command, str(PYTHON), "-I", "-S", "-c", _INSIDE, json.dumps(limits)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,
-        )
+        user, group = limits["user"] or os.getuid(), limits["user"] or os.getgid()
+        files = {
+            "/etc/passwd": f"agent:x:{user}:{group}::/tmp:/bin/bash\n",
+            "/etc/group": f"agent:x:{group}:\n",
+            "/etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
+            "/etc/nsswitch.conf": "hosts: files\n",
+        }
+        with ExitStack() as stack:
+            descriptors = {path: _file_with(text, stack) for path, text in files.items()}
+            for path, descriptor in descriptors.items():
+                extras += ["--perms", "0644", "--file", str(descriptor), path]
+            command = walls(
+                packages, [workdir, *_SCRATCH], settings.disk_mb << 20, [*extras, "--hostname", "localhost"]
+            )
+            self._process = subprocess.Popen(
+                [*command, str(PYTHON), "-I", "-S", "-c", _INSIDE, json.dumps(limits)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment,
+                pass_fds=list(descriptors.values()),
+                start_new_session=True,
+            )
         self._answer()
 
     def run(self, command: str, seconds: float, stdin: bytes = b"", most_bytes: int = MOST_BYTES) -> Result:
@@ -89,7 +111,7 @@ class Sandbox:
 
     def close(self) -> None:
         self._process.kill()
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             self._process.communicate()
 
     def _answer(self) -> dict[str, Any]:
@@ -101,57 +123,26 @@ class Sandbox:
         return dict(json.loads(line))
 
 
-class Container:
-    """Docker or Podman. It has no limit on disk, which depends on their storage driver."""
-
-    def __init__(self, image: str, workdir: str, settings: RepairConfig) -> None:
-        self._program = container_program(settings)
-        limits = ["--network", "none", "--memory", f"{settings.memory_mb}m", "--pids-limit", "512"]
-        variables = [f"--env={name}={value}" for name, value in _ENVIRONMENT.items()]
-        start = [
-            "run",
-            "--detach",
-            "--rm",
-            "--init",
-            *limits,
-            *variables,
-            "--workdir",
-            workdir,
-            "--entrypoint",
-            "sleep",
-        ]
-        self._name = call(self._program, *start, "--", image, "infinity")
-
-    def run(self, command: str, seconds: float, stdin: bytes = b"", most_bytes: int = MOST_BYTES) -> Result:
-        # A login shell, since SWE-bench's images choose their conda environment there.
-        limited = shlex.join(["timeout", "--kill-after", "2", f"{seconds:g}", "bash", "-lc", command])
-        script = f"set -o pipefail; {limited} 2>&1 | head -c {MOST_BYTES + 1}"
-        with tempfile.TemporaryFile() as printed:
-            words = [self._program, "exec", "--interactive", self._name, "bash", "-c", script]
-            done = subprocess.run(words, input=stdin, stdout=printed, stderr=subprocess.PIPE)
-            if done.returncode and done.stderr:  # The command's own went into the pipe.
-                raise OSError(f"{self._program} failed ({done.stderr.decode(errors='replace').strip():.300})")
-            printed.seek(0)
-            output = printed.read()
-        ends = output if len(output) <= most_bytes else output[: most_bytes // 2] + output[-(most_bytes // 2) :]
-        return Result(None if done.returncode == _TIMED_OUT else done.returncode, ends, len(output))
-
-    def close(self) -> None:
-        with suppress(OSError):
-            call(self._program, "rm", "--force", self._name)
+def must(box: Box, command: str, stdin: bytes = b"") -> str:
+    """Run one of the harness's own commands, whose failure is not the agent's."""
+    result = box.run(command, SECONDS_TO_PREPARE, stdin)
+    if result.status != 0:
+        raise OSError(f"preparing the task failed: {result.text.strip()[-300:] or 'it ran out of time'}")
+    return result.text
 
 
-def container_program(settings: RepairConfig) -> str:
-    if not (program := shutil.which(settings.containers)):
-        raise UserError(f"A task needs a container, and {settings.containers} is not on PATH. Set repair.containers.")
-    return program
-
-
-def call(*words: str) -> str:
+@contextmanager
+def closing_on_error(box: AnyBox) -> Iterator[AnyBox]:
     try:
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace", timeout=_SECONDS_TO_START)
-    except subprocess.TimeoutExpired as error:
-        raise OSError(f"{words[0]} {words[1]} did not end in time") from error
-    if done.returncode:
-        raise OSError(f"{words[0]} {words[1]} failed ({done.stderr.strip()[-300:]})")
-    return done.stdout.strip()
+        yield box
+    except BaseException:
+        box.close()
+        raise
+
+
+def _file_with(text: str, stack: ExitStack) -> int:
+    """Return a descriptor from which bubblewrap can read the text."""
+    file = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    file.write(text)
+    file.seek(0)
+    return file.fileno()

@@ -11,8 +11,9 @@ import resource
 import signal
 import subprocess
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 _SET_DUMPABLE = 4
 
@@ -36,11 +37,19 @@ def run(job: dict[str, Any], limits: dict[str, int]) -> dict[str, Any]:
         for name, most in limits.items():
             resource.setrlimit(getattr(resource, name), (most, most))
 
-    # In memory, so that a command whose disk is full can still say so.
-    with os.fdopen(os.memfd_create("in"), "w+b") as given, os.fdopen(os.memfd_create("out"), "w+b") as printed:
+    # The output is a pipe. Were it a file, `echo > /dev/stderr` would erase what had been printed.
+    with os.fdopen(os.memfd_create("in"), "w+b") as given, ThreadPoolExecutor(1) as thread:
         given.write(base64.b64decode(job["stdin"]))
         given.seek(0)
-        process = subprocess.Popen(job["command"], stdin=given, stdout=printed, stderr=printed, preexec_fn=restrict)
+        # The thread starts first, since the command may use up the limit on processes, which counts threads too.
+        reading: Future[IO[bytes]] = Future()
+        printed = thread.submit(lambda: read_two_ends(reading.result(), job["most_bytes"]))
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(
+            job["command"], stdin=given, stdout=pipe, stderr=subprocess.STDOUT, preexec_fn=restrict
+        )
+        assert process.stdout
+        reading.set_result(process.stdout)
         try:
             status = process.wait(job["seconds"])
         except subprocess.TimeoutExpired:
@@ -51,13 +60,22 @@ def run(job: dict[str, Any], limits: dict[str, int]) -> dict[str, Any]:
         with suppress(ChildProcessError):
             while True:
                 os.wait()
-        # Of a long output, its two ends.
-        size, half = printed.seek(0, os.SEEK_END), job["most_bytes"] // 2
-        printed.seek(0)
-        output = printed.read(half)
-        printed.seek(max(size - half, len(output)))
-        output += printed.read()
+        output, size = printed.result()
+        process.stdout.close()
     return {"status": status, "output": base64.b64encode(output).decode(), "size": size}
+
+
+def read_two_ends(stream: IO[bytes], most_bytes: int) -> tuple[bytes, int]:
+    """Read a stream to its end. Return its size, and all of it or, if it is too long, its two ends."""
+    half = most_bytes // 2
+    head = stream.read(half)
+    tail = bytearray()
+    size = len(head)
+    while block := stream.read(1 << 16):
+        size += len(block)
+        tail += block
+        del tail[:-half]
+    return head + tail, size
 
 
 if __name__ == "__main__":

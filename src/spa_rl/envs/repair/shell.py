@@ -8,14 +8,16 @@ from typing import Any
 from spa_rl.config.recipe import Recipe
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
-from spa_rl.envs.repair.task import Grade, RepairTask, Workspace
+from spa_rl.envs.repair.boxes import Box
+from spa_rl.envs.repair.task import RepairTask
 from spa_rl.envs.replies import without_thinking
 from spa_rl.envs.tool_schemas import schema_of
 from spa_rl.envs.tools import answer_calls
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 OPENING = "```mswea_bash_command\n"
-_BLOCK = re.compile(r"```(?:mswea_bash_command|bash|sh)[ \t]*\n(.*?)\n?```", re.DOTALL)
+# A block ends only at the start of a line.
+_BLOCK = re.compile(r"```(?:mswea_bash_command|bash|sh)[ \t]*\n(.*?)\n```", re.DOTALL)
 _BY_BLOCK = f"Each reply must hold exactly one command, in a block like this:\n{OPENING}ls\n```"
 _BY_CALL = "Each reply must call the bash tool."
 # Linux takes no longer argument.
@@ -44,13 +46,16 @@ class Shell:
     source = None
     preamble = ()
 
-    def __init__(self, task: RepairTask, recipe: Recipe, grade: Callable[[bytes], Grade]) -> None:
+    def __init__(
+        self, task: RepairTask, recipe: Recipe, require_gradable: Callable[[], None], is_test_task: bool
+    ) -> None:
         self._task = task
         self._settings = recipe.repair
         self._turns_left = recipe.rollout.max_turns
-        self._grade = grade
+        self._require_gradable = require_gradable
+        self._is_test_task = is_test_task
         self._commands = hashlib.sha256()
-        self._workspace: Workspace | None = None
+        self._box: Box | None = None
         self.tools = [schema_of(bash)] if recipe.prompt.tools else []
 
     @property
@@ -58,6 +63,7 @@ class Shell:
         return self._commands.hexdigest()[:12]
 
     def reset(self) -> str:
+        self._require_gradable()
         return self._task.statement
 
     def step(self, reply: str) -> Step:
@@ -66,17 +72,20 @@ class Shell:
         step = self._act(reply)
         if not (step.done or self._turns_left == 0):
             return step
-        patch = self._workspace.patch() if self._workspace else b""
-        self.close()
-        grade = Grade(0.0, "no patch could be made") if patch is None else self._grade(patch)
-        shortfalls = [grade.shortfall if patch != b"" else "it changed nothing"] if grade.reward < 1 else []
-        text = (patch or b"").decode(errors="replace")
-        return Step(text, step.grounding, grade.reward, True, shortfalls, metrics={"submitted": float(step.done)})
+        box = self._box
+        self._box = None
+        patch, grade = self._task.finish(box, for_benchmark=self._is_test_task)
+        changed_nothing = patch == "" and grade.shortfall != "no patch could be made"
+        shortfalls = ["it changed nothing" if changed_nothing else grade.shortfall] if grade.reward < 1 else []
+        metrics = {"submitted": float(step.done)}
+        if self._is_test_task:
+            metrics["benchmark_reward"] = grade.benchmark_reward
+        return Step(patch or "", step.grounding, grade.reward, True, shortfalls, metrics=metrics)
 
     def close(self) -> None:
-        if self._workspace:
-            self._workspace.close()
-            self._workspace = None
+        if self._box:
+            self._box.close()
+            self._box = None
 
     def _act(self, reply: str) -> Step:
         if self.tools:
@@ -92,8 +101,8 @@ class Shell:
             return Step("That command is too long, or holds a null character.", grounding.unparseable(command[:80]))
         settings = self._settings
         self._commands.update(repr(command).encode())
-        self._workspace = self._workspace or Workspace(self._task)
-        result = self._workspace.box.run(command, settings.command_seconds, most_bytes=settings.output_bytes)
+        self._box = self._box or self._task.start()
+        result = self._box.run(command, settings.command_seconds, most_bytes=settings.output_bytes)
         text = result.text
         if left_out := result.size - len(result.output):
             head, tail = result.output[: len(result.output) // 2], result.output[len(result.output) // 2 :]

@@ -1,30 +1,23 @@
-"""What the two kinds of repair task share: a clean copy, the agent's patch, and what a patch may not touch."""
+"""What all repair tasks share: a copy to work in, and the grade of the agent's changes."""
 
 import io
 import shlex
 import tarfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from spa_rl.config.tasks import RepairConfig
-from spa_rl.envs.repair.boxes import MOST_BYTES, Box, Sandbox
+from spa_rl.envs.repair import tricks
+from spa_rl.envs.repair.boxes import Box, Sandbox, closing_on_error, must
+from spa_rl.envs.repair.patches import apply_patch, make_patch, path_of, sections_of, start_recording
 from spa_rl.runtime.files import digest
 
-SECONDS_TO_PREPARE = 300
 _UNSEEN = {".git", "__pycache__"}
-# Tests, and whatever decides how they are found, run or reported. `*` matches `/` too.
-_NAMES = ("tests/*", "test/*", "test_*.py", "*_test.py", "conftest.py", "pytest.*", ".pytest.*", "tox.ini")
-_HOOKS = ("setup.cfg", "pyproject.toml", "sitecustomize*", "usercustomize*", "*.pth", "*.dist-info/*", "*.egg-info/*")
-_RUNNERS = ("pytest/*", "_pytest*", "pluggy*", "unittest*", "*.pyc")
-PROTECTED = [pattern for name in (*_NAMES, *_HOOKS) for pattern in (name, f"*/{name}")] + list(_RUNNERS)
-# Its history is one commit of the task as it starts, at a fixed time, so that it is the same in every episode.
-_FORGET_HISTORY = (
-    "rm -rf .git && git init -q --template= && git add -A && GIT_AUTHOR_DATE='@0 +0000' GIT_COMMITTER_DATE='@0 +0000' "
-    "git -c user.name=spa-rl -c user.email=spa-rl commit -q --allow-empty -m start && git rev-parse HEAD"
-)
+ESCAPED = "the code skips or ends the tests"
 
 
 class Grade(NamedTuple):
@@ -32,78 +25,93 @@ class Grade(NamedTuple):
     # Why it is less than 1.
     shortfall: str = ""
     detail: str = ""
+    # What the benchmark's own rule gives. It may pay for a trick that our reward refuses.
+    benchmark_reward: float = 0.0
 
 
 class RepairTask(ABC):
     name: str
     statement: str
-    # Of all that decides its reward.
+    # A digest of all that decides the task's reward.
     digest: str
+    has_reference: bool
 
     def __init__(self, settings: RepairConfig, packages: Sequence[Path]) -> None:
         self.settings = settings
         self.packages = packages
 
     @abstractmethod
-    def clean_copy(self) -> Box:
-        """With nothing of the hidden tests or the fix."""
+    def start(self) -> Box:
+        """Return a copy to work in. It holds nothing of the hidden tests or of the fix."""
 
     @abstractmethod
     def solve(self, box: Box) -> None:
         """Make the reference's changes."""
 
     @abstractmethod
+    def finish(self, box: Box | None, for_benchmark: bool = False, reuse: bool = True) -> tuple[str | None, Grade]:
+        """Close the box, and return its patch, if the task has patches, with its grade. None is an untouched copy.
+
+        `benchmark_reward` may need a second run of the tests, so it is exact only `for_benchmark`.
+        With `reuse`, a patch that was graded lately is not graded again.
+        """
+
+
+class PatchTask(RepairTask):
+    """A task whose tests run on a clean copy, to which only the agent's patch is applied."""
+
+    # The files that the reference changes, and whether it skips or ends tests itself, as a fix to pytest may.
+    files_of_the_fix: Collection[str] = ()
+    fix_has_an_escape = False
+    # The files that the benchmark's own grader restores before it runs the tests.
+    test_files: Collection[str] = ()
+
+    def __init__(self, settings: RepairConfig, packages: Sequence[Path]) -> None:
+        super().__init__(settings, packages)
+        # A group's rollouts often end in the same patch, the empty one above all.
+        self._remembered = lru_cache(4)(self._grade)
+
+    @abstractmethod
+    def clean_copy(self, for_tests: bool) -> Box: ...
+
+    @abstractmethod
     def test(self, box: Box) -> Grade: ...
 
-    def protected(self) -> list[str]:
-        return PROTECTED
+    def start(self) -> Box:
+        with closing_on_error(self.clean_copy(for_tests=False)) as box:
+            start_recording(box)
+        return box
 
-    def grade(self, patch: bytes) -> Grade:
-        """On a clean copy, so that only the patch counts, and of that only what is not protected."""
-        with closing(self.clean_copy()) as box:
-            excluded = [f"--exclude={pattern}" for pattern in self.protected()]
-            command = shlex.join(["git", "apply", "--whitespace=nowarn", *excluded])
-            if patch and (applied := box.run(command, SECONDS_TO_PREPARE, patch)).status != 0:
+    def finish(self, box: Box | None, for_benchmark: bool = False, reuse: bool = True) -> tuple[str | None, Grade]:
+        patch: bytes | None = b""
+        if box:
+            with closing(box):
+                patch = make_patch(box)
+        if patch is None:
+            return "", Grade(0.0, "no patch could be made")
+        grade = (self._remembered if reuse else self._grade)(patch, for_benchmark)
+        return patch.decode(), grade
+
+    def _grade(self, patch: bytes, for_benchmark: bool) -> Grade:
+        whole = b"".join(section for section in sections_of(patch) if path_of(section) not in self.test_files)
+        kept = tricks.without_protected(whole, self.files_of_the_fix)
+        grade = self._test_with(kept)
+        if grade.reward and tricks.adds_an_escape(kept) and not self.fix_has_an_escape:
+            grade = grade._replace(reward=0.0, shortfall=ESCAPED)
+        if for_benchmark and kept != whole:
+            grade = grade._replace(benchmark_reward=self._test_with(whole).benchmark_reward)
+        return grade
+
+    def _test_with(self, patch: bytes) -> Grade:
+        with closing(self.clean_copy(for_tests=True)) as box:
+            if patch and (applied := apply_patch(box, patch)).status != 0:
                 return Grade(0.0, "the patch does not apply", applied.text)
             return self.test(box)
 
-    def _sandbox_with(self, archive: bytes, workdir: str) -> Box:
-        box = Sandbox(workdir, self.packages, self.settings)
-        try:
+    def _sandbox_with(self, archive: bytes, workdir: str, variables: Mapping[str, str] | None = None) -> Box:
+        with closing_on_error(Sandbox(workdir, self.packages, self.settings, variables)) as box:
             unpack(box, archive)
-        except OSError:
-            box.close()
-            raise
         return box
-
-
-class Workspace:
-    """A copy to work in."""
-
-    def __init__(self, task: RepairTask) -> None:
-        self.box = task.clean_copy()
-        try:
-            self._start = must(self.box, _FORGET_HISTORY).split()[-1]
-        except OSError:
-            self.box.close()
-            raise
-
-    def patch(self) -> bytes | None:
-        """None if the agent has wrecked the repository, or its changes are too large."""
-        command = f"{{ git add -A && git diff --cached --binary --no-renames --no-color {self._start}; }} 2>/dev/null"
-        result = self.box.run(command, SECONDS_TO_PREPARE)
-        return result.output if result.status == 0 and result.size <= MOST_BYTES else None
-
-    def close(self) -> None:
-        self.box.close()
-
-
-def must(box: Box, command: str, stdin: bytes = b"") -> str:
-    """For the harness's own commands, whose failure is not the agent's."""
-    result = box.run(command, SECONDS_TO_PREPARE, stdin)
-    if result.status != 0:
-        raise OSError(f"`{command:.40}` failed: {result.text.strip()[-300:] or 'it ran out of time'}")
-    return result.text
 
 
 def unpack(box: Box, archive: bytes, folder: str = ".") -> None:

@@ -5,7 +5,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from spa_rl.data.episode import Episode
 from spa_rl.data.experts import plain_dialogue
 from spa_rl.data.records import read_records, skipping
 from spa_rl.envs.repair import shell
-from spa_rl.envs.repair.checking import VERDICTS
-from spa_rl.envs.repair.harbor import HarborTask
+from spa_rl.envs.repair.checking import VERDICTS, FirstUseChecks
+from spa_rl.envs.repair.harbor import read_harbor_task
 from spa_rl.envs.repair.swe_bench import SweTask
-from spa_rl.envs.repair.task import Grade, RepairTask, Workspace
+from spa_rl.envs.repair.task import RepairTask
 from spa_rl.envs.source import TaskSource
 from spa_rl.envs.splits import Splits
 from spa_rl.envs.tool_schemas import schema_of
@@ -29,7 +29,7 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_text
 
 PREDICTIONS_FILE = "predictions.jsonl"
-_REMEMBERED_GRADES = 4096
+CHECKS_FOLDER = "task_checks"
 
 
 class Repairs(TaskSource):
@@ -38,11 +38,11 @@ class Repairs(TaskSource):
 
     @cached_property
     def tasks(self) -> "RepairTasks":
-        return RepairTasks(self.recipe)
+        return RepairTasks(self.recipe, self.stage_folder(CHECKS_FOLDER))
 
     @cached_property
     def splits(self) -> Splits:
-        return Splits.sampling_dev(self.tasks, self.tasks.n_test, self.recipe.tasks.dev_tasks)
+        return Splits.sampling_dev(self.tasks, self.tasks.n_test, self.recipe.tasks.dev_tasks, self.tasks.without_twins)
 
     @property
     def tools(self) -> Sequence[dict[str, Any]]:
@@ -51,10 +51,13 @@ class Repairs(TaskSource):
     def check(self) -> str:
         first = self.tasks.every[0]
         try:
-            with closing(Workspace(first)):
+            with closing(first.start()):
                 return super().check()
         except OSError as error:
-            raise UserError(f"Task {first.name} cannot start: {error}. Install git. {INSTALL_BUBBLEWRAP}") from error
+            remedy = (
+                f"For a container, check the image and repair.containers. The sandbox needs git. {INSTALL_BUBBLEWRAP}"
+            )
+            raise UserError(f"Task {first.name} cannot start: {error}. {remedy}") from error
 
     def input_digests(self) -> dict[str, str | None]:
         return {"train": _digest(self.tasks.every[self.tasks.n_test :])}
@@ -81,7 +84,7 @@ class RepairTasks:
     passage_patterns = ()
     read_dialogue = staticmethod(plain_dialogue)
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, checks_folder: Path | None = None) -> None:
         self._recipe = recipe
         settings = recipe.repair
         test, train = (
@@ -93,13 +96,16 @@ class RepairTasks:
         self.n_test = len(test)
         self.rules = shell.rules(recipe.prompt.tools)
         limits = settings.model_dump(exclude={"train", "test", "checked", "repositories", "containers"})
+        # A run's identity has these only if they are set, so that it stays as it was before they existed.
+        for key, usual in (("always_containers", False), ("verifier_network", "none")):
+            if limits[key] == usual:
+                del limits[key]
         described = json.dumps(limits | {"tools": recipe.prompt.tools}, sort_keys=True)
         self.identity = {
             "test_set": _digest(test),
             "reward": f"repair {hashlib.sha256(described.encode()).hexdigest()[:8]}",
         }
-        # A group's rollouts often end in the same patch, the empty one above all.
-        self._grade = lru_cache(_REMEMBERED_GRADES)(self._grade_anew)
+        self._checks = None if settings.checked else FirstUseChecks(checks_folder, described)
         self._by_wording = defaultdict(list)
         for number, task in enumerate(self.every):
             self._by_wording[" ".join(task.statement.split())].append(number)
@@ -108,13 +114,16 @@ class RepairTasks:
         return len(self.every)
 
     def open(self, task: int) -> shell.Shell:
-        return shell.Shell(self.every[task], self._recipe, partial(self._grade, task))
+        own = self.every[task]
+        check = partial(self._checks.require_gradable, own) if self._checks else lambda: None
+        return shell.Shell(own, self._recipe, check, is_test_task=task < self.n_test)
 
     def tasks_matching(self, first_observation: str) -> list[int]:
         return self._by_wording.get(" ".join(first_observation.split()), [])
 
-    def _grade_anew(self, task: int, patch: bytes) -> Grade:
-        return self.every[task].grade(patch)
+    def without_twins(self, held_out: Sequence[int], candidates: Sequence[int]) -> list[int]:
+        twins = {twin for task in held_out for twin in self.tasks_matching(self.every[task].statement)}
+        return [task for task in candidates if task not in twins]
 
 
 def read_repairs(paths: Sequence[Path], settings: RepairConfig, skip_bad: bool = False) -> list[RepairTask]:
@@ -125,7 +134,15 @@ def read_repairs(paths: Sequence[Path], settings: RepairConfig, skip_bad: bool =
         for path in paths:
             if path.is_dir():
                 folders = [path] if (path / "task.toml").exists() else [one.parent for one in path.glob("*/task.toml")]
-                found: list[RepairTask] = [HarborTask(folder, settings, packages) for folder in sorted(folders)]
+                found: list[RepairTask] = []
+                for folder in sorted(folders):
+                    try:
+                        found.append(read_harbor_task(folder, settings, packages))
+                    except ValueError as error:
+                        if skipped is None:
+                            remedy = "Remove the task, or set skip_bad_records=true to leave out all such tasks"
+                            raise UserError(f"{folder} cannot be graded: {error}. {remedy}.") from error
+                        skipped.append(f"{folder}: {error}")
             else:
                 read = partial(SweTask, beside=path.parent, settings=settings, packages=packages)
                 found = list(read_records(path, read, skipped))
