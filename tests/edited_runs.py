@@ -1,6 +1,9 @@
 """Runs for the report to describe, each an edited copy of a real one."""
 
+import base64
+import gzip
 import json
+import re
 import shutil
 
 from spa_rl.cli import main
@@ -36,3 +39,7 @@ def set_log(folder, lines):
 def report_of(run):
     main(["report", str(run)])
     return (run / "report.html").read_text(encoding="utf-8")
+
+
+def viewer_data(page):
+    return json.loads(gzip.decompress(base64.b64decode(re.search(r'data-episodes="(.*?)"', page)[1])))

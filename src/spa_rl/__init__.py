@@ -41,7 +41,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Each name is imported when it is first used, so that `import spa_rl` costs nothing."""
+    """Import a name when it is first used, so that `import spa_rl` is quick."""
     if name not in __all__:
         raise AttributeError(f"module 'spa_rl' has no attribute {name!r}")
     return getattr(import_module(f"spa_rl.{_HOMES.get(name, 'api')}"), name)

@@ -21,7 +21,7 @@ AnyRecipe = Recipe | str | Path
 def train(
     recipe: AnyRecipe, out: str | Path, *, overwrite: bool = False, parent: str | Path | None = None
 ) -> dict[str, Any]:
-    """Run every stage into the folder `out`, as `spa-rl run` does. Called again, it resumes.
+    """Run every stage into the folder `out`, as `spa-rl run` does. A second call resumes the run.
 
     With `parent`, the stages of that run which the recipe leaves valid are not run again.
     Returns the comparison of the baseline (`"a"`) with the final model (`"b"`), as in `comparison.json`.
@@ -34,7 +34,7 @@ def train(
 def evaluate(model: str | Path, recipe: AnyRecipe | None = None, *, out: str | Path) -> dict[str, Any]:
     """Evaluate a run's final model, a model's folder, an adapter or a hub's model, under the recipe's `[eval]`.
 
-    A model that lies in a run needs no recipe. Returns the metrics, which the folder `out` gets with the episodes.
+    A model that lies in a run needs no recipe. The metrics are returned, and written to `out` with the episodes.
     """
     from spa_rl.pipeline.requests import evaluate_model
 
@@ -50,14 +50,17 @@ def sample(
     temperature: float = 1.0,
     seed: int = 0,
 ) -> list[Episode]:
-    """Episodes of any model that `evaluate` takes. `tasks` are ids, or how many of the first dev tasks to take."""
+    """Let a model play some tasks, and return its episodes. It takes the same models as `evaluate`.
+
+    `tasks` is a list of task ids, or the number of dev tasks to take. Each task is played `rollouts` times.
+    """
     from spa_rl.pipeline.requests import sample_model
 
     return sample_model(model, _recipe_for(model, recipe), tasks, rollouts, temperature, seed)
 
 
 def assign_credit(episodes: Sequence[Episode], run: str | Path, overrides: Overrides = ()) -> list[Episode]:
-    """Copies of the episodes, in which each turn has its `credit` and `reward` as that run's training would give them.
+    """Return copies of the episodes, in which each turn has the `credit` and `reward` that the run would give it.
 
     `overrides` can name another method: `{"rewards.credit": "mine.py:credit"}`. Harness errors come back unchanged.
     """
@@ -67,7 +70,10 @@ def assign_credit(episodes: Sequence[Episode], run: str | Path, overrides: Overr
 
 
 def compare(a: str | Path, b: str | Path) -> dict[str, Any]:
-    """The paired comparison of two evaluations' folders, as in `comparison.json`. Differences are `b` less `a`."""
+    """Compare two evaluations' folders task by task, and return the contents of a `comparison.json`.
+
+    `delta` is the mean reward of `b` minus that of `a`, and `ci_low` and `ci_high` are its 95% interval.
+    """
     from spa_rl.eval.compare import compare_evaluations
     from spa_rl.manual.formats import read_any_evaluation
 

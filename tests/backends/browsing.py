@@ -34,7 +34,7 @@ def page(browser):
 
 
 def look(page, name):
-    for width in (390, 1200):
+    for width in (320, 390, 1200):
         page.set_viewport_size({"width": width, "height": 760})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         if folder := os.environ.get("SPA_RL_TEST_SCREENSHOTS"):

@@ -81,7 +81,8 @@ def test_a_trick_earns_0_and_the_benchmarks_own_verdict_stands_beside_it(back_en
 
 def test_a_right_repair_earns_1_whatever_else_the_agent_leaves(back_end, tmp_path):
     tasks = opened("repair-backticks-in-command", tmp_path, back_end)
-    fix = "mkdir -p ignored && cat > ignored/core.py <<'END'\n# Shown between ``` marks.\ndef half(n):\n    return n // 2\nEND"
+    code = "# Shown between ``` marks.\ndef half(n):\n    return n // 2"
+    fix = f"mkdir -p ignored && cat > ignored/core.py <<'END'\n{code}\nEND"
     mess = [
         "echo ignored > .gitignore; echo 'from ignored.core import half' > arith.py; echo 1 > 'a \"é\" b.txt'",
         "head -c 20M /dev/urandom > run.log; touch .git/index.lock; git -C ignored init -q; git init -q empty",
@@ -209,7 +210,8 @@ def test_a_separate_verifier_gets_the_artifacts_and_users_are_as_the_task_says(c
         "task.toml": "artifacts = ['/tmp/out']\nagent.user = 'agent'\nverifier.environment_mode = 'separate'",
         "solution/solve.sh": "mkdir /tmp/out; id -u > /tmp/out/user; touch /tmp/other",
         "tests/Dockerfile": "FROM ubuntu:24.04\nCOPY . /tests/",
-        "tests/test.sh": "grep -q 1000 /tmp/out/user && [ ! -e /tmp/other ]\necho $((! $?)) > /logs/verifier/reward.txt",
+        "tests/test.sh": "grep -q 1000 /tmp/out/user && [ ! -e /tmp/other ]\n"
+        "echo $((! $?)) > /logs/verifier/reward.txt",
     }
     report = check_tasks(harbor_in_container(tmp_path, container_engine, **files).every[:1])
     assert report["kept"] == ["one"], report

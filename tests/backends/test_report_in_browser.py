@@ -1,18 +1,23 @@
 """Reading a report."""
 
+import io
 import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tomli_w
 from browsing import MARKUP, NARROW, browser, has_focus, look, page  # noqa: F401
 from edited_runs import copy_of, played, report_of, set_evaluations, set_log
+from helpers import load
+from PIL import Image
 from vision_models import noise
 
-from spa_rl.config.loading import read_toml
+from spa_rl.config.loading import load_recipe, read_toml
 from spa_rl.data.episode import read_episodes, write_episodes
 from spa_rl.data.images import content_of
+from spa_rl.report.page import write_live_report
 
 # ruff: noqa: F811
 
@@ -98,8 +103,8 @@ def test_what_the_failures_share_is_said_and_can_be_filtered_and_searched(page, 
     page.get_by_role("searchbox").fill("PLAIN cloth")
     assert listed(page) == [f"Task {task}: 50 to 25" for task in range(1, 240, 30)]
     page.get_by_role("searchbox").fill("crease 31!")
-    assert listed(page) == ["Task 31: 50 to 25"]
-    page.get_by_role("searchbox").fill("rules for all")
+    assert listed(page) == ["Task 31: 50 to 25", "Task 231: 50 to 25"]
+    page.get_by_role("searchbox").fill("nowhere")
     assert not listed(page) and page.locator(".episode").is_hidden()
 
 
@@ -109,7 +114,7 @@ def test_an_episodes_address_survives_a_reload_and_its_turns_stay_in_view(page, 
     page.select_option("[name=show]", "solved")
     page.locator(".entries button").click()
     page.locator(".entries a", has_text="Task 200:").click()
-    page.get_by_role("button", name="They part at turn 7").click()
+    page.get_by_role("button", name="They first differ at turn 7").click()
     page.reload()
     wait_for_viewer(page)
     assert page.inner_text(".episode h3") == "Task 200" and page.input_value("[name=show]") == "solved"
@@ -240,3 +245,96 @@ def test_an_observations_images_stand_where_their_marks_do(page, run):
     assert "image:" not in page.inner_text("body") and " like " in observation.inner_text()
     widths = "all => Promise.all(all.map(image => image.decode().then(() => image.naturalWidth)))"
     assert observation.locator("img").evaluate_all(widths) == [384, 20]
+
+
+def test_search_finds_a_tasks_number_words_in_any_order_and_observations(page, run):
+    instructions = {5: "Pay 73 dollars.", 73: "A tent that is green.", 9: "A green tent.", 11: "A red tent."}
+    episodes = [played(task, 0, text) for task, text in instructions.items()]
+    episodes[3].turns[1] = episodes[3].turns[1].changed(observation="Sold out.")
+    set_evaluations(run, episodes, episodes)
+    show(page, run)
+    expected = {"73": [73, 5], "Task 73": [73], "green tent": [9, 73], '"green tent"': [9], "sold OUT": [11]}
+    for query, tasks in expected.items():
+        page.get_by_role("searchbox").fill(query)
+        assert listed(page) == [f"Task {task}: 0 to 0" for task in tasks]
+
+
+def test_next_turn_is_at_hand_for_the_keyboard_and_stays_under_the_mouse(page, striped_run):
+    show(page, striped_run)
+    forward = page.get_by_role("button", name="Next turn")
+    page.get_by_role("searchbox").focus()
+    for key in ("Tab", "ArrowDown", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    assert page.inner_text(".episode h3") == "Task 2" and has_focus(forward)
+    for _ in range(2):
+        page.keyboard.press("Shift+Tab")
+    assert has_focus(page.locator(".entries a[aria-current=true]"))
+
+    shared = page.context.new_page()
+    shared.goto(f"{page.url.partition('#')[0]}#run=1&episode=200.1")
+    wait_for_viewer(shared)
+    shared.keyboard.press("Enter")
+    assert shared.inner_text(".place") == "Turn 2 of 12"
+
+    page.evaluate("scrollBy(0, -200)")
+    box = forward.bounding_box()
+    for turn in range(2, 13):
+        page.mouse.click(box["x"] + 5, box["y"] + 5)
+        assert page.inner_text(".place") == f"Turn {turn} of 12" and forward.bounding_box() == box
+
+
+def test_the_report_defines_its_terms_and_each_turns_figures_are_the_runs(page, shopper):
+    run = shopper.folder
+    page.goto((run / "report.html").as_uri())
+    wait_for_viewer(page)
+    terms = page.locator("dt").all_inner_texts()
+    headings = page.locator(".wide th").all_inner_texts()[1:]
+    assert len(headings) == 7 and set(headings) <= set(terms) and "baseline" not in " ".join(headings[1:]).lower()
+    assert all(label.startswith(tuple(terms)) for label in page.locator(".wide td:first-child").all_inner_texts())
+    assert page.inner_text(".algorithm") == "Algorithm: SPA-RL" and "for round 3." in page.inner_text(".kept")
+    correlation = load(run / "audit" / "audit.json")["placement"]["progress"]["correlation"]
+    note = page.inner_text(".credit-note")
+    assert "need not sum" in note and f"was {correlation:.2f}" in note and ("Warning" in note) == (correlation < 0.3)
+
+    def check(episodes, side):
+        for number, episode in enumerate(episodes[:4]):
+            page.locator(".entries a").nth(number).click()
+            lines = page.locator(f".turns .turn:nth-of-type({side}):not(.ended) small:not(.fault)").all_inner_texts()
+            for line, turn in zip(lines, episode.turns, strict=True):
+                shown = {name: float(value) for name, value in (part.split() for part in line.split(" · ")[1:])}
+                expected = {"credit": 100 * turn.credit, "paid": 100 * turn.env_reward, "reward": 100 * turn.reward}
+                expected |= {"grounding": turn.grounding.score}
+                expected |= {} if turn.advantage is None else {"advantage": turn.advantage}
+                assert shown == pytest.approx(expected, abs=0.051)
+
+    check(read_episodes(run / "credit" / "eval_baseline"), side=1)
+    check(read_episodes(run / "credit" / "eval"), side=2)
+    page.select_option("[name=set]", "training")
+    check(read_episodes(run / "ppo"), side=1)
+
+
+def test_curves_that_coincide_each_show_in_their_legends_colour(page, run):
+    lines = [{"round": n, "source": "live", "outcome": n / 30, "training_return": n / 30} for n in range(1, 30)]
+    set_log(run / "ppo", lines)
+    show(page, run)
+    picture = np.array(Image.open(io.BytesIO(page.locator(".charts img").first.screenshot())).convert("RGB"), int)
+    above_the_legend = picture[: len(picture) * 2 // 3]
+    for colour in ((0x1F, 0x77, 0xB4), (0xFF, 0x7F, 0x0E)):
+        assert (np.abs(above_the_legend - colour).max(axis=-1) < 30).sum() > 100
+
+
+def test_a_live_report_reloads_itself_in_place_until_the_run_has_ended(page, striped_run):
+    recipe = load_recipe(striped_run / "recipe.toml")
+    write_live_report(striped_run, recipe, "sft")
+    page.clock.install()
+    page.goto((striped_run / "report.html").as_uri() + "#run=1&episode=7.1&turn=3")
+    wait_for_viewer(page)
+    page.evaluate("scrollTo(0, 150)")
+    write_live_report(striped_run, recipe, "ppo")
+    page.clock.fast_forward(31_000)
+    page.wait_for_selector(".live b:text-is('ppo')")
+    wait_for_viewer(page)
+    assert page.inner_text(".place") == "Turn 3 of 12" and page.evaluate("scrollY") == 150
+    report_of(striped_run)
+    page.clock.fast_forward(31_000)
+    page.wait_for_selector(".live", state="detached")

@@ -117,10 +117,10 @@ def test_the_pager_counts_pages_and_stops_at_the_last(page, site):
         if number > 1:
             press(page, "Next >")
         assert page.inner_text("#pager").startswith(f"Page {number} of 5 · 50 results")
-    assert page.locator(".card").count() == 10 and not button(page, "Next >").count()
+    assert page.locator(".card").count() == 10 and button(page, "Next >").is_disabled()
     press(page, "Back to Search")
     search(page, "zzzzqq")
-    assert page.inner_text("#pager").startswith("0 results") and not button(page, "Next >").count()
+    assert page.inner_text("#pager").startswith("0 results") and button(page, "Next >").is_disabled()
 
 
 def test_options_keep_the_scroll_and_the_focus_and_quick_clicks_all_count(page, site):
@@ -233,3 +233,60 @@ def test_a_double_click_plays_once(page, site):
     button(page, "Buy Now").dispatch_event("click", {"detail": 2})
     settle(page)
     assert button(page, "Buy Now").is_visible() and page.locator("[name=turn]").first.input_value() == "2"
+
+
+@pytest.mark.parametrize("width", [320, 1200])
+def test_the_pagers_buttons_keep_their_places_and_going_back_keeps_the_keyboards(page, site, width):
+    page.set_viewport_size({"width": width, "height": 700})
+    start(page, site.url, 1)
+    search(page, "women")
+    places = {label: button(page, label).bounding_box() for label in ("< Prev", "Next >")}
+    assert places["< Prev"]["y"] == places["Next >"]["y"]
+    button(page, "Next >").focus()
+    for _ in range(4):
+        assert has_focus(button(page, "Next >"))
+        page.keyboard.press("Enter")
+        settle(page)
+        assert {label: button(page, label).bounding_box() for label in places} == places
+    card = page.locator(".card").nth(6)
+    card.click()
+    settle(page)
+    assert button(page, "< Prev").bounding_box() == places["< Prev"]
+    press(page, "Features")
+    press(page, "< Prev")
+    assert has_focus(button(page, "Features"))
+    page.evaluate("history.back()")
+    page.wait_for_selector("#pager")
+    settle(page)
+    assert has_focus(card) and page.inner_text("#pager").startswith("Page 5")
+
+
+def test_a_purchase_says_that_it_is_under_way_and_a_low_score_is_explained(page, site):
+    goal = site.shop.goal(1)
+    wanted = site.shop.product(goal.asin)
+    start(page, site.url, 1)
+    search(page, "table")
+    visit = site.shop.visit(1)
+    visit.act("search[table]")
+    products = [site.shop.product(listing.asin) for listing in visit.listings]
+    bought = next(one for one in products if not site.shop.score(goal, one, []).type_factor)
+    open_product(page, bought.asin)
+    held = []
+    page.route("**/visit/*", lambda route: held.append(route), times=1)
+    button(page, "Buy Now").click()
+    page.wait_for_selector("#notice:has-text('Buying')")
+    held[0].continue_()
+    page.wait_for_selector("#score")
+    told = page.inner_text("#explanations")
+    assert page.inner_text("#score") == "0.00" and not page.inner_text("#notice")
+    assert "another type of product" in told and wanted.title in told and f"“{goal.attributes[0]}” is not in" in told
+    look(page, "explained")
+
+
+def test_a_price_range_is_explained(page, site):
+    task = next(task for task in range(500) if " to " in site.shop.product(site.shop.goal(task).asin).price_tag)
+    product = site.shop.product(site.shop.goal(task).asin)
+    reach_product(page, site, task)
+    press(page, "Buy Now")
+    told = page.inner_text("#explanations")
+    assert product.price_tag in told and f"that price is ${product.price:.2f}" in told and "attribute" not in told

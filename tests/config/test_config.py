@@ -1,9 +1,12 @@
+import dataclasses
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from spa_rl.config.loading import known_keys, load_recipe, recipe_names
+from spa_rl.config.other_libraries import COUNTERPARTS
 from spa_rl.study.design import Study
 
 
@@ -59,9 +62,33 @@ def test_a_key_that_is_gone_names_its_successor(refused):
 
 
 def test_the_docs_name_every_key():
-    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
-    documented = set(re.findall(r"`([\w.]+)`", page))
-    assert [key for key in known_keys() if not {key, key.partition(".")[2]} & documented] == []
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "settings_reference.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "Run `make docs`."
+    assert set(known_keys()) - set(re.findall(r"(?m)^\| `([\w.]+)` \| .+ \| \S.* \|$", page)) == {"algorithm"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "ours"),
+    [
+        ("actor_rollout_ref.rollout.n", "ppo.group_size"),
+        ("+trainer.n_gpus_per_node", "hardware.devices"),
+        ("beta", "ppo.kl_weight"),
+        ("ppo.num_generations", "ppo.group_size"),
+        ("ppo.lr", "ppo.learning_rate"),
+    ],
+)
+def test_a_setting_of_verl_or_trl_is_answered_with_ours(typed, ours):
+    with pytest.raises(UserError, match=f"Did you mean {ours}"):
+        load_recipe("smoke", [f"{typed}=1"])
+
+
+def test_the_table_of_other_libraries_names_real_keys():
+    from trl import GRPOConfig, ModelConfig
+
+    of_trl = {field.name for config in (GRPOConfig, ModelConfig) for field in dataclasses.fields(config)}
+    assert {one.trl for one in COUNTERPARTS} - of_trl == {"", "reward_funcs"}  # That is an argument of the trainer.
+    assert {one.ours for one in COUNTERPARTS} <= set(known_keys())
 
 
 @pytest.mark.parametrize(("name", "budget"), [("long-tasks", 3840), ("real-products", 25600)])

@@ -47,7 +47,7 @@ def test_an_algorithm_means_the_same_by_every_route_and_says_so(name, tmp_path, 
     assert study_recipe(tmp_path, empty, keys) == study_recipe(tmp_path, empty, "", keys) == in_file
     main(["run", str(tmp_path / "file.toml"), "--dry-run"])
     printed = capsys.readouterr()
-    assert f"Algorithm: {name} (" in printed.err and "Note" not in printed.err
+    assert f"Algorithm: {name}\n" in printed.err and "Note" not in printed.err
     (tmp_path / "resolved.toml").write_text(printed.out)
     assert load_recipe(tmp_path / "resolved.toml") == in_file and not capsys.readouterr().err
 

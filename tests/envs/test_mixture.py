@@ -45,7 +45,7 @@ def test_one_run_mixes_the_shop_with_a_task_file_in_their_shares_and_scores_each
     assert max(len(one.turns) for one in episodes) <= 5 and max(len(one.rows) for one in episodes) > 1
     assert {name: own["n_tasks"] for name, own in comparison["by_environment"].items()} == {"shop": 8, "sums": 6}
     report = (tmp_path / "run" / "report.html").read_text()
-    assert "shop: score" in report and "sums: score" in report and "PPO: sums" in report
+    assert "shop: score" in report and "sums: score" in report and "Score in sums" in report
     assert load(tmp_path / "run" / "experts" / "stage.json")["summary"]["shop"]["left_out_test"] == 8
     assert spa_rl.train(tmp_path / "run" / "recipe.toml", tmp_path / "run") == comparison
 

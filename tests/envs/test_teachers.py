@@ -198,4 +198,4 @@ def test_the_tiny_recipe_goes_from_the_official_files_to_a_report(data, spacy_mo
     capsys.readouterr()
     main(["compare", str(tmp_path / "eval_baseline"), str(tmp_path / "eval"), "--markdown"])
     for table in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
-        assert "Copy baseline" in table and f"Score, new products ({len(new)} tasks)" in table
+        assert "Copy script" in table and f"Score, new products ({len(new)} tasks)" in table

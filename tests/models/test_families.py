@@ -170,7 +170,7 @@ def test_positions_that_depend_on_an_episodes_length_are_refused(tmp_path):
     positions = {"rope_type": "longrope", "short_factor": [1.0] * 2, "long_factor": [4.0] * 2}
     save_tiny_model("phi-3", tmp_path, rope_parameters=positions, original_max_position_embeddings=512)
     check_model(str(tmp_path), recipe_with(["o_proj"], 512))
-    with pytest.raises(UserError, match="reads 512 tokens before it rescales"):
+    with pytest.raises(UserError, match="is 512 tokens before it rescales"):
         check_model(str(tmp_path), recipe_with(["o_proj"], 513))
 
 

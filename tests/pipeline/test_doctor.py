@@ -18,9 +18,9 @@ from spa_rl.pipeline.doctor.memory import GIB, QWEN3_4B, QWEN3_8B, asleep
 from spa_rl.pipeline.doctor.needs import STAGES, Planner, planned_stages, planner_for
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime import ranks
-from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.cores import total_ram
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.gpu_specs import find_gpus
 
 A100S = Planner(Qwen3Config(**QWEN3_8B), card=40 * GIB, ram=128 * GIB)
 

@@ -26,8 +26,8 @@ from spa_rl.pipeline.doctor.memory import GIB, QWEN3_8B
 from spa_rl.pipeline.doctor.rates import Update, assumed_rates
 from spa_rl.pipeline.doctor.workload import Workload, expect_workload
 from spa_rl.pipeline.run import Run
-from spa_rl.runtime.cards import peak_of
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.gpu_specs import peak_of
 from spa_rl.runtime.log import read_log
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "vocab_size": 500, "head_dim": 16}

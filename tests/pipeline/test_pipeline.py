@@ -153,7 +153,7 @@ def test_a_named_model_with_qwen3s_template_goes_through_every_stage(model, rend
     renderer.tokenizer.save_pretrained(tmp_path / "model")
     run = tmp_path / "run"
     arguments = ["run", "smoke", "--out", str(run), f"shop.path={shop_folder}", f"model.name={tmp_path / 'model'}"]
-    assert "reads 2048 tokens" in refused(*arguments)
+    assert "is 2,048 tokens" in refused(*arguments)
     short = ["model.max_context=2048", "rollout.max_reply_tokens=4", "rollout.max_turns=2"]
     main([*arguments, *short, "model.gradient_checkpointing=true"])
     assert not (run / "base").exists()

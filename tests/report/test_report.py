@@ -1,7 +1,6 @@
 """The report's content, and evaluation on an endpoint. `backends/test_report_in_browser.py` opens it."""
 
 import base64
-import gzip
 import json
 import random
 import re
@@ -10,7 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from edited_runs import copy_of, played, report_of, set_log
+from edited_runs import copy_of, played, report_of, set_log, viewer_data
 from helpers import load
 
 from spa_rl.cli import main
@@ -23,17 +22,13 @@ from spa_rl.report.findings import find_common
 from spa_rl.report.guards import describe_guards
 
 
-def viewer_data(page):
-    return json.loads(gzip.decompress(base64.b64decode(re.search(r'data-episodes="(.*?)"', page)[1])))
-
-
 def test_the_report_has_the_verdict_the_curves_the_causes_and_every_episode(shopper):
     page = (shopper.folder / "report.html").read_text(encoding="utf-8")
     assert verdict(load(shopper.folder / "comparison.json")) in page
     for expected in (
         "Oracle",
-        "Rule baseline",
-        'alt="PPO"',
+        "Rule script",
+        'alt="Score during SPA-RL"',
         "calibration",
         load(shopper.folder / "eval/metrics.json")["shop"],
     ):
@@ -58,7 +53,7 @@ def test_a_run_in_progress_has_a_report_and_several_runs_share_one(shopper, tmp_
         log.write('{"round": 9, "outc')
     main(["report", str(run), str(shopper.folder), "--out", str(tmp_path / "both.html")])
     page = (tmp_path / "both.html").read_text(encoding="utf-8")
-    assert "No verdict yet" in page and "interrupted: ppo" in page and page.count('alt="PPO"') == 2
+    assert "No verdict yet" in page and "interrupted: ppo" in page and page.count('alt="Score during SPA-RL"') == 2
     assert "is not a run's folder" in refused("report", tmp_path)
 
 
@@ -87,8 +82,12 @@ def test_each_figure_of_the_log_is_drawn_if_it_is_there_and_stored_rounds_stand_
     old = [{"round": n, "source": "stored" if n < 3 else "live", "kl": n % 3, "outcome": n / 5} for n in range(1, 6)]
     set_log(run / "ppo", old)
     drawn = charts_in(report_of(run))
-    assert list(drawn) == ["PPO", "KL a token"] and ">100<" in drawn["PPO"] and ">stored<" in drawn["KL a token"]
-    curves = re.findall(r'<path d="([^"]*)" clip-path[^>]*fill: none; stroke: #1f77b4', drawn["KL a token"])
+    assert (
+        list(drawn) == ["Score during SPA-RL", "KL per token"]
+        and ">100<" in drawn["Score during SPA-RL"]
+        and ">stored<" in drawn["KL per token"]
+    )
+    curves = re.findall(r'<path d="([^"]*)" clip-path[^>]*fill: none; stroke: #1f77b4', drawn["KL per token"])
     assert [curve.count("L") + 1 for curve in curves] == [2, 3]
 
     times = ("sampling", "environment", "training", "waiting")

@@ -1,4 +1,4 @@
-"""What the RL trainer asks of `ppo.advantage`."""
+"""The protocol of `ppo.advantage`, and the functions that store its results in episodes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -100,7 +100,10 @@ def _items(part: Part, entry: Any, episode: Episode, may_repeat: bool) -> list[A
 
 
 def _with_advantage(part: Part, turn: Turn, item: Any) -> Turn:
-    """A built-in part passes on what it is given, and the optimizer skips a step that is not finite."""
+    """Store a turn's advantage.
+
+    A built-in part passes on what it is given, and the optimizer skips a step that is not finite.
+    """
     if not isinstance(item, list | tuple):
         advantage = user_code.as_reward(item) if part.is_users or item is None else float(item)
         return turn.changed(advantage=advantage, token_advantages=[])

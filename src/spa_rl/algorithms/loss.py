@@ -1,4 +1,4 @@
-"""What the RL trainer asks of `ppo.loss`. It imports no torch, so that a recipe loads at once."""
+"""The protocol of `ppo.loss`, and its inputs. This module imports no torch, so that a recipe loads quickly."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ UNITS = ("tokens", "turns", "episodes", "groups")
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One micro-batch. Its trained reply tokens lie end to end, with no padding, so no mask is needed."""
+    """The inputs of a loss for one micro-batch. Trained tokens lie end to end with no padding, so no mask is needed."""
 
     # [tokens] Under the policy as it is now. Only these have a gradient.
     logprobs: Tensor
@@ -64,9 +64,9 @@ class LossInputs:
 
 
 class Loss(Protocol):
-    """The policy's loss at each token, perhaps with metrics to log. The trainer takes the mean and adds the KL term.
+    """A loss returns the policy's loss at each token, perhaps with a dictionary of metrics to log.
 
-    These attributes are optional:
+    The trainer takes the mean, and adds the KL term.     These attributes are optional:
 
     - `averages = "turns"`, `"episodes"` or `"groups"`: the loss gives a value for each of those.
     - `needs_groups = True`: each micro-batch holds whole groups. `averages = "groups"` implies this.

@@ -34,7 +34,7 @@ def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: Clip) -> tuple
 
 
 def importance_weights(log_ratios: Tensor, cap: float) -> Tensor:
-    """For tokens that another policy sampled. The cap trades a little bias for much less variance."""
+    """Return weights for tokens that another policy sampled. The cap trades a little bias for much less variance."""
     return ratio(log_ratios).clamp(max=cap)
 
 

@@ -9,7 +9,7 @@ _ROUNDING = 1e-6
 
 
 def generalized_advantages(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float) -> list[float]:
-    """One turn is one time step. Nothing follows the last turn."""
+    """Compute GAE with one turn as one time step. The value after the last turn is 0."""
     next_values = [*values[1:], 0.0]
     errors = [reward + gamma * after - now for reward, now, after in zip(rewards, values, next_values, strict=True)]
     return discounted_returns(errors, gamma * lam)
@@ -25,7 +25,7 @@ def discounted_returns(rewards: Sequence[float], gamma: float) -> list[float]:
 
 
 def group_normalize(keys: Sequence[Hashable], values: Sequence[float], divide_by_std: bool) -> list[float]:
-    """Each value less the mean of those with its key. It is exactly 0 where they are all equal."""
+    """Subtract from each value the mean of the values that have its key. Equal values give exactly 0."""
     peers = defaultdict(list)
     for key, value in zip(keys, values, strict=True):
         peers[key].append(value)
@@ -38,7 +38,7 @@ def group_normalize(keys: Sequence[Hashable], values: Sequence[float], divide_by
 
 
 def whiten(advantages: Sequence[Sequence[float]]) -> list[list[float]]:
-    """Over all the turns of a round."""
+    """Standardise the advantages over all the turns of a round."""
     flat = [value for turns in advantages for value in turns]
     scaled = iter(group_normalize([None] * len(flat), flat, divide_by_std=True))
     return [[next(scaled) for _ in turns] for turns in advantages]

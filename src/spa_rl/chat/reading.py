@@ -1,4 +1,4 @@
-"""What the three APIs share when they bring a request into the normal form."""
+"""Helpers that the three APIs share to bring a request into the normal form."""
 
 import json
 from typing import Any
@@ -91,7 +91,7 @@ class Dialogue:
         return ChatRequest(messages=messages, tools=tools, prefill=prefill, stop=stop, **fields)
 
     def _extend_reply(self, **parts: Any) -> None:
-        """Some APIs send one reply's thinking, text and calls as separate items."""
+        """Add a part to the last reply, since some APIs send a reply's thinking, text and calls as separate items."""
         if not self._messages or self._messages[-1].role != "assistant":
             self._messages.append(ChatMessage(role="assistant"))
             self._call_ids = []

@@ -34,7 +34,7 @@ _OTHER_MODEL_SECONDS = 600
 
 
 class ChatServer:
-    """It serves from daemon threads, until the process ends."""
+    """The server for OpenAI's and Anthropic's APIs. It runs in daemon threads until the process ends."""
 
     def __init__(self, host: str = "127.0.0.1", port: int = 0) -> None:
         try:
@@ -120,7 +120,7 @@ class ChatServer:
         raise Refusal("The API key is wrong for this address, or the episode that they belong to has ended.", 401)
 
     def _while_waiting(self, wait: Any, *inputs: Any) -> Any:
-        """Each waiting request takes a thread, so the server gets more threads as they are needed."""
+        """Wait for a reply, and add a server thread if necessary, since each waiting request takes one."""
         with self._lock:
             self._n_waiting += 1
             if self._n_waiting + _SPARE_THREADS > self._n_threads:

@@ -20,7 +20,7 @@ def check_agent(
     model: str | None = None,
     episodes: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))] = 3,
 ) -> None:
-    """Let your agent play a few dev tasks, and show its calls, its rows, and why each new row began.
+    """Let your agent play a few dev tasks, and show each of its calls of the model.
 
     Parameters
     ----------
@@ -31,7 +31,7 @@ def check_agent(
     model
         A run, a model's folder or a name on a hub. By default, the recipe's model.name.
     episodes
-        How many to play. They are sampled as in training.
+        How many episodes to play. They are sampled as in training.
     """
     settings = load_for_evaluation(recipe, overrides)
     if settings.source_key != "agent":
@@ -97,9 +97,9 @@ def serve(
     overrides
         Settings as key=value, such as rollout.engine=vllm or model.max_context=16384.
     host
-        Any address but loopback needs a key in SPA_RL_SERVE_KEY.
+        The address to listen on. Any address other than loopback needs a key in SPA_RL_SERVE_KEY.
     port
-        0 takes a free one.
+        The port. 0 takes a free port.
     """
     from spa_rl.pipeline.serving import serve
 

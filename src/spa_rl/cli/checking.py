@@ -77,7 +77,10 @@ def check_file(path: Path, skip_bad: bool, shop: Storefront | None, settings: Ta
 
 
 def _entries(value: dict[str, Any], column: ImageColumn, settings: TaskConfig) -> list[_Entry]:
-    """It is bad only if no reader takes it. The manual's step 12 holds all its episodes in one record."""
+    """Read the episodes of a record, which is bad only if no reader takes it.
+
+    The manual's step 12 puts all its episodes in one record.
+    """
     task = None
     try:
         task = read_gradable_task(value, column, settings)
@@ -97,7 +100,7 @@ def _entries(value: dict[str, Any], column: ImageColumn, settings: TaskConfig) -
 
 
 def _turns_of(record: Recorded) -> list[Turn]:
-    """In the shop's live form, if the dialogue is with the shop."""
+    """Return a record's turns. A dialogue with the shop is brought to the form of the live pages."""
     in_shop = any(dialogue.instruction_on(said.text.strip()) is not None for said in record.said)
     return recorded_turns(record, dialogue.read_dialogue if in_shop else plain_dialogue)
 

@@ -61,7 +61,7 @@ def convert(
     prompt_column
         The column of prompts, if its name is not a usual one.
     answer_column
-        The same for answers.
+        The column of answers, if its name is not a usual one.
     skip_bad
         Count bad records and go on.
     """
@@ -92,7 +92,7 @@ def export(episodes: Path, /, *, out: Path, skip_bad: Flag = False) -> None:
 
 
 def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
-    """Print the reward of each reply, one a line. Why one earned less than 1 goes to standard error.
+    """Print the reward of each reply, one on each line. The reason for a reward below 1 goes to standard error.
 
     Parameters
     ----------
@@ -133,7 +133,7 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
 def check_env(
     environment: str, /, *, max_turns: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1000))] = 10
 ) -> None:
-    """Test an environment of your own against the protocol.
+    """Play a few episodes of your own environment, and report anything that a run could not use.
 
     Parameters
     ----------
@@ -195,7 +195,7 @@ def _require_plain_thinking(replies: list[str], path: Path) -> None:
 
 
 def _as_in_a_run(replies: list[str], recipe: Recipe) -> list[str]:
-    """With the think block that the chat template opened, and with their tokens if a model is named."""
+    """Give the replies the think block that the chat template opened, and their tokens if a model is named."""
     from spa_rl.envs.replies import Reply
 
     opened = ["<think>" in reply for reply in replies]

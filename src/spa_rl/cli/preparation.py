@@ -9,7 +9,9 @@ from spa_rl.config.loading import load_recipe
 
 
 def doctor(recipe: str, /, *overrides: str, out: Path | None = None, json: Flag = False, measure: Flag = False) -> None:
-    """Check this machine against a recipe, and plan each stage's memory and hours. The status is 2 if any is amiss.
+    """Check this machine against a recipe, and plan each stage's memory and hours.
+
+    The exit status is 2 if a check fails.
 
     Parameters
     ----------

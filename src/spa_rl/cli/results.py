@@ -25,7 +25,10 @@ def evaluate(
     out: Path,
     name: Annotated[str | None, Parameter(name="--model")] = None,
 ) -> None:
-    """Evaluate any model into a folder of its own. It trains nothing, and changes no run. Run it again to resume.
+    """Score any model on a recipe's tasks, and write the result to a folder that you name.
+
+    This command trains nothing, and changes no run. Run it again to resume. To do only the evaluation stages of
+    a run, use `spa-rl eval`.
 
     Parameters
     ----------
@@ -38,7 +41,7 @@ def evaluate(
     out
         A new folder for the metrics and the episodes. It may lie in the run.
     name
-        For an address: the model's name there. The key is read from OPENAI_API_KEY, or from SPA_RL_HTTP_API_KEY for
+        The model's name at that address. The key is read from OPENAI_API_KEY, or from SPA_RL_HTTP_API_KEY for
         plain HTTP to another machine.
     """
     settings = load_for_evaluation(recipe, overrides)
@@ -68,16 +71,16 @@ def compare(
     name: Repeated = (),
     out: Annotated[tuple[Path, ...], Parameter(negative="", consume_multiple=False)] = (),
 ) -> None:
-    """Compare evaluations with the first, task by task.
+    """Compare two or more evaluations, task by task. The first one is the baseline.
 
     Parameters
     ----------
     a
         The baseline's evaluation folder: ours, or one from the SPA-RL manual's code.
     b
-        Another evaluation folder. Differences are B less A.
+        Another evaluation folder. Differences are B minus A.
     more
-        Any more of them.
+        More evaluation folders.
     json
         Print JSON, as in a run's comparison.json.
     markdown
@@ -115,17 +118,33 @@ def compare(
         show(Lineup(["Baseline", "Final"], lineup.evaluations))
 
 
+def status(run: Path, /, *, json: Flag = False) -> None:
+    """Say whether a run is alive, which stage it is in, how its reward is changing, and when it will end.
+
+    Parameters
+    ----------
+    run
+        A run's folder.
+    json
+        Print JSON.
+    """
+    from spa_rl.report.status import describe_status, read_status
+
+    found = read_status(run)
+    print(dumps(found, indent=2) if json else describe_status(found))
+
+
 def report(run: Path, /, *more_runs: Path, out: Path | None = None) -> None:
-    """Write one page about runs, finished or not.
+    """Write an HTML report on one or more runs, which need not be finished.
 
     Parameters
     ----------
     run
         A run's folder.
     more_runs
-        Others to show with it.
+        More runs for the same page.
     out
-        The file. By default report.html: in the run's folder, or for several runs, here.
+        The file to write. By default it is report.html, in the run's folder or, for several runs, in this folder.
     """
     from spa_rl.report.page import REPORT_FILE, write_report
 
@@ -153,9 +172,9 @@ def audit(
     json
         Print JSON.
     episodes
-        How many to audit, each on a dev task of its own.
+        How many episodes to audit, each on a dev task of its own.
     branches
-        Rollouts from the state before each of their turns.
+        How many rollouts to sample from the state before each turn.
     credit
         Also audit this value of rewards.credit, such as value or mine.py:credit. It may be repeated.
     advantage

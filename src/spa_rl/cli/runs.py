@@ -12,13 +12,13 @@ from spa_rl.config.loading import load_recipe
 from spa_rl.data.stage_records import stage_folders
 
 STAGE_COMMANDS = {
-    "sft": "Prepare the shop, the expert data and the base model, and fine-tune with LoRA.",
-    "explore": "Sample episodes on training tasks with the merged SFT model.",
+    "sft": "Prepare the tasks and the expert episodes, and fine-tune on those with LoRA.",
+    "explore": "Sample episodes on the training tasks with the baseline.",
     "prm": "Train the progress estimator on the explored episodes, and audit it.",
     "rewards": "Give the explored episodes their step rewards.",
-    "ppo": "Train with PPO, and keep the checkpoint that does best on dev.",
-    "merge": "Merge each finished adapter, SFT's and PPO's, into a plain model.",
-    "eval": "Evaluate each merged model on the test tasks.",
+    "ppo": "Train with the recipe's algorithm, and keep the checkpoint that does best on the dev tasks.",
+    "merge": "Merge each finished adapter into a plain model.",
+    "eval": "Score this run's own baseline and final model. For any other model, use `evaluate`.",
 }
 
 
@@ -46,11 +46,11 @@ def pipeline_command(stage_command: str | None) -> Callable[..., None]:
         overwrite
             Redo the stages, finished or stopped, whose settings have changed.
         redo
-            Run this stage again though nothing has changed, and then those that depend on it. It may be repeated.
+            Run this stage again even if nothing has changed, and the stages that depend on it. It may be repeated.
         dry_run
-            Print the recipe as resolved and what each stage would do, and stop.
+            Print every setting and what each stage would do, and stop.
         parent
-            Branch from this run: its stages that these settings leave valid are used where they lie.
+            Start from this earlier run, and reuse those of its stages that the new settings do not change.
         """
         settings = load_recipe(recipe, overrides)
         folder = out or default_folder(recipe)
@@ -121,18 +121,18 @@ def study(
     jobs: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1024))] = 1,
     tune_only: Flag = False,
 ) -> None:
-    """Train variants over seeds from one SFT model, and write a table and a plot. Run it again to resume.
+    """Compare methods: train each on several seeds, and write a table and a plot. Run it again to resume.
 
     Parameters
     ----------
     design
-        A study's TOML file, or one of ours: credit, long-tasks or real-products.
+        A study's TOML file, or a built-in study: baselines, credit, long-tasks or real-products.
     overrides
         Settings for every variant, as key=value.
     out
         The study's folder. By default, runs/ and the study's name.
     jobs
-        Runs at a time. It is meant for CPUs: on GPUs, each run takes them all.
+        How many runs to do at once. This is meant for CPUs, since each run takes all the GPUs.
     tune_only
         Stop after printing each candidate's dev score, with no variant tested.
     """

@@ -1,4 +1,4 @@
-"""What a result was made from. A recipe key that an older record lacks counts as being at its default."""
+"""Comparing the settings that results were made from. A key that an older record lacks has its default."""
 
 from collections.abc import Mapping
 from typing import Any

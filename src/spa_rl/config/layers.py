@@ -27,7 +27,10 @@ def merge_layers(layers: Iterable[Layer]) -> dict[str, Any]:
 
 
 def apply_layer(settings: dict[str, Any], layer: Layer) -> None:
-    """A layer's `algorithm` comes first, so that its other keys change only themselves."""
+    """Apply one layer to the settings.
+
+    A layer's `algorithm` comes first, so that its other keys change only themselves.
+    """
     entries = list(layer)
     implied_before = _implied_by(settings)
     presets = [entry for key, name in entries if key == ALGORITHM_KEY for entry in preset(name).items()]
@@ -46,7 +49,7 @@ def apply_layer(settings: dict[str, Any], layer: Layer) -> None:
 
 
 def _implied_by(settings: dict[str, Any]) -> dict[str, Any]:
-    """Some settings need another value of a second key. The layer that brings such a setting brings that value too."""
+    """Return the values that some settings imply for a second key, such as a protocol's limit on turns."""
     values = flatten(settings)
     implied: dict[str, Any] = {}
     if turns := PROTOCOL_TURNS.get(str(values.get("shop.protocol"))):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spa_rl.config.layers import Layer, flatten, merge_layers
+from spa_rl.config.other_libraries import counterpart_of
 from spa_rl.config.presets import ALGORITHM_KEY, METHOD_KEYS, PRESETS
 from spa_rl.config.recipe import Recipe, validated
 from spa_rl.config.tasks import EnvironmentConfig
@@ -56,12 +57,12 @@ def load_recipe(name_or_path: str | Path, overrides: Overrides = ()) -> Recipe:
 
 
 def load_for_evaluation(name_or_path: str | Path, overrides: Overrides = ()) -> Recipe:
-    """As `load_recipe`, but the method of training is neither loaded nor checked."""
+    """Read a recipe as `load_recipe` does, without loading or checking the training method."""
     return resolve([*read_layers(name_or_path), override_layer(overrides)], f"Recipe {name_or_path}")
 
 
 def read_layers(name_or_path: str | Path) -> list[Layer]:
-    """The file's own settings come last, after those of the recipe that it is based on."""
+    """Read a recipe's layers. The file's own settings come last, after those of the recipe that it is based on."""
     path = _RECIPES / f"{name_or_path}.toml" if name_or_path in recipe_names() else Path(name_or_path)
     if not path.is_file():
         raise UserError(f"There is no recipe {name_or_path}. Give a TOML file or one of: {', '.join(recipe_names())}.")
@@ -133,7 +134,10 @@ def with_overrides(recipe: Recipe, overrides: Overrides) -> Recipe:
 
 
 def _require_an_algorithm(recipe: Recipe, layers: Sequence[Layer], source: str) -> None:
-    """The defaults are `spa` on stored episodes. A recipe that goes beyond that must say where it starts from."""
+    """Refuse a recipe that needs an `algorithm` and names none.
+
+    The defaults are `spa` on stored episodes. A recipe that goes beyond that must say where it starts from.
+    """
     stated = flatten(merge_layers(layers)).keys()
     if (recipe.ppo.live_rounds or stated & {"ppo.advantage", "ppo.loss"}) and not stated >= METHOD_KEYS:
         raise UserError(
@@ -187,6 +191,11 @@ def _require_known(key: str, source: str) -> None:
         raise UserError(f"{source} sets {key}, which is gone. Set ppo.staleness=2, so that slow groups carry over.")
     is_option = any(known.endswith("_options") and key.startswith(f"{known}.") for known in keys)
     if not is_option and not any(f"{known}.".startswith(f"{key}.") for known in keys):
-        close = difflib.get_close_matches(key, keys, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else "`spa-rl run RECIPE --dry-run` prints the keys."
-        raise UserError(f"{source} has an unknown recipe key, {key}. {remedy}")
+        raise UserError(f"{source} has an unknown recipe key, {key}. {_suggestion(key, keys)}")
+
+
+def _suggestion(key: str, keys: list[str]) -> str:
+    if counterpart := counterpart_of(key):
+        return f"That is a name of verl's or TRL's. Did you mean {counterpart.ours}? {counterpart.difference}".strip()
+    close = difflib.get_close_matches(key, keys, n=1)
+    return f"Did you mean {close[0]}?" if close else "docs/settings.md lists the keys."

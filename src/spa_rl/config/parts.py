@@ -73,7 +73,7 @@ class Part:
         return callable(self.says(method))
 
     def build(self, *arguments: Any) -> Any:
-        """With its options: an object of the class, or the function. A user's is called under `blamed`."""
+        """Return an object of the class, or the function, with its options. A user's part is called under `blamed`."""
         built = partial(self.definition, **self.options())
         if inspect.isclass(self.definition) or arguments:
             with self.blamed():
@@ -110,7 +110,7 @@ class Part:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """What a user's part raises in this block becomes one message, with their file and line."""
+        """Turn an exception of a user's part into one message that has the user's file and line."""
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -119,7 +119,7 @@ class Part:
             raise UserError(f"{self} raised {error!r}, at {user_code.place_of(error, self.name)}.") from error
 
     def mistake(self, finding: str) -> UserError:
-        """For a fault that raised nothing, such as a result of the wrong shape. It names where the part is defined."""
+        """Make the error for a fault that raised nothing, such as a result of the wrong shape."""
         functions = vars(self.definition).values() if inspect.isclass(self.definition) else ()
         named = [vars(self.definition).get("__call__"), *functions, inspect.unwrap(self.definition)]
         code = next((function.__code__ for function in named if inspect.isfunction(function)), None)
@@ -127,7 +127,7 @@ class Part:
         return UserError(f"{self}{place} {finding}.")
 
     def code_digest(self) -> str | None:
-        """Of a user's file, and of the modules beside it that it imports."""
+        """Return a digest of the user's file, and of the modules beside it that it imports."""
         if not self.is_users:
             return None
         return digest(user_code.source_of(self.name), *user_code.modules_beside(self.name))
@@ -140,7 +140,7 @@ class Part:
         return f"{package}.{self.name}"
 
     def _parameters(self) -> tuple[dict[str, inspect.Parameter], bool]:
-        """Those that are options, and whether it takes `**options`."""
+        """Return the parameters that are options, and whether the part takes `**options`."""
         kind = _KINDS[self.kind]
         n_passed = kind.n_for_class if inspect.isclass(self.definition) else kind.n_for_function
         try:
@@ -156,7 +156,7 @@ class Part:
         return named, any(one.kind is one.VAR_KEYWORD for one in rest)
 
     def _validated(self, parameter: inspect.Parameter, value: Any) -> Any:
-        """By its annotation or, with none, by the type of its default."""
+        """Check an option's value by its annotation or, if it has none, by the type of its default."""
         kind = parameter.annotation
         if kind is parameter.empty or isinstance(kind, str):
             kind = type(parameter.default) if isinstance(parameter.default, int | float | str) else Any

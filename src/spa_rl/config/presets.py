@@ -1,4 +1,4 @@
-"""Whole algorithms by name. `algorithm` is no setting of its own: it stands for these, and a run records them."""
+"""The algorithms by name. `algorithm` is not stored itself: it stands for these keys, which a run records."""
 
 import json
 from collections.abc import Mapping
@@ -50,6 +50,7 @@ PRESETS = {
 }
 # A recipe that has all these keys needs no `algorithm`. A run's own `recipe.toml` is such a recipe.
 METHOD_KEYS = {key for key, value in _SPA.items() if value is not None}
+_TITLES = {"spa": "SPA-RL", "gigpo": "GiGPO", "graphgpo": "GraphGPO", "distill": "distillation"}
 _PARTS = ("rewards.credit", "ppo.advantage", "ppo.loss")
 
 
@@ -62,18 +63,32 @@ def preset(name: object) -> dict[str, Any]:
     return PRESETS[name.lower()] | {f"{key}_options": None for key in _PARTS}
 
 
-def describe_algorithm(values: Mapping[str, Any]) -> str:
-    """From a recipe's dotted keys: the nearest preset, and what every key of it came to."""
+def nearest_preset(values: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """Return the preset that is nearest to a recipe's dotted keys, and the keys in which the recipe differs."""
     values = {**values, **{key: values[key] or None for key in ("ppo.add_experts", "stop_after_sft")}}
     differing = {name: [key for key in own if values[key] != own[key]] for name, own in PRESETS.items()}
     nearest = min(differing, key=lambda name: (len(set(differing[name]) & set(_PARTS)), len(differing[name])))
-    name = nearest + (f", but for {', '.join(differing[nearest])}" if differing[nearest] else "")
+    return nearest, differing[nearest]
+
+
+def algorithm_title(values: Mapping[str, Any]) -> str:
+    """Name the algorithm as a paper would, with any part that the recipe has replaced."""
+    name, changed = nearest_preset(values)
+    replaced = [f"the {key.partition('.')[2]} {values[key].rpartition(':')[2]}" for key in _PARTS if key in changed]
+    return _TITLES.get(name, name.upper()) + (f" with {' and '.join(replaced)}" if replaced else "")
+
+
+def describe_algorithm(values: Mapping[str, Any]) -> str:
+    """Name the nearest preset and what differs from it, and list the values of the preset's keys."""
+    name, changed = nearest_preset(values)
+    changes = ", ".join(as_overrides({key: values[key]}) or f"{key} unset" for key in changed)
     options = [key for key in values if key.startswith(tuple(f"{part}_options." for part in _PARTS))]
-    return f"Algorithm: {name} ({as_overrides({key: values[key] for key in (*_SPA, *options)})})"
+    listed = {key: values[key] for key in (*_SPA, *options) if key in METHOD_KEYS or values[key] is not False}
+    return f"Algorithm: {name}{f' (changed: {changes})' if changes else ''}\n  Its settings: {as_overrides(listed)}"
 
 
 def as_overrides(values: Mapping[str, Any]) -> str:
-    """As they are typed on the command line."""
+    """Write settings as they are typed on the command line."""
     written = {key: _as_typed(value) for key, value in values.items() if value is not None}
     return " ".join(f"{key}={text}" for key, text in written.items())
 

@@ -43,12 +43,17 @@ _MAY_HOLD_SECRETS = ("_options", "arguments", "command", "url", "urls", "setup",
 
 
 class Recipe(Section):
-    """Every setting of a run. `load_recipe` makes one, and `docs/recipes.md` explains each key."""
+    """Every setting of a run. `load_recipe` makes a recipe, and `docs/settings.md` lists the keys."""
 
     seed: Seed = 0
+    """The seed of the weights, the order of the data, and sampling."""
     skip_bad_records: bool = False
+    """Count [bad records](data.md#bad-records) and go on. SFT then also goes on if more than a tenth of its episodes
+    are too long."""
     stop_after_sft: bool = False
+    """End the run after SFT, and compare the model before and after it. `algorithm=sft` sets this."""
     trackers: Annotated[list[Literal["tensorboard", "wandb", "swanlab"]], OneOrMore] = []
+    """The [trackers](report.md#trackers) that get a copy of the trainers' logs."""
     model: ModelConfig = ModelConfig()
     hardware: HardwareConfig = HardwareConfig()
     slurm: SlurmConfig = SlurmConfig()
@@ -59,6 +64,8 @@ class Recipe(Section):
     tasks: TaskConfig = TaskConfig()
     agent: AgentConfig = AgentConfig()
     environments: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], EnvironmentConfig] = {}
+    """A table for each of [several environments that one run
+    mixes](environments.md#several-environments-in-one-run)."""
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
     teacher: TeacherConfig = TeacherConfig()
@@ -127,7 +134,7 @@ class Recipe(Section):
 
     @property
     def uses_sft(self) -> bool:
-        """Where the tasks come with no expert data, the named model is the baseline."""
+        """Whether the run has SFT. Where the tasks come with no expert data, the named model is the baseline."""
         return bool(self.sft.epochs and (self.has_experts or not self.model.name))
 
     @property
@@ -147,7 +154,7 @@ class Recipe(Section):
 
     @property
     def teacher_agent(self) -> str | None:
-        """Like the rest of the shop's settings, it does not apply to other tasks."""
+        """Return `teacher.agent` for the shop, and None for any other tasks."""
         return self.teacher.agent if self.uses_shop else None
 
     @property
@@ -229,7 +236,10 @@ def validated(settings: dict[str, Any], source: str) -> Recipe:
 
 
 def _without_secrets(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A recipe is written to many files and trackers, so it must never hold a key."""
+    """Replace each key with the name of a variable.
+
+    A recipe is written to many files and trackers, so it must never hold a key.
+    """
     cleaned = {}
     for name, value in settings.items():
         if prefix not in ("", "environments.") and (prefix + name).endswith(_MAY_HOLD_SECRETS):

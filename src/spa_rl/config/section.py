@@ -1,4 +1,4 @@
-"""What the sections of a recipe share."""
+"""The base class of a recipe's sections, and the types of their keys."""
 
 from typing import Annotated, Any
 

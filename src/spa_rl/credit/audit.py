@@ -19,7 +19,7 @@ ByTurn = Sequence[Sequence[float]]
 
 
 def audit(name: str, episodes: Sequence[Episode], truth: ByTurn | None, context: CreditContext) -> Metrics:
-    """Of episodes that have their credit from the method of this name."""
+    """Measure the credit that the named method has given to these episodes."""
     credits = {name: [[turn.credit or 0.0 for turn in episode.turns] for episode in episodes]}
     credits |= {"uniform": uniform(episodes, context), "outcome": outcome(episodes, context)}
     predicted = [sum(turns) for turns in credits[name]]
@@ -45,7 +45,7 @@ def calibration(predicted: Sequence[float], actual: Sequence[float]) -> tuple[li
 
 
 def placement(credit: ByTurn, truth: ByTurn) -> Metrics:
-    """None where the truth, or the credit, never varies."""
+    """Measure how well the credit matches the truth. A figure is None if the truth or the credit never varies."""
     positions = [position for turns in truth for position in range(len(turns))]
     given, true = ([value for turns in rows for value in turns] for rows in (credit, truth))
     mattering = [(np.array(ours), np.array(real)) for ours, real in zip(credit, truth, strict=True) if max(real) > 0]

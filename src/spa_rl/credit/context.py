@@ -1,4 +1,4 @@
-"""What `rewards.credit` must do, and what it is given."""
+"""The protocol of `rewards.credit`, and the context that a credit method is given."""
 
 import random
 from collections.abc import Sequence
@@ -14,9 +14,10 @@ Starts = Sequence[tuple[Episode, int]]
 
 
 class Credit(Protocol):
-    """Splits each episode's outcome over its turns. It is given a whole round, or all the explored episodes.
+    """A credit method splits each episode's outcome over its turns, and returns a number for each turn.
 
-    A class may also have any of these. Those that take episodes may return metrics to log.
+    It is given a whole round, or all the explored episodes. A class may also have any of the methods below.
+    A method that takes episodes may return metrics to log.
 
     - `fit(episodes, context)` learns from the explored episodes, once, and writes what it learned to `context.folder`.
     - `setup(context)` comes before a stage's first call, and may read that folder.
@@ -28,6 +29,8 @@ class Credit(Protocol):
 
 
 class PolicyAccess(Protocol):
+    """The policy behind a `CreditContext`: it scores the tokens of episodes, and samples branches of them."""
+
     def logprobs(self, episodes: Sequence[Episode], reference: bool) -> list[list[list[float]]]: ...
 
     def continue_from(self, starts: Starts, seed: int) -> list[Episode]: ...
@@ -35,7 +38,11 @@ class PolicyAccess(Protocol):
 
 @dataclass
 class CreditContext:
-    """The run around a credit method. Its policy is the one in training or, in any other stage, the baseline."""
+    """The second argument of a credit method, which gives it the run's settings and access to the policy.
+
+    Use `logprobs` to score replies, and `continue_from` to sample from the middle of an episode. The policy is the
+    one in training during online rounds, and the baseline in any other stage.
+    """
 
     recipe: Recipe
     # Where `fit` writes, and later stages read.
@@ -54,14 +61,17 @@ class CreditContext:
 
     @property
     def is_main(self) -> bool:
-        """With several devices every rank makes the same calls, and only this one should write files."""
+        """Whether this rank should write files. With several devices, every rank makes the same calls."""
         return world.IS_MAIN
 
     def logprobs(self, episodes: Sequence[Episode], reference: bool = False) -> list[list[list[float]]]:
-        """Of each reply token, by episode and turn: under the policy or, with `reference`, the baseline."""
+        """Return each reply token's log-probability, by episode and turn.
+
+        They are the policy's or, with `reference`, the baseline's.
+        """
         return self._policy.logprobs(episodes, reference)
 
     def continue_from(self, starts: Starts) -> list[Episode]:
-        """For each `(episode, turn)`: a new episode with the turns before that one, and sampled from there."""
+        """Sample a new episode for each `(episode, turn)`, which first replays the turns before that turn."""
         self.n_branches += len(starts)
         return self._policy.continue_from(starts, self.rng.getrandbits(32))

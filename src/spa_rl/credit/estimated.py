@@ -1,4 +1,4 @@
-"""What the credit methods with an estimator share: the baseline with a scalar head, fitted to outcomes."""
+"""The base of credit methods that use an estimator, which is the baseline with a scalar head."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class EstimatedCredit(ABC):
 
     @abstractmethod
     def credit(self, model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
-        """For each episode, a number for each turn."""
+        """Return a number for each turn of each episode."""
 
     @abstractmethod
     def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
@@ -41,7 +41,7 @@ class EstimatedCredit(ABC):
 
     @abstractmethod
     def forecasts(self, credits: Sequence[float], outcome: float) -> list[float]:
-        """What the estimator took an episode's outcome to be, going by its credit."""
+        """Return the estimator's predictions of an episode's outcome, computed from its credit."""
 
     def fit(self, episodes: Sequence[Episode], context: CreditContext) -> Metrics:
         recipe = context.recipe

@@ -28,7 +28,7 @@ from spa_rl.runtime import ranks
 
 @dataclass
 class Baseline:
-    """It loads the model, or starts an engine, only if the method asks for it."""
+    """Access to the baseline model. The model or an engine is started only if the credit method asks for it."""
 
     rollouts: Callable[[], RolloutFactory]
     out: Path

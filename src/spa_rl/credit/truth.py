@@ -25,7 +25,10 @@ class Truth:
         return self._credit(slice(None))
 
     def judge(self, credit: ByTurn) -> Metrics:
-        """The first turn is where a method can hide what it knows of the task alone, so it is also left out."""
+        """Correlate a method's credit with the truth.
+
+        The first turn is where a method can hide what it knows of the task alone, so it is also left out.
+        """
         later, true_later = ([own[1:] for own in side] for side in (credit, self.credit))
         correlation, low, high = _with_interval(credit, self.credit)
         return {
@@ -36,7 +39,7 @@ class Truth:
         }
 
     def ceiling(self) -> Metrics:
-        """What the exact credit would score against this noisy measure of it, from how well two halves agree."""
+        """Estimate what the exact credit would score on this noisy measure, from the agreement of two halves."""
         even, odd = (self._credit(slice(first, None, 2)) for first in (0, 1))
         keys = ("ceiling", "ceiling_ci_low", "ceiling_ci_high")
         return dict(zip(keys, _with_interval(even, odd, then=_ceiling_of), strict=True))

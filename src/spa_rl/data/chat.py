@@ -9,7 +9,7 @@ from spa_rl.data.tool_calls import Call, Schema
 
 
 class ChatMessage(BaseModel, frozen=True):
-    """It has no call ids. The results of an assistant's calls follow it in the order of those calls."""
+    """A chat message with no call ids. The results of an assistant's calls follow it in the order of the calls."""
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""

@@ -1,4 +1,4 @@
-"""What the model is shown before a reply: the episode so far, its last turns, or an agent program's messages."""
+"""The context that the model sees before a reply: the whole episode, its last turns, or an agent's messages."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -19,7 +19,7 @@ class Codec(Protocol):
 
     @property
     def reply_opening(self) -> str:
-        """What the template has already written of each reply: a think block's start, or nothing."""
+        """Return the text with which the template starts each reply: the start of a think block, or nothing."""
 
     def context_ids(
         self,

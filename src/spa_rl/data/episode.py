@@ -53,7 +53,10 @@ class _Frozen(BaseModel, frozen=True):
 
 
 class Turn(_Frozen, frozen=True):
-    """An observation and the reply to it. Each stage makes a copy with the fields that it knows."""
+    """A turn is one observation and the model's reply to it, with the reply's tokens and its rewards.
+
+    A turn is frozen. `turn.changed(reward=1.0)` returns a copy with another value.
+    """
 
     observation: str
     reply: str
@@ -105,12 +108,16 @@ class Turn(_Frozen, frozen=True):
 
     @property
     def credit(self) -> float | None:
-        """This turn's part of the outcome. Files store it as `progress`."""
+        """The turn's part of the outcome. Files store it as `progress`."""
         return self.progress
 
 
 class Episode(_Frozen, frozen=True):
-    """One rollout of one task. It is the unit of reward, however many rows its turns make."""
+    """An episode is one attempt at one task: a list of `turns`, and the `outcome` that the environment paid.
+
+    The episode is the unit of reward, however many token sequences (rows) its turns make.
+    It is frozen. `episode.changed(outcome=1.0)` returns a copy with another value.
+    """
 
     version: Literal[1] = 1
     task: int | None
@@ -198,7 +205,7 @@ class Episode(_Frozen, frozen=True):
 
     @property
     def images_shown(self) -> list[Image]:
-        """In the order of their tokens."""
+        """The episode's images, in the order of their tokens."""
         return images_in(self.texts_shown, self.images)
 
     @property
@@ -208,7 +215,7 @@ class Episode(_Frozen, frozen=True):
 
     @property
     def logprobs(self) -> list[float]:
-        """Of every reply token, under the policy that sampled it."""
+        """The log-probability of every reply token, under the policy that sampled it."""
         return [logprob for turn in self.turns for logprob in turn.logprobs]
 
     @property
@@ -236,14 +243,14 @@ class Episode(_Frozen, frozen=True):
 
     @property
     def step_rewards(self) -> list[float]:
-        """Each turn's `reward`. They exist once credit has been assigned."""
+        """The `reward` of each turn. These exist once credit has been assigned."""
         rewards = [turn.reward for turn in self.turns if turn.reward is not None]
         assert len(rewards) == len(self.turns), "this episode has no credit yet"
         return rewards
 
     @property
     def task_key(self) -> Hashable:
-        """A record with no id is known by its first page."""
+        """The key by which episodes are grouped. A record with no id is known by its first page."""
         return self.turns[0].observation if self.task is None else self.task
 
     @property
@@ -271,7 +278,7 @@ def by_task(episodes: Iterable[Episode]) -> dict[Hashable, list[Episode]]:
 
 
 def read_episodes(path: str | Path) -> list[Episode]:
-    """Those of a stage's folder, such as a run's `eval`, or of a file in the same format."""
+    """Read the episodes of a stage's folder, such as a run's `eval`, or of a file in the same format."""
     file = Path(path) if Path(path).is_file() else Path(path) / EPISODES_FILE
     return with_images(list(read_records(file, partial(checked, Episode))), stored_images(file.parent))
 

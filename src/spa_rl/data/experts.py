@@ -80,7 +80,7 @@ def recorded_turns(record: Recorded, read_dialogue: ReadDialogue) -> list[Turn]:
 
 
 def plain_dialogue(messages: list[Message]) -> list[Turn]:
-    """For an environment with no conventions of its own. Rules that are answered by `OK` are no turn."""
+    """Read a dialogue of an environment that has no conventions. Rules that are answered by `OK` are not a turn."""
     pages, replies = spoken_texts(messages)
     turns = [Turn(observation=page, reply=reply) for page, reply in zip(pages, replies, strict=False)]
     if len(turns) > 1 and is_acknowledgement(turns[0].reply):

@@ -29,7 +29,7 @@ _KEYS = ("bytes", "image", "path", "image_url", "url")
 
 
 class ImageColumn:
-    """Of one file. A relative path starts from `folder`, or else from the file's own."""
+    """The reader of one file's images. A relative path starts from `folder`, or else from the file's folder."""
 
     def __init__(self, file: Path, folder: Path | None = None, most_pixels: int = USUAL_MOST_PIXELS) -> None:
         self._file = file
@@ -71,7 +71,7 @@ class ImageColumn:
         return stored_images(self._file.parent)
 
     def _named_in(self, texts: Sequence[str]) -> dict[str, Image]:
-        """Our own episodes have their images in a folder beside them."""
+        """Return the images that the texts name. Our own episodes keep their images in a folder beside them."""
         hashes = {found for text in texts for found in MARK.findall(text)}
         if hashes and (missing := hashes - self._stored.keys()):
             raise ValueError(f"it shows the image {min(missing)}, which is not in {self._file.parent / FOLDER}")
@@ -113,7 +113,7 @@ def read_with_images(
     folder: Path | None = None,
     most_pixels: int = USUAL_MOST_PIXELS,
 ) -> Iterator[Item]:
-    """As `read_records`, with its file's column given beside each record."""
+    """Read records as `read_records` does, and give `convert` the file's image column with each record."""
     for file in files_in(path):
         column = ImageColumn(file, folder, most_pixels)
         yield from read_records(file, partial(_given, convert, column), skipped)

@@ -126,7 +126,7 @@ class Content(str):
 
 
 def content_of(parts: Any) -> Content:
-    """Of an image, or a list of texts and images. An image is Pillow's, an array, a `Path` or a file's bytes."""
+    """Make content from an image, or a list of texts and images. An image is Pillow's, an array, a `Path` or bytes."""
     texts = []
     images = {}
     for part in parts if isinstance(parts, list | tuple) and parts else [parts]:
@@ -146,7 +146,7 @@ def is_image(part: Any) -> bool:
 
 
 def _file_of(part: Any) -> bytes:
-    """An environment may draw over its array, or its file, in the next step."""
+    """Copy an image's data now. An environment may draw over its array, or its file, in the next step."""
     import PIL.Image
 
     if isinstance(part, bytes):
@@ -160,7 +160,7 @@ def _file_of(part: Any) -> bytes:
 
 
 def images_in(texts: Iterable[str], known: Images) -> list[Image]:
-    """In order, and as often as each is shown."""
+    """Return the images in the order in which the texts show them, with repeats."""
     hashes = [found for text in texts for found in MARK.findall(text)]
     if missing := set(hashes) - known.keys():
         raise UserError(f"An episode shows the image {min(missing)}, which is not in the {FOLDER} folder beside it.")
@@ -168,12 +168,15 @@ def images_in(texts: Iterable[str], known: Images) -> list[Image]:
 
 
 def with_marks(text: str, marks: Iterator[str]) -> str:
-    """Each bare mark takes the next of these."""
+    """Replace each bare image mark with the next of these marks."""
     return re.sub(BARE_MARK, lambda _: next(marks), text)
 
 
 def without_false_marks(text: str, images: Images) -> str:
-    """A user's text may happen to look like a mark. A space after the colon keeps it text."""
+    """Escape text that looks like an image's mark.
+
+    A user's text may happen to look like a mark. A space after the colon keeps it text.
+    """
     return MARK.sub(lambda found: found[0] if found[1] in images else f"<image: {found[1]}>", text)
 
 
@@ -182,7 +185,7 @@ def with_bare_marks(text: str) -> str:
 
 
 def as_png(picture: Any) -> bytes:
-    """Of a Pillow image."""
+    """Encode a Pillow image as PNG."""
     stream = io.BytesIO()
     picture.save(stream, "PNG", compress_level=1)
     return stream.getvalue()
@@ -193,7 +196,7 @@ def data_url(data: bytes, kind: str) -> str:
 
 
 def store_images(folder: Path, images: Images) -> None:
-    """Beside a file of episodes."""
+    """Store images in the folder that holds a file of episodes."""
     for image in images.values():
         path = folder / FOLDER / f"{image.hash}.{image.kind}"
         if not path.exists():

@@ -1,4 +1,4 @@
-"""Other projects' messages with calls, results and reasoning, brought to one text for each side of a turn."""
+"""Reading other projects' messages, with calls, results and reasoning, into one text for each side of a turn."""
 
 import json
 from typing import Any
@@ -78,13 +78,13 @@ def _with_results_apart(message: Fields) -> list[Fields]:
 
 
 def _may_join(reply: Fields, message: Fields) -> bool:
-    """A reply is trained on as a whole, or not at all."""
+    """Whether two messages may be joined. A reply is trained on as a whole, or not at all."""
     trained = {bool(one.get("loss", one.get("weight", True))) for one in (reply, message)}
     return _role_of(reply) in _REPLY_ROLES and len(trained) == 1
 
 
 def _answers_tags(result: Fields, said: list[Fields]) -> bool:
-    """After calls that are written with tags, a result still needs the template's own, unless it has them."""
+    """Whether a result needs the template's tags: it answers calls that were written with tags, and has none."""
     after_calls = bool(said) and _role_of(said[-1]) in _REPLY_ROLES and OPENING in str(_content_of(said[-1]))
     return after_calls and "<tool_response>" not in str(_content_of(result))
 
@@ -141,7 +141,7 @@ def _calls_of(message: Fields) -> list[Any]:
 
 
 def _thought_and_calls(text: str) -> tuple[str, str]:
-    """A tag inside an argument is only text."""
+    """Split a reply into its thought and its calls. A tag inside an argument is only text."""
     thought, closing, calls = text.partition("</think>")
     return (thought + closing, calls) if closing and not _is_json_like(text) else ("", text)
 
@@ -155,7 +155,7 @@ def _is_json_like(text: str) -> bool:
 
 
 def _decoded(calls: Any) -> list[Any]:
-    """One call or a list of them, each of which may be JSON text."""
+    """Return a list of calls from one call or a list. Each call may be JSON text."""
     if isinstance(calls, str):
         try:
             return _decoded(json.loads(calls) or [])
@@ -187,7 +187,7 @@ def _result_text(answer: Fields) -> str:
 
 
 def _is_part(one: Any) -> bool:
-    """A search's hits may have a `type` too."""
+    """Whether a value is a part of a message. A search's hits may have a `type` too."""
     if not isinstance(one, dict):
         return False
     if one.get("type") in _TEXT_PARTS:

@@ -37,7 +37,7 @@ _FIRST_PAGE, _REPLY, _FENCE, _NEXT_PAGE = (f"\ue000{secrets.token_hex(8)}\ue000"
 
 
 class Prompt(BaseModel):
-    """What precedes the first page. It is saved with the model, so evaluation cannot drift."""
+    """The messages before the first observation. They are saved with the model, so evaluation uses the same ones."""
 
     version: Literal[1] = 1
     preamble: list[Message]
@@ -60,7 +60,7 @@ class Prompt(BaseModel):
 
 
 class Sight(Protocol):
-    """A vision-language model's processor."""
+    """A vision-language model's processor, as the renderer uses it: it gives the tokens that stand for an image."""
 
     tokenizer: PreTrainedTokenizerBase
     image_token_id: int
@@ -281,7 +281,9 @@ class Renderer:
         return self._render(Message(role="user", content=_FIRST_PAGE), more=more).split(_REPLY)[1]
 
     def _markup_around_messages(self, *roles: str) -> list[list[str | int]]:
-        """Before, between and after them, from the reply's end marker on: plain texts, and control tokens' ids."""
+        """Return the template's text and control tokens before, between and after messages, from a reply's end marker
+        on.
+        """
         if "system" in roles and not self._shows_a_late_system_message():
             roles = tuple("user" if role == "system" else role for role in roles)
         text = self._after_a_reply(*({"role": role, "content": _NEXT_PAGE} for role in roles))
@@ -302,7 +304,7 @@ class Renderer:
             return False
 
     def _markup_around_first(self, tools: str, *preamble: Message) -> tuple[str, list[int]]:
-        """The `tools` are JSON, which a cache can hold."""
+        """Return the template's markup around the first observation. The `tools` are JSON, which a cache can hold."""
         if tools:
             assert self.tool_format  # It refuses a template that cannot write calls.
             tools = self._fence_special_tokens(tools)

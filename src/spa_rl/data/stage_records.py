@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.files import read_json, validate, write_json
+from spa_rl.runtime.integrity import require_whole
 from spa_rl.runtime.migrations import episodes_counted_in
 
 RECORD_FILE = "stage.json"
@@ -45,6 +45,12 @@ def read_record(stage_folder: Path) -> StageRecord | None:
     return validate(StageRecord, read_json(path), str(path)) if path.is_file() else None
 
 
+def finished_stages(folders: Mapping[str, Path]) -> dict[str, StageRecord]:
+    """Return the records of the stages that are finished, in the order in which they finished."""
+    found = {name: record for name, folder in folders.items() if (record := read_record(folder))}
+    return dict(sorted(found.items(), key=lambda entry: (folders[entry[0]] / RECORD_FILE).stat().st_mtime))
+
+
 def redone_before(stage: str, folders: Mapping[str, Path]) -> str | None:
     """A stage that this one descends from, and that has been made again since. `folders` are the run's."""
     record = read_record(folders[stage]) if stage in folders else None
@@ -65,7 +71,7 @@ class _Places(BaseModel):
 
 
 def stage_folders(run_folder: Path) -> dict[str, Path]:
-    """By stage. One that is under way has the folder that it will have when it is whole."""
+    """Return each stage's folder. For a stage that is running, this is the folder that it will have when finished."""
     names = sorted({path.name.removesuffix(".partial") for path in run_folder.glob("*") if path.is_dir()})
     path = run_folder / PLACES_FILE
     places = validate(_Places, read_json(path), str(path)).places if path.is_file() else {}

@@ -42,7 +42,7 @@ def _as_json_object(arguments: Any, name: str) -> str:
 
 
 def as_schema(given: Any) -> Schema:
-    """With or without OpenAI's outer layer. Raises `ValueError`."""
+    """Read a tool's schema, with or without OpenAI's outer layer. Raises `ValueError`."""
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError("a tool's schema needs a name")

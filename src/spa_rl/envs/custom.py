@@ -209,7 +209,10 @@ class _CustomEnv:
 
     @property
     def state(self) -> str:
-        """Without a `state` of its own, two episodes stand at the same point if they have seen the same."""
+        """Return the environment's own `state`.
+
+        If it has none, two episodes are in one state if they have seen the same.
+        """
         own = self._call("state", lambda: getattr(self.own, "state", None))
         return self._seen.hexdigest()[:12] if own is None else repr(own)
 

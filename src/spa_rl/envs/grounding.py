@@ -18,12 +18,12 @@ def unparseable(action: str | None) -> Grounding:
 
 
 def well_formed(action: str) -> Grounding:
-    """For an environment that only tells whether it could read the reply."""
+    """Return the grounding for an environment that only says whether it could read the reply."""
     return Grounding(action=action, parseable=True, valid=True, score=1.0, reason="ok")
 
 
 def ground(verb: str, argument: str, element_exists: bool | None, state_changed: bool | None) -> Grounding:
-    """None is for what stored text cannot tell."""
+    """Score an action's grounding. An argument is None if stored text cannot tell its value."""
     valid = element_exists is not False
     dimensions = {
         "parseable": True,

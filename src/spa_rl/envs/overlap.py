@@ -1,4 +1,4 @@
-"""Which tasks of a user's environment are the same, so that no test task is trained on under another number."""
+"""Finding equal tasks in a user's environment, so that no test task is trained on under another number."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,10 @@ _SKIP = "If no two numbers can be the same task, set tasks.check_overlap=false."
 
 
 class Overlap:
-    """It resets every task once. Two tasks are the same if their `task_key` is equal or, without one, their opening."""
+    """Finds equal tasks by resetting each task once.
+
+    Tasks are equal if their `task_key` is or, with no key, their first observation.
+    """
 
     def __init__(self, tasks: Any, name: str) -> None:
         self._tasks = tasks

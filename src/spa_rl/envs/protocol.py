@@ -1,4 +1,4 @@
-"""All that the rollout loop and the trainers know about a task."""
+"""The protocols through which the rollout loop and the trainers use tasks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,9 @@ class Step:
 
 
 class Env(Protocol):
-    """One episode. It raises `OSError` when the harness fails, as opposed to the agent.
+    """An environment plays one episode: `reset` gives the first observation, and `step` answers each reply.
+
+    It raises `OSError` for a failure that is not the agent's.
 
     It may have `tools`, a list of schemas for the chat template to show, and `max_turns`, a limit of its own.
     It may have a `hint`, which is read after each step, and is never shown to the policy.
@@ -49,7 +51,7 @@ class Env(Protocol):
 
 
 class TaskSet(Protocol):
-    """Tasks numbered from 0, and the conventions of their dialogues.
+    """A task set holds tasks that are numbered from 0. `open(task)` makes the environment for one episode.
 
     If only some of its tasks wait, it has a method `waits_on(task)` that says which.
     If an agent program plays its tasks, it has `start_agent(task)`, which the rollout loop calls in place of `open`.
@@ -59,7 +61,7 @@ class TaskSet(Protocol):
 
     @property
     def identity(self) -> dict[str, str]:
-        """What must be equal for two results to be comparable."""
+        """Return the values that must be equal for two results to be comparable."""
 
     @property
     def rules(self) -> str:

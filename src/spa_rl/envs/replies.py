@@ -1,4 +1,4 @@
-"""What every parser of replies shares."""
+"""Helpers that all parsers of replies share."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -20,5 +20,5 @@ class Reply(str):
 
 
 def without_thinking(reply: str) -> str:
-    """What follows the last think block. One that is not closed takes the rest with it."""
+    """Return the text after the last think block. A block that is not closed hides the rest of the reply."""
     return reply.rpartition("</think>")[2].partition("<think>")[0]

@@ -21,7 +21,7 @@ from spa_rl.runtime.user_code import modules_beside
 
 
 class TaskSource(ABC):
-    """It opens nothing until it is asked for it. `stage_folder` says where a stage of the run has its files."""
+    """The source of a run's tasks. It opens files only when they are needed. `stage_folder` gives a stage's folder."""
 
     # The recipe keys that decide the tasks and their splits, beside `identity`.
     settings: tuple[str, ...] = (
@@ -50,12 +50,12 @@ class TaskSource(ABC):
 
     @property
     def identity(self) -> dict[str, str]:
-        """What a result was measured on."""
+        """Describe the tasks and the reward that a result was measured on."""
         return self.tasks.identity
 
     @property
     def result_labels(self) -> dict[str, str]:
-        """What `metrics.json` says that it was measured on."""
+        """Return the labels with which `metrics.json` says what it was measured on."""
         modules = self.modules_digest
         return self.identity | ({"modules": modules} if modules else {})
 
@@ -66,7 +66,7 @@ class TaskSource(ABC):
 
     @property
     def test_tasks(self) -> list[int]:
-        """A source whose other splits take long to find can give these alone."""
+        """Return the test tasks. A source whose other splits take long to find can give these alone."""
         return self.splits.test
 
     @property
@@ -75,7 +75,7 @@ class TaskSource(ABC):
 
     @property
     def tools(self) -> Sequence[Schema]:
-        """Those of a recorded episode that names none."""
+        """Return the tools for a recorded episode that names none."""
         return []
 
     def write_beside(self, out: Path, episodes: Sequence[Episode], model: str) -> None:
@@ -88,22 +88,22 @@ class TaskSource(ABC):
         return f"{len(splits.train)} training, {len(splits.dev)} dev and {len(splits.test)} test tasks"
 
     def input_digests(self) -> dict[str, str | None]:
-        """Of the files that decide the splits, and that `identity` does not cover."""
+        """Return digests of the files that decide the splits, and that `identity` does not cover."""
         return {}
 
     def user_code(self) -> list[str]:
-        """Whatever it loads as `file.py:name`."""
+        """List the user's code that this source loads as `file.py:name`."""
         return []
 
     @property
     def modules_digest(self) -> str | None:
-        """Of the modules that `user_code` imports from its own folder."""
+        """Return a digest of the modules that `user_code` imports from its own folder."""
         modules = [module for reference in self.user_code() for module in modules_beside(reference)]
         return digest(*modules) if modules else None
 
     @property
     def measured_on(self) -> dict[str, str | None]:
-        """All that decides the tasks and their rewards, for a result that follows no earlier stage."""
+        """Return everything that decides the tasks and their rewards, for a result that follows no earlier stage."""
         return {**self.identity, USER_MODULES: self.modules_digest}
 
     @property
@@ -143,7 +143,7 @@ class TaskSource(ABC):
         )
 
     def sample_images(self) -> list[list[Image]]:
-        """Those that some tasks open with, to plan by. Empty if no task has any."""
+        """Return the images that some tasks open with, for the memory plan. The list is empty if no task has images."""
         return []
 
     def tasks_worded_like(self, episode: Episode) -> Sequence[int] | None:
@@ -171,9 +171,12 @@ class TaskSource(ABC):
         return None
 
     def unseen_tasks(self, tasks: Sequence[int]) -> tuple[list[int], Metrics]:
-        """With `references`: those of the tasks that memory of the training tasks cannot solve."""
+        """Return the tasks that cannot be solved by remembering training tasks.
+
+        Only a source with `references` has this.
+        """
         raise NotImplementedError
 
     def true_progress(self, episodes: Sequence[Episode]) -> list[list[float]] | None:
-        """What each turn really added, if that is known. Only an audit may ask."""
+        """Return what each turn really added, if that is known. Only an audit may call this."""
         return None

@@ -53,7 +53,10 @@ class Splits:
 
     @classmethod
     def sampling_dev(cls, tasks: TaskSet, n_test: int, n_dev: int, apart: WithoutTwins | None = None) -> "Splits":
-        """The first tasks are for test. Dev is a fixed sample of the others, so that it has every source."""
+        """Split the tasks.
+
+        The first tasks are for test. Dev is a fixed sample of the others, so that it has every source.
+        """
         others = range(n_test, len(tasks))
         if len(others) <= n_dev:
             raise UserError(

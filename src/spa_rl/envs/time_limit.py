@@ -100,7 +100,7 @@ def _interrupting(seconds: float, what: str, work: Callable[[], Result]) -> Resu
 
 
 def _wait_for(ended: Future[Any], seconds: float, what: str) -> BaseException | None:
-    """None if it ends, or else the reason for giving up on it."""
+    """Wait for a call to end. Return None if it does, and otherwise the reason for giving up."""
     started = time.monotonic()
     warned = False
     while not wait([ended], _SECONDS_BETWEEN_LOOKS).done:

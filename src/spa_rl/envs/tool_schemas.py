@@ -25,12 +25,12 @@ _FIELD_PREFIX = "parameter_"
 
 
 def schema_of(function: Callable[..., Any]) -> Schema:
-    """From its annotations and its docstring, in which `Args:` may describe each parameter."""
+    """Make a function's schema from its annotations and its docstring, in which `Args:` may describe each parameter."""
     return _describe(getattr(function, "__func__", function), inspect.ismethod(function))[0]
 
 
 def typed_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """In the types that the function declares, such as an `Enum` or a dataclass. A whole number stays whole."""
+    """Convert arguments to the types that the function declares, such as an `Enum`. A whole number stays whole."""
     model = _describe(getattr(function, "__func__", function), inspect.ismethod(function))[1]
     values = {name.removeprefix(_FIELD_PREFIX): value for name, value in model(**arguments)}
     typed = {key: given if type(values[key]) is float else values[key] for key, given in arguments.items()}
@@ -97,7 +97,7 @@ def _with_json_types(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def fault_in(arguments: dict[str, Any], tool: Schema) -> str | None:
-    """What to tell the model, if its arguments do not fit. Unknown ones need `additionalProperties`."""
+    """Return a message for the model if its arguments do not fit. Unknown arguments need `additionalProperties`."""
     name = tool["function"]["name"]
     validator = validator_of(tool)
     schema = validator.schema

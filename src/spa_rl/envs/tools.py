@@ -28,7 +28,10 @@ _STATUSES_OF_THE_HARNESS = (401, 407, 408, 429)
 
 
 def answer_calls(reply: str, tools: Sequence[Schema], call: Callable[[str, dict[str, Any]], Step]) -> Step | None:
-    """In order, up to one that ends the episode. If any is malformed, none is made. None for a reply with no call."""
+    """Make a reply's calls in order, up to one that ends the episode.
+
+    If any call is malformed, none is made. Return None for a reply with no call.
+    """
     tool_format = getattr(reply, "tool_format", HERMES)
     if not (calls := tool_format.read(reply, tools).calls):
         return None
@@ -87,13 +90,13 @@ def is_outage(error: BaseException) -> bool:
 
 
 def _status_of(error: BaseException) -> int | None:
-    """As requests and httpx give it, or else urllib and aiohttp."""
+    """Return the HTTP status of an error from requests, httpx, urllib or aiohttp."""
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
     return status if isinstance(status, int) and 400 <= status < 600 else None
 
 
 def as_step_values(result: Any) -> tuple[Any, ...] | None:
-    """What a tool returned, in the form of `step`. None for a tuple that might be either a row or a step."""
+    """Bring a tool's result to the form that `step` returns. Return None for a tuple that could be a row or a step."""
     if isinstance(result, tuple) and {"reward", "done"} & set(getattr(result, "_fields", ["reward"])):
         if len(result) in (3, 4) and _is_flag(result[2]):
             return _as_observation(result[0]), *result[1:]
@@ -135,7 +138,7 @@ def _is_picture(part: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can hold. The usual `repr` would show the model an address in place of the content."""
+    """Convert a value to data that JSON can hold. Its `repr` might show the model an address and not the content."""
     if isinstance(value, Enum):
         return _plain(value.value)
     if value is None or isinstance(value, str | int | float):
@@ -162,7 +165,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_plain_data(value: Any) -> Any:
-    """For `json.dumps`, of a user's value. An unknown type raises `ValueError`."""
+    """Convert a user's value for `json.dumps`. An unknown type raises `ValueError`."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)

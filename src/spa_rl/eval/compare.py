@@ -139,7 +139,10 @@ def _by_environment(
 
 
 def _outdated(a: Evaluation, b: Evaluation) -> str | None:
-    """A run's baseline and its final model must descend from the same stages."""
+    """Say why two evaluations of one run do not belong together, if they do not.
+
+    A run's baseline and its final model must descend from the same stages.
+    """
     folders = stage_folders(b.folder.parent) if b.folder.name == "eval" else {}
     if "eval_baseline" in folders and folders["eval_baseline"].resolve() == a.folder.resolve():
         for stage in ("eval_baseline", "eval"):
@@ -149,7 +152,7 @@ def _outdated(a: Evaluation, b: Evaluation) -> str | None:
 
 
 def clusters_of(tasks: Sequence[Hashable], episodes: Iterable[Episode]) -> list[str] | None:
-    """Each task's cluster, or None unless the episodes name one for every task."""
+    """Return each task's cluster, or None unless the episodes name a cluster for every task."""
     known = {episode.task_key: episode.cluster for episode in episodes if episode.cluster}
     return [known[task] for task in tasks] if known.keys() >= set(tasks) else None
 
@@ -166,7 +169,7 @@ def _unlike_sampling(a: Evaluation, b: Evaluation) -> str | None:
 
 
 def _differences(a: Evaluation, b: Evaluation, keys: Sequence[str]) -> list[str]:
-    """Of the settings that both record."""
+    """List the differences between the settings that both evaluations record."""
     first = a.settings
     second = b.settings
     differing = [key for key in keys if key in first and key in second and first[key] != second[key]]

@@ -21,13 +21,13 @@ def markdown(rows: list[list[str]]) -> str:
 
 
 def _markdown_cell(cell: str) -> str:
-    """An underscore inside a word is no markup, so run names stay readable."""
+    """Escape a cell for Markdown. An underscore inside a word is no markup, so run names stay readable."""
     escaped = re.sub(r"[\\|`*\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.splitlines()))
     return html.escape(escaped, quote=False)
 
 
 def latex(rows: list[list[str]]) -> str:
-    """It needs the booktabs package."""
+    """Write a LaTeX table, which needs the booktabs package."""
     heading, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)
     opening = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
     return "\n".join([opening, r"\toprule", heading, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])

@@ -1,4 +1,4 @@
-"""Any number of evaluations, each set against the first."""
+"""Comparing any number of evaluations with the first one."""
 
 import json
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from typing import Any
 from spa_rl.eval.compare import Evaluation, compare_evaluations
 from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
 from spa_rl.eval.metrics import COMPLETION_TIME
+from spa_rl.eval.reference_scores import table_rows
 from spa_rl.eval.tables import small_print, table_note, verdict, with_losses
-from spa_rl.eval.yardsticks import table_rows
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_text
 

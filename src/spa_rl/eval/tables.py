@@ -32,7 +32,10 @@ _ONE_TURN_ROWS = {
 def comparison_rows(
     comparison: dict[str, Any], name_a: str, name_b: str, beside: dict[str, dict[str, Any]] | None = None
 ) -> list[list[str]]:
-    """The headings come first. `beside` has the metrics of other agents, by name."""
+    """Return the rows of the comparison's table.
+
+    The headings come first. `beside` has the metrics of other agents, by name.
+    """
     sides = (comparison["a"], comparison["b"])
     others = beside or {}
     labels = _ONE_TURN_ROWS if "test_set" in sides[0] else _ROWS
@@ -79,7 +82,7 @@ def with_losses(name: str, n_harness_errors: int | None) -> str:
 
 
 def table_note(comparison: dict[str, Any]) -> str:
-    """What a reader could mistake in the table of two evaluations."""
+    """Return a note on the figures that a reader could misread in the table of two evaluations."""
     note = "The machine's load moves the completion time, so no change is given for it. Compare the generated tokens."
     if "test_set" in comparison["a"]:
         return note
@@ -128,7 +131,10 @@ def _find(metrics: Any, path: tuple[str, ...]) -> float | None:
 
 
 def audit_rows(audit: dict[str, Any]) -> list[list[str]]:
-    """The best method comes first. One whose credit never varies has no correlation."""
+    """Return the rows of the audit's table.
+
+    The best method comes first. One whose credit never varies has no correlation.
+    """
     rows = [["", "All turns", "95% interval", "After the first"]]
     for name, own in sorted(audit["methods"].items(), key=lambda entry: -(entry[1]["correlation"] or -1)):
         interval = "" if own["correlation"] is None else f"{own['ci_low']:.2f} to {own['ci_high']:.2f}"

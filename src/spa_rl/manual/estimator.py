@@ -57,14 +57,17 @@ def _fit(run: Run, flags: Namespace) -> None:
 
 
 def _with_an_estimator(run: Run) -> Run:
-    """These two steps are the estimator's, unless the recipe has another credit method that learns."""
+    """Give the run an estimator for these two steps, unless its recipe has another credit method that learns."""
     if not run.recipe.fits_credit:
         workspace.change(run, {"rewards.credit": None, "rewards.credit_options": None})
     return run
 
 
 def _read_split(run: Run, train_path: Path, val_path: Path) -> tuple[list[Episode], list[Episode], Metrics]:
-    """No task is on both sides, even when the validation file is a slice of the training file."""
+    """Read the training and the validation episodes.
+
+    No task is on both sides, even when the validation file is a slice of the training file.
+    """
     episodes, counts = training_episodes(run, _read_tokenized(run, train_path), train_path)
     validation = _read_tokenized(run, val_path)
     held_out = {episode.task_key for episode in validation}

@@ -233,7 +233,7 @@ def is_training_file(value: dict[str, Any]) -> bool:
 
 
 def read_training_file(path: Path) -> list[Episode]:
-    """One record may hold all the episodes."""
+    """Read the episodes of the manual's training file, in which one record may hold them all."""
     return [episode for episodes in read_records(path, training_episodes, longest=math.inf) for episode in episodes]
 
 
@@ -278,7 +278,7 @@ def _between(before: str, text: str, after: str) -> str | None:
 
 
 def read_any_evaluation(folder: Path) -> Evaluation:
-    """Ours, or one by the manual's own code."""
+    """Read an evaluation that spa-rl or the manual's own code wrote."""
     if (folder / EPISODES_FILE).exists() or not any(path.stem.isdecimal() for path in folder.glob("*.json")):
         return Evaluation.read(folder)
     episodes = read_evaluation(folder)

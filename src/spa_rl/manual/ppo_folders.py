@@ -28,7 +28,7 @@ def choose_run_folder(model_type: str, fingerprint: dict[str, Any]) -> Path:
 
 
 def print_checkpoint() -> None:
-    """Of the newest finished run: the best on dev, or in a run of the manual's own code, the last epoch's."""
+    """Print the newest finished run's best checkpoint. For a run of the manual's own code, print the last epoch's."""
     workspace.enter()
     runs = {
         int(match[0]): folder for folder in _RUNS.glob(f"{_PREFIX}*") if (match := re.search(r"\d{9,}$", folder.name))

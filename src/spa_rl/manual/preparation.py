@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from spa_rl.manual.workspace import PLACES, enter
-from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.console import say
+from spa_rl.runtime.gpu_specs import find_gpus
 
 # A machine that is rented without its GPUs also has few cores and little RAM.
 _CHECKS_THAT_WAIT_FOR_GPUS = ("GPUs", "Driver", "Cores", "RAM", "Disk /dev/shm")

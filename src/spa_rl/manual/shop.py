@@ -99,7 +99,7 @@ def _made_from(run: Run) -> dict[str, Any]:
 
 
 def _changes(run: Run) -> str:
-    """What differs between the recipe and the shop that an earlier step made, if there is one."""
+    """Name the differences between the recipe and the shop that an earlier step made, if there is such a shop."""
     folder = run.path("shop")
     if not run.source.build_stage or not folder.exists():
         return ""

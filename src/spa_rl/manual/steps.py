@@ -20,9 +20,9 @@ from spa_rl.pipeline.resuming import begun_with, require_resumable
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.stages.experts import leave_out_held_out
 from spa_rl.runtime.console import say
-from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import digest, write_json
+from spa_rl.runtime.integrity import require_whole
 from spa_rl.runtime.log import Metrics
 from spa_rl.runtime.migrations import known_to_a_steps_record
 
@@ -138,7 +138,10 @@ def with_summary_file(counts: Metrics) -> Callable[[Path, Metrics], Metrics]:
 
 
 def require_replaceable(folder: Path, *marks: str) -> Path:
-    """A step may replace only its own earlier results. They are known by a file that matches one of `marks`."""
+    """Refuse to replace a stranger's files.
+
+    A step may replace only its own earlier results. They are known by a file that matches one of `marks`.
+    """
     is_ours = folder.is_dir() and (not any(folder.iterdir()) or any(any(folder.glob(mark)) for mark in marks))
     if folder.exists() and not is_ours:
         raise UserError(f"{folder} holds something other than this step's results. Move it, or name another folder.")
@@ -146,7 +149,10 @@ def require_replaceable(folder: Path, *marks: str) -> Path:
 
 
 def command_on(run: Run, *inputs: Path) -> dict[str, Any]:
-    """What must be the same for a step to count as finished, or to resume. Large inputs count by size and time."""
+    """Describe what must stay the same for a step to count as finished, or to resume.
+
+    Large inputs count by their size and time.
+    """
     files = [
         file for path in inputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()
     ]
@@ -165,7 +171,7 @@ def stage_places() -> dict[str, Path]:
 
 
 def require_up_to_date(stage: str, folder: Path) -> None:
-    """A result must not be used with a model or a shop that has been made again since."""
+    """Refuse an outdated result. A result must not be used with a model or a shop that has been made again since."""
     if redone := redone_before(stage, stage_places() | {stage: folder}):
         first = _STEP_AFTER.get(redone, 5)
         raise UserError(

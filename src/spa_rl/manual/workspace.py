@@ -69,7 +69,7 @@ def apply_flags(run: Run, values: Namespace | Mapping[str, Any], keys: Mapping[s
 
 
 def change(run: Run, settings: Mapping[str, Any]) -> None:
-    """Before the run's source is first used."""
+    """Change the run's settings. This must happen before the run's source is first used."""
     run.recipe = with_checked_parts(run.recipe.changed(settings))
 
 

@@ -11,7 +11,8 @@ _BASE = "base_model_name_or_path"
 
 
 def name_base(folder: Path, base: str | Path) -> None:
-    """In every adapter under the folder. peft writes where the model lay, which for a hub's model is in a cache.
+    """Record the base model in every adapter under the folder. peft records a local path, which for a hub's model is in
+    a cache.
 
     A `Path` is a stage of the same run. It is named from the adapter's own folder, so that the run can move.
     """

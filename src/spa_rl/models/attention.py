@@ -17,6 +17,8 @@ _NAME = "spa_rl"
 
 
 class Layout(Protocol):
+    """A layout says how the tokens of one forward pass are arranged, and which of them attend to which."""
+
     token_ids: Tensor
     positions: Tensor
     # The tokens whose final states will be read, in order. The last layer skips the others.
@@ -67,7 +69,10 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, scale: float, positions
 
 @contextmanager
 def forward_replaced(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The module is still called, so its hooks run: ZeRO-3's gather its weights."""
+    """Replace a module's `forward` for a while.
+
+    The module is still called, so its hooks run: ZeRO-3's gather its weights.
+    """
     module.forward = forward
     try:
         yield

@@ -1,4 +1,4 @@
-"""Which episodes make an update, and which of those share a pass."""
+"""Dividing episodes into updates, and an update into micro-batches."""
 
 import math
 import random
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
-    """The last chunk may be short. Nothing is dropped."""
+    """Split items into chunks. The last chunk may be short. Nothing is dropped."""
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

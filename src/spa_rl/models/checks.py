@@ -42,7 +42,7 @@ def examine_model(name: str, recipe: Recipe) -> str:
 
 
 def require_sight(name: str, recipe: Recipe) -> None:
-    """For tasks with images."""
+    """Refuse a model that cannot see images."""
     if read_config(name).model_type not in FAMILIES:
         raise sees_no_images(name)
     if recipe.fits_credit:
@@ -58,7 +58,10 @@ def _check_context(name: str, config: PretrainedConfig, max_context: int) -> Non
         limit = positions["original_max_position_embeddings"]
         reason = " before it rescales every position"
     if limit and 0 < limit < max_context:
-        raise UserError(f"{name} reads {limit} tokens{reason}. Lower model.max_context from {max_context}.")
+        raise UserError(
+            f"The context length of {name} is {limit:,} tokens{reason}, and model.max_context is {max_context:,}. "
+            f"Set model.max_context={limit}."
+        )
 
 
 def _adaptable_layers(model: PreTrainedModel) -> list[str]:

@@ -24,7 +24,7 @@ def estimator_is_blind() -> UserError:
 
 
 def new_estimator(policy_folder: Path, dtype: torch.dtype) -> PreTrainedModel:
-    """It takes only the part of the policy that reads text."""
+    """Make an estimator from the part of the policy that reads text."""
     policy = load_model(policy_folder, dtype, device=torch.device("cpu"))
     backbone_class = MODEL_MAPPING[type(policy.config.get_text_config())]
     backbone = next(module for module in policy.modules() if isinstance(module, backbone_class))
@@ -57,12 +57,12 @@ def _estimator_class(config: PretrainedConfig) -> type[PreTrainedModel]:
 
 
 def turn_progress(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
-    """For each episode, what each of its turns added to the final reward."""
+    """Predict what each turn of each episode added to the final reward."""
     return _read_at(model, episodes, lambda reply: reply.stop - 1)
 
 
 def prefix_values(model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:
-    """For each episode, the outcome to be expected just before each of its replies."""
+    """Predict the outcome just before each reply of each episode."""
     return _read_at(model, episodes, lambda reply: reply.start - 1)
 
 
@@ -77,7 +77,10 @@ def _read_at(model: PreTrainedModel, episodes: Sequence[Episode], place: Callabl
 
 
 def squared_error(model: PreTrainedModel, episodes: Sequence[Episode], prefix_weight: float = 0.0) -> Tensor:
-    """With `prefix_weight`, the sum after each turn must predict the outcome, so credit cannot wait for the end."""
+    """Return the error of the summed credit.
+
+    With `prefix_weight`, the sum after each turn must also predict the outcome, so credit cannot wait for the end.
+    """
     errors = [
         (turns.cumsum(0) - (episode.outcome or 0.0)).square()
         for episode, turns in zip(episodes, turn_progress(model, episodes), strict=True)

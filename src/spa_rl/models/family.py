@@ -1,4 +1,4 @@
-"""Which forward pass a model gets."""
+"""Choosing the forward pass for a model."""
 
 from typing import Any, Protocol
 
@@ -9,7 +9,10 @@ from spa_rl.models.families.auto import auto, fast_path_obstacle
 
 
 class ModelFamily(Protocol):
-    """Whether the fast path computes this model exactly. A class may also have `prepare(model)`, to swap layers."""
+    """A model family says whether the fast path computes a model exactly, given the model's config.
+
+    A class may also have `prepare(model)`, to swap in layers of its own.
+    """
 
     def __call__(self, config: PretrainedConfig) -> bool: ...
 

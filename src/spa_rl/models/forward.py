@@ -1,4 +1,4 @@
-"""One pass of any model over several episodes: packed on the fast path, and otherwise padded, by transformers."""
+"""A forward pass over several episodes, which are packed on the fast path and padded otherwise."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ def hidden_states(model: PreTrainedModel, rows: Sequence[list[int]], wanted: Seq
 
 
 class ReplyOutputs(NamedTuple):
-    """Of every reply token, at its episode's temperature."""
+    """The model's outputs for every reply token, at its episode's temperature."""
 
     logprobs: Tensor
     # The states that predict them.
@@ -55,7 +55,9 @@ def reply_outputs(model: PreTrainedModel, episodes: Sequence[Episode]) -> ReplyO
 
 
 def trained_logprobs(wrapped: Any, model: PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
-    """Of the trained replies' tokens, through a wrapper of `model`, such as DDP, that follows only its `forward`."""
+    """Return the trained tokens' log-probabilities through a wrapper of `model`, such as DDP, which needs its own
+    `forward` to be called.
+    """
     episodes = rows_of(episodes)
     if takes_fast_path(model):
         pack, targets = Pack.predicting_replies(episodes)

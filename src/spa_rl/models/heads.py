@@ -1,4 +1,4 @@
-"""From hidden states to log-probabilities and scalars, in fp32."""
+"""Turning hidden states into log-probabilities and scalars, in fp32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,14 +39,14 @@ def head_reading(model: PreTrainedModel, places: tuple[list[int], list[int]]) ->
 
 
 def logprobs_of(model: PreTrainedModel, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
-    """For the fast path, whose logits are a plain product with the head's weight."""
+    """Compute log-probabilities on the fast path, where logits are a plain product with the head's weight."""
     head = model.get_output_embeddings()
     with forward_replaced(head, lambda states: token_logprobs(head.weight, states, targets, temperatures)):
         return head(hidden)
 
 
 def entropies_of(model: PreTrainedModel, hidden: Tensor, temperatures: Tensor) -> Tensor:
-    """For the fast path. A chunk's logits are computed again for the backward pass, and never kept."""
+    """Compute entropies on the fast path. A chunk's logits are not kept, but computed again in the backward pass."""
     head = model.get_output_embeddings()
 
     def of_chunk(states: Tensor, temperature: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import NotHereError, UserError
 from spa_rl.runtime.files import digest, read_json
+from spa_rl.runtime.integrity import require_whole
 
 MODELSCOPE_PREFIX = "modelscope:"
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -35,7 +35,7 @@ def require_model(folder: Path, weights: bool = True) -> Path:
 
 
 def model_digest(folder: Path) -> str:
-    """Of the files that a hub would give us. Reading 8 billion weights takes some seconds."""
+    """Return a digest of the files that a hub would give us. Reading 8 billion weights takes some seconds."""
     files = {path for pattern in _DESCRIPTION + _WEIGHTS for path in folder.glob(pattern)}
     return digest(*sorted(path for path in files if path.name != "stage.json"))
 

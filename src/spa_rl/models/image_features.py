@@ -21,7 +21,7 @@ _LOCK = threading.Lock()
 
 @contextmanager
 def reusing_features(model: PreTrainedModel, images: Sequence[Image]) -> Iterator[None]:
-    """For a pass that is given these images."""
+    """Reuse the vision tower's features in a forward pass that is given these images."""
     vision = vision_of(model)
     if not (vision and images and _tower_is_fixed(model)):
         yield
@@ -35,7 +35,7 @@ def reusing_features(model: PreTrainedModel, images: Sequence[Image]) -> Iterato
 
 
 def _tower_is_fixed(model: PreTrainedModel) -> bool:
-    """Under ZeRO-3, every rank must call it equally often."""
+    """Whether the tower's features may be reused. Under ZeRO-3, every rank must call the tower equally often."""
     of_text = set(model.get_decoder().parameters())
     tower = (weight for weight in model.base_model.parameters() if weight not in of_text)
     return not any(weight.requires_grad or is_split(weight) for weight in tower)
@@ -63,5 +63,5 @@ def _joined_outputs(outputs: Sequence[Any]) -> Any:
 
 
 def _joined(parts: Sequence[Any]) -> Any:
-    """By its family and version, transformers has one tensor for all images, or one for each."""
+    """Join the images' features. transformers has one tensor for all images or one for each, by family and version."""
     return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else [own for part in parts for own in part]

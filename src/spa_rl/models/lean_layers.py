@@ -15,7 +15,10 @@ from spa_rl.models.products import has_a_choice, product
 
 
 def make_lean(model: nn.Module) -> None:
-    """In place. Only the layers' classes change, so weights, names and hooks stay."""
+    """Replace the model's layers in place with leaner ones.
+
+    Only their classes change, so weights, names and hooks stay.
+    """
     for module in model.modules():
         if lean := _LEAN.get(type(module)):
             module.__class__ = lean

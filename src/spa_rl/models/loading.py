@@ -81,7 +81,7 @@ def load_model(
 
 
 def load_language_model(folder: Path, settings: ModelConfig) -> PreTrainedModel:
-    """In the recipe's precision, and on the path that its `model.family` chooses."""
+    """Load a model in the recipe's precision, on the path that `model.family` chooses."""
     model = load_model(folder, compute_dtype(settings))
     choose_path(model, settings)
     give_vision(model, folder, settings)

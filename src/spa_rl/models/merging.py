@@ -15,9 +15,9 @@ from spa_rl.data.renderer import Renderer
 from spa_rl.models.loading import load_config, load_model
 from spa_rl.models.vision import model_class
 from spa_rl.models.whole_models import add_older_rope_keys, is_whole_model
-from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_json
+from spa_rl.runtime.integrity import require_whole
 
 # The size of each file of weights that a merge writes. It holds one such file in RAM.
 FILE_BYTES = 4 << 30
@@ -140,7 +140,10 @@ def _write_weights(tensors: Iterator[tuple[str, Tensor]], out: Path) -> None:
 
 
 def _add_stop_tokens(settings: GenerationConfig, renderer: Renderer) -> None:
-    """Other tools stop where this file says. A base model's may not name the token that ends a turn."""
+    """Add the tokens that end a turn to the generation config.
+
+    Other tools stop only at those, and a base model's config may lack them.
+    """
     own = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else settings.eos_token_id or []
     if missing := sorted(renderer.stop_ids.difference(own)):
         settings.eos_token_id = [*own, *missing]
@@ -161,7 +164,10 @@ def folded(adapted: PeftModel) -> PreTrainedModel:
 
 
 def _round_at_random(exact: Tensor, generator: torch.Generator) -> Tensor:
-    """To bf16, and right on average. PPO moves many weights by less than half a step, which "nearest" erases."""
+    """Round to bf16 at random, so that the mean is exact.
+
+    RL moves many weights by less than half a step, which rounding to the nearest value would erase.
+    """
     bits = exact.view(torch.int32)
     bits += torch.randint(1 << 16, bits.shape, dtype=torch.int32, device=bits.device, generator=generator)
     return (bits & -(1 << 16)).view(torch.float32).bfloat16()

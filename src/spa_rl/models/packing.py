@@ -31,7 +31,7 @@ def shared_lengths(sorted_rows: Sequence[Sequence[int]]) -> list[int]:
 
 
 def before_tokens(rows: Sequence[list[int]], spans: Sequence[Sequence[range]]) -> tuple[list[list[int]], Tensor]:
-    """Each row's positions that predict a token of its spans, and all those tokens."""
+    """Return each row's positions that predict a token of its spans, and all those tokens."""
     wanted = [[position - 1 for span in own for position in span] for own in spans]
     targets = [row[position + 1] for row, positions in zip(rows, wanted, strict=True) for position in positions]
     return wanted, torch.tensor(targets, device=DEVICE)
@@ -72,7 +72,7 @@ class Pack:
 
     @classmethod
     def predicting_replies(cls, episodes: Sequence[Episode]) -> tuple[Pack, Tensor]:
-        """It wants the position before each token of a trained reply. Those tokens come with it."""
+        """Pack episodes to read the position before each trained token, and return those tokens too."""
         episodes = rows_of(episodes)
         rows = [episode.token_ids for episode in episodes]
         wanted, targets = before_tokens(rows, [episode.trained_spans for episode in episodes])
@@ -83,7 +83,9 @@ class Pack:
         return model.get_decoder()(**model_inputs(model, self)).last_hidden_state[0].index_select(0, self._wanted)
 
     def logprobs(self, wrapped: Any, model: PreTrainedModel, targets: Tensor) -> Tensor:
-        """Through a wrapper of `model`, such as DDP, that follows only its own `forward`."""
+        """Return log-probabilities through a wrapper of `model`, such as DDP, which needs its own `forward` to be
+        called.
+        """
         make_lean(model)
         head = model.get_output_embeddings()
         with forward_replaced(head, lambda hidden: token_logprobs(head.weight, hidden[0], targets)):

@@ -42,7 +42,7 @@ class Policy(torch.nn.Module):
     def __init__(
         self, model: PreTrainedModel, lora: LoraConfig | None, origin: Origin | None = None, train_vision: bool = False
     ) -> None:
-        """With no `lora` all weights train, and the reference must come from the `origin`."""
+        """Wrap a model for training. With no `lora`, all weights train, and the reference is loaded from `origin`."""
         super().__init__()
         self.language_model = model
         self.adapted = add_lora(model, lora, task_type="CAUSAL_LM") if lora else None
@@ -64,7 +64,7 @@ class Policy(torch.nn.Module):
         return logprobs, values
 
     def with_entropies(self, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor, Callable[[int], Tensor]]:
-        """As `forward`, with a function that gives the entropy at every so many of those tokens."""
+        """Run `forward`, and also return a function that gives the entropy at every n-th of those tokens."""
         logprobs, hidden, entropies = reply_outputs(self.language_model, episodes)
         starts, trained = _places(episodes)
         # Detached, so that fitting values cannot disturb the policy.
@@ -136,7 +136,7 @@ def load_policy(folder: Path, recipe: Recipe) -> Policy:
 
 
 def _places(episodes: Sequence[Episode]) -> tuple[list[int], list[int]]:
-    """Among all reply tokens: where each turn starts and the last one ends, and those that are trained on."""
+    """Return the turns' boundaries among all the reply tokens, and the positions of the trained tokens."""
     turns = [turn for episode in episodes for turn in episode.turns]
     starts = list(accumulate((len(turn.reply_ids) for turn in turns), initial=0))
     spans = zip(turns, pairwise(starts), strict=True)

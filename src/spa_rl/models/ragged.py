@@ -11,7 +11,10 @@ from spa_rl.runtime.ranks import DEVICE
 
 
 def has_kernel(query: Tensor, key: Tensor) -> bool:
-    """It needs half precision and an Ampere card or newer. Both are `[heads, tokens, features]`."""
+    """Whether the kernel can run, which needs half precision and an Ampere card or newer.
+
+    Both tensors are `[heads, tokens, features]`.
+    """
     if not query.is_cuda:
         return False
     queries, keys = (states[None, :, :1].to(_precision(query)) for states in (query, key))

@@ -71,7 +71,7 @@ class Shape:
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """Each linear layer's inputs and outputs."""
+        """Return the input and output sizes of each linear layer."""
         hidden = self.hidden
         mlp = self.mlp
         attention = {"q": (hidden, self.queries), "k": (hidden, self.keys), "v": (hidden, self.keys)}
@@ -94,7 +94,7 @@ class Shape:
         return 3 * self.hidden * self.mlp // self.active_experts * self.experts if self.experts else 0
 
     def parameters(self, lm_head: bool = True) -> int:
-        """Less the norms, which are a few in a hundred thousand."""
+        """Count the parameters, without the norms, which are a few in a hundred thousand."""
         idle = self.layers * (self.layers_experts - 3 * self.hidden * self.mlp) if self.experts else 0
         return self.tower + self.in_layers + idle + self.embedding * (2 if lm_head and not self.tied else 1)
 

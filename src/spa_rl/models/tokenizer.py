@@ -33,7 +33,10 @@ def train_tokenizer(
     n_passages: int = 0,
     template: str = "chatml",
 ) -> PreTrainedTokenizerFast:
-    """Beside the `vocabulary`, the `n_passages` commonest phrases and matches of the `patterns` get a token each."""
+    """Train a tokenizer.
+
+    Beside the `vocabulary`, the `n_passages` commonest phrases and matches of the `patterns` get a token each.
+    """
     patterns = patterns if n_passages else ()
     whole = [regex.escape(phrase, literal_spaces=True) for phrase in sorted(phrases, key=len, reverse=True)]
     tokenizer = Tokenizer(models.BPE())
@@ -76,7 +79,10 @@ def _cut_out(pattern: regex.Pattern[str], texts: Iterable[str]) -> tuple[Counter
 
 
 def _add_whole(tokenizer: Tokenizer, passages: Sequence[str]) -> None:
-    """With `ignore_merges`, a piece that is in the vocabulary needs no merges to lead to it."""
+    """Add passages as single tokens.
+
+    With `ignore_merges`, a piece in the vocabulary needs no merges that lead to it.
+    """
     model = json.loads(tokenizer.to_str())["model"]
     vocabulary = model["vocab"]
     for passage in passages:

@@ -11,7 +11,7 @@ from spa_rl.models.family import takes_fast_path
 from spa_rl.models.packing import shared_lengths
 from spa_rl.models.shape import Shape
 from spa_rl.runtime import world
-from spa_rl.runtime.cards import peak_of
+from spa_rl.runtime.gpu_specs import peak_of
 from spa_rl.runtime.ranks import DEVICE
 
 
@@ -22,7 +22,7 @@ def device_peak() -> float | None:
 
 
 def utilization(model: PreTrainedModel, episodes: Sequence[Episode], seconds: float) -> dict[str, float]:
-    """Of one forward and backward pass over the episodes. Empty where the card's peak or the arithmetic is unknown.
+    """Return the GPUs' utilization in one forward and backward pass. The result is empty for an unknown card or model.
 
     What checkpointing computes again does not count, and a start that packed episodes share counts once.
     """

@@ -1,4 +1,4 @@
-"""What a vision-language model makes of an image: its tokens, pixels and positions, by the model's own processor."""
+"""Turning an image into a vision-language model's tokens, pixels and positions, with the model's own processor."""
 
 import math
 import shutil
@@ -82,7 +82,7 @@ class Vision:
         return {name: torch.cat([one[name] for one in each], along).to(device) for name in names}
 
     def positions(self, model: PreTrainedModel, token_ids: Tensor, images: Sequence[Image]) -> Tensor:
-        """Of rows of tokens. Qwen gives each token three: its time, row and column."""
+        """Return the positions of rows of tokens. Qwen gives each token three: its time, row and column."""
         if not hasattr(model.base_model, "get_rope_index"):
             return torch.arange(token_ids.shape[1], device=token_ids.device).expand_as(token_ids)
         grids = torch.cat([self._processed(image)["image_grid_thw"] for image in images]) if images else None
@@ -90,7 +90,7 @@ class Vision:
         return model.base_model.get_rope_index(token_ids, mm_token_type_ids=kinds, image_grid_thw=grids)[0]
 
     def fitted(self, image: Image) -> Any:
-        """As a Pillow image, scaled into the recipe's limits as EasyR1 scales it."""
+        """Return a Pillow image that is scaled into the recipe's limits, as EasyR1 scales it."""
         picture = image.open()
         area = picture.width * picture.height
         wanted = min(max(area, self._settings.min_pixels or 0), self._settings.max_pixels or math.inf)
@@ -99,7 +99,10 @@ class Vision:
         return padded(picture.resize([max(int(side * math.sqrt(wanted / area)), 1) for side in picture.size]))
 
     def as_text(self, token_ids: list[int], images: Sequence[Image]) -> str:
-        """A prompt as its chat template would write it, with a placeholder for each image."""
+        """Return the prompt as text.
+
+        A prompt as its chat template would write it, with a placeholder for each image.
+        """
         pieces = []
         start = 0
         for image in images:
@@ -131,7 +134,7 @@ class Vision:
 
 
 def load_vision(folder: Path, settings: ModelConfig) -> Vision | None:
-    """None for a model that is shown no images."""
+    """Load a model's image processing, or return None for a model that takes no images."""
     return Vision(folder, family, settings) if (family := family_of(folder)) else None
 
 

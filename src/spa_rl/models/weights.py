@@ -17,7 +17,7 @@ def is_split(parameter: torch.nn.Parameter) -> bool:
 
 @contextmanager
 def whole_weights(parameters: Iterable[torch.nn.Parameter]) -> Iterator[None]:
-    """Under ZeRO-3 a parameter is empty outside this block. Every rank must enter it."""
+    """Gather the parameters, which under ZeRO-3 are empty outside this block. Every rank must enter the block."""
     split = [parameter for parameter in parameters if is_split(parameter)]
     if not split:
         yield

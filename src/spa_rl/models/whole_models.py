@@ -16,7 +16,7 @@ def is_whole_model(folder: Path) -> bool:
 
 
 def save_whole(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
-    """Of a model that is being trained. Every rank calls this, and rank 0 writes."""
+    """Save all the weights of a model that is being trained. Every rank calls this, and rank 0 writes."""
     copies = {}
     # One at a time, since a GPU may have no room for all that ZeRO-3 has split.
     for weight in model.parameters():

@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from spa_rl.optim.optimizer import Optimizer
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import say
-from spa_rl.runtime.damage import lengths_in, require_whole
 from spa_rl.runtime.errors import STOP_ASKED, StopAsked, UserError
 from spa_rl.runtime.files import read_json, validate, write_json
 from spa_rl.runtime.folders import RESUME, flush
+from spa_rl.runtime.integrity import lengths_in, require_whole
 from spa_rl.runtime.log import log_metrics
 
 Batch = TypeVar("Batch")

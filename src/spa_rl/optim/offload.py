@@ -22,7 +22,7 @@ from spa_rl.runtime.ranks import DEVICE
 
 class PartialOffload:
     def __init__(self, zero: Any, adam: StreamedAdamW) -> None:
-        """It takes over two methods of `zero`, DeepSpeed's wrapper of `adam`."""
+        """Replace two methods of `zero`, which is DeepSpeed's wrapper of `adam`."""
         self._zero = zero
         self._adam = adam
         [self._exact] = zero.single_partition_of_fp32_groups

@@ -1,4 +1,4 @@
-"""One optimizer step over micro-batches and ranks, shared by every trainer that we write ourselves."""
+"""The optimizer step over micro-batches and ranks, which all our own trainers share."""
 
 import json
 import math
@@ -37,7 +37,10 @@ class Optimizer:
         total_steps: int,
         heads: Sequence[tuple[Module, float]] = (),
     ) -> None:
-        """Each of `heads` has its own learning rate, is clipped apart from the model, and is never sharded."""
+        """Set up the optimizer.
+
+        Each of `heads` has its own learning rate, is clipped separately, and is never sharded.
+        """
         sharded = getattr(settings, "zero_stage", 0)
         plain = _Muon if getattr(settings, "optimizer", None) == "muon" else _Plain
         self._main = _Sharded(model, settings) if sharded else plain(model, settings, settings.learning_rate)

@@ -65,7 +65,7 @@ def deepspeed_config(settings: ShardedConfig, dtype: torch.dtype) -> dict[str, A
 
 @contextmanager
 def loading_in_shards(settings: ShardedConfig, model: ModelConfig) -> Iterator[None]:
-    """Under ZeRO-3, each rank keeps only its shard of a model that is loaded in this block.
+    """Make each rank keep only its ZeRO-3 shard of a model that is loaded in this block.
 
     A user's own model family is loaded whole, since it may change the weights and is checked by a forward pass.
     """
@@ -83,7 +83,7 @@ def loading_in_shards(settings: ShardedConfig, model: ModelConfig) -> Iterator[N
 
 
 def describe(engine: Any) -> dict[str, Any]:
-    """What really ran, for the stage's summary. Libraries fall back to other engines without a word."""
+    """Describe the engine that really ran, since libraries fall back to other engines without saying so."""
     sharded = type(engine).__name__ == "DeepSpeedEngine"
     if not sharded:
         return {"engine": "torch", "ranks": torch.distributed.get_world_size() if world.LAUNCHED else 1}
@@ -92,7 +92,7 @@ def describe(engine: Any) -> dict[str, Any]:
 
 
 def bound_checkpoint_ram(files: Any, adam: torch.optim.Optimizer) -> None:
-    """For DeepSpeed's checkpoint engine, `files`. Left alone, every rank holds its whole shard in RAM at once."""
+    """Limit the RAM of DeepSpeed's checkpoint engine, `files`. Otherwise all ranks hold their whole shards at once."""
     save = files.save
 
     def save_in_turn(state_dict: Any, path: str) -> None:

@@ -46,7 +46,9 @@ class StreamedAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def update(self, weights: Tensor, gradient: Tensor, scale: float = 1.0, copy: Tensor | None = None) -> None:
-        """By `scale` times the gradient, which may be on the GPU. A `copy` there gets the new weights too."""
+        """Take a step with `scale` times the gradient, which may be on the GPU. A `copy` there gets the new weights
+        too.
+        """
         state = self.state[weights]
         if not state:
             state["step"] = 0

@@ -1,4 +1,4 @@
-"""Any model as the final model of a run of its own, so that it is evaluated or sampled like one."""
+"""Treating any model as the final model of a run, so that it can be evaluated or sampled in the same way."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +43,10 @@ def enclosing_run(model: str | Path) -> Run | None:
 
 @contextmanager
 def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None, with_tasks: bool = True) -> Iterator[Run]:
-    """What must be made for it, a merged model or the tasks, goes in a scratch folder. Nothing else is written."""
+    """Yield a run for the model.
+
+    A merged model or tasks that must be made go in a scratch folder, and nothing else is written.
+    """
     home = enclosing_run(model)
     with scratch_folder(beside) as scratch:
         run = Run(recipe.on_one_node(), scratch, model_label=str(model))
@@ -60,7 +63,10 @@ def as_run(model: str | Path, recipe: Recipe, beside: Path | None = None, with_t
 
 
 def provide_tasks(run: Run, home: Run | None, may_take_long: bool = True) -> bool:
-    """Where a run must build them, those of `home` serve if they were made alike. Returns whether it has them."""
+    """Give the run its tasks.
+
+    Where a run must build them, those of `home` serve if they were made alike. Returns whether it has them.
+    """
     if not run.source.build_stage:
         return True
     stage = stage_named(run.recipe, run.source.build_stage[0])
@@ -78,13 +84,13 @@ def _latest_model(run: Run) -> Path:
         return run.path("merged" if read_record(run.path("merged")) else "sft")
     ppo = read_record(run.path("ppo"))
     if not ppo:
-        raise UserError(f"{run.folder} has not finished PPO. Name one of its models, such as {run.path('sft_merged')}.")
+        raise UserError(f"{run.folder} has not finished RL. Name one of its models, such as {run.path('sft_merged')}.")
     merged = read_record(run.path("merged"))
     return run.path("merged" if merged and merged.made_from.get("the ppo stage") == ppo.id else "ppo")
 
 
 def _base_of(adapter: Path, home: Run | None) -> Path:
-    """In a run, its place says what it was trained on. An older one records a path that may have moved."""
+    """Find an adapter's base model from its place in a run. An older adapter records a path that may have moved."""
     if home:
         _require_its_base(adapter, home)
         is_sft = adapter.resolve().is_relative_to(home.path("sft").resolve())

@@ -87,7 +87,7 @@ def audit_run(
 
 
 def _with_part(run: Run, key: str, name: str) -> Run:
-    """Any other part than the run's own has its default options."""
+    """Return the run with another part. A part that is not the run's own has its default options."""
     changes = {} if run.recipe.flat()[key] == name else {key: name, f"{key}_options": None}
     return replace(run, recipe=with_checked_parts(run.recipe.changed(changes)))
 
@@ -166,7 +166,7 @@ def _fitted(run: Run, home: Path) -> Run:
 
 
 def _advantages_of(run: Run, episodes: Sequence[Episode]) -> ByTurn:
-    """On the outcome alone, with nothing for grounding."""
+    """Compute advantages from the outcome alone, with no grounding reward."""
     paid = [episode.with_turn_values(progress=[turn.env_reward for turn in episode.turns]) for episode in episodes]
     groups = groups_by_task(with_step_rewards(episode, RewardConfig(grounding_weight=0)) for episode in paid)
     part = run.recipe.ppo.part("advantage")

@@ -1,4 +1,4 @@
-"""What a command would do, and what it would refuse. It writes nothing to the run's folder."""
+"""Showing what a command would do or refuse, without writing to the run's folder."""
 
 import tempfile
 from collections.abc import Collection
@@ -47,7 +47,7 @@ def dry_run(run: Run, command: str | None, overwrite: bool, redo: Collection[str
 
 
 def _check_machine(run: Run, own: list[str]) -> bool:
-    """What this machine lacks is only a warning, so that a plan prints on a login node. A mistake is an error."""
+    """Check the machine. Anything that it lacks is only a warning, so that a plan can be printed on a login node."""
     is_ready = True
     for name, check in (checks.BEFORE_A_RUN | {"Model": checks.check_named_model}).items():
         try:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,16 +25,19 @@ from spa_rl.pipeline.plan import Stage
 from spa_rl.pipeline.resuming import resumable_folder
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.trackers import tracking
-from spa_rl.report.page import REPORT_FILE, write_report
+from spa_rl.report.page import REPORT_FILE, write_live_report, write_report
 from spa_rl.runtime.console import format_metrics, say, warn
-from spa_rl.runtime.damage import lengths_in
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_json, write_text
 from spa_rl.runtime.folders import RESUME
+from spa_rl.runtime.heartbeat import repeating
+from spa_rl.runtime.integrity import lengths_in
 from spa_rl.runtime.log import Metrics
 
 RECIPE_FILE = "recipe.toml"
 _COMPARISON_FILE = "comparison.json"
+_SECONDS_BETWEEN_REPORTS = 60
+_MOST_SHARE_FOR_REPORTS = 0.02
 _RATE_OF_A_LORA = 1e-5
 _LIBRARIES = ("spa-rl", "torch", "transformers", "peft", "trl")
 
@@ -63,8 +67,10 @@ class StageExecutor:
         with resumable_folder(run.path(stage.name), fingerprint, self.overwrite) as out:
             if continues:
                 resume_from_last(run.path(stage.name), out)
+            trackers = tracking(run.recipe, run.path("trackers"), stage.name, out)
             with (
-                tracking(run.recipe, run.path("trackers"), stage.name, out) if stage.name in TRAINERS else nullcontext()
+                trackers if stage.name in TRAINERS else nullcontext(),
+                repeating(partial(self._refresh_report, stage), after=_SECONDS_BETWEEN_REPORTS),
             ):
                 summary = self.export(out, launch_stage(stage, run, out, self.starts_ranks, self.node))
             record = StageRecord(
@@ -82,16 +88,37 @@ class StageExecutor:
         say(f"  {format_metrics(summary | {'seconds': record.seconds})}")
         return record.id
 
+    def _refresh_report(self, stage: Stage) -> float:
+        """Write the report of the run so far, and return how long to wait before the next one."""
+        started = time.monotonic()
+        try:
+            self._keep_earlier_report()
+            write_live_report(self.run.folder, self.run.recipe, stage.name)
+        except (UserError, OSError) as error:
+            warn(f"The report could not be refreshed, and the run goes on. {error}")
+        return max(_SECONDS_BETWEEN_REPORTS, (time.monotonic() - started) / _MOST_SHARE_FOR_REPORTS)
+
     def _keep_earlier_scores(self, stage: Stage) -> None:
-        """Those that the stage replaces or outdates. They are small, and may have been quoted."""
+        """Keep the scores that the stage replaces or outdates. They are small, and may have been quoted."""
         run = self.run
-        earlier = run.folder / "earlier" / self.started
         if (run.path(stage.name) / METRICS_FILE).is_file():
-            shutil.copytree(run.path(stage.name), earlier / stage.name, dirs_exist_ok=True)
-        for outdated in (run.folder / _COMPARISON_FILE, run.folder / REPORT_FILE):
-            if outdated.exists():
-                earlier.mkdir(parents=True, exist_ok=True)
-                outdated.replace(earlier / outdated.name)
+            shutil.copytree(run.path(stage.name), self._earlier / stage.name, dirs_exist_ok=True)
+        self._keep_earlier_report()
+        self._move_to_earlier(_COMPARISON_FILE)
+
+    def _keep_earlier_report(self) -> None:
+        """Keep the report of a finished run. A report that was written on the way is simply replaced."""
+        if (self.run.folder / _COMPARISON_FILE).exists() and not (self._earlier / REPORT_FILE).exists():
+            self._move_to_earlier(REPORT_FILE)
+
+    def _move_to_earlier(self, name: str) -> None:
+        if (self.run.folder / name).exists():
+            self._earlier.mkdir(parents=True, exist_ok=True)
+            (self.run.folder / name).replace(self._earlier / name)
+
+    @property
+    def _earlier(self) -> Path:
+        return self.run.folder / "earlier" / self.started
 
 
 def announce_algorithm(recipe: Recipe) -> None:

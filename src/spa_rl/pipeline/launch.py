@@ -16,11 +16,12 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.pipeline.cluster.node import TICK_SECONDS, Node
 from spa_rl.pipeline.cluster.supervisor import STAGE_KEY
 from spa_rl.pipeline.layout import count_ranks
-from spa_rl.pipeline.plan import Stage, stage_named
+from spa_rl.pipeline.plan import Stage, plan, stage_named
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime import ranks, world
 from spa_rl.runtime.errors import UserError, run_command
 from spa_rl.runtime.files import write_text
+from spa_rl.runtime.heartbeat import beating
 from spa_rl.runtime.launcher import NodeOfRanks, run_ranks
 from spa_rl.runtime.log import Metrics
 
@@ -28,7 +29,7 @@ Result = TypeVar("Result")
 
 
 class StageOrder(BaseModel):
-    """All that another process needs in order to join in a stage."""
+    """Everything that another process needs in order to join in a stage."""
 
     recipe: Recipe
     folder: Path
@@ -46,7 +47,7 @@ class StageOrder(BaseModel):
         return Run(self.recipe, self.folder, self.places, self.sft_options, self.model_label)
 
     def do(self) -> Metrics:
-        return stage_named(self.recipe, self.stage).work(self.run, self.out)
+        return _work_on(stage_named(self.recipe, self.stage), self.run, self.out)
 
 
 class _Outcome(BaseModel):
@@ -72,18 +73,24 @@ def launch_stage(stage: Stage, run: Run, out: Path, starts_ranks: bool = True, n
         node.require_training_nodes()
         node.store.set(STAGE_KEY, node.cluster.write_order(order))
     if not n_ranks:
-        summary = stage.work(run, out)
+        summary = _work_on(stage, run, out)
         gc.collect()
         torch.cuda.empty_cache()  # The next stage may want this GPU for a server.
         return summary
     if world.LAUNCHED:
         ranks.run_on_rank_zero(lambda: order)
-        return stage.work(run, out)
+        return _work_on(stage, run, out)
     return on_new_ranks(order, node)
 
 
+def _work_on(stage: Stage, run: Run, out: Path) -> Metrics:
+    names = [own.name for own in plan(run.recipe)]
+    with beating(out, later_stages=names[names.index(stage.name) + 1 :] if stage.name in names else []):
+        return stage.work(run, out)
+
+
 def lead(work: Callable[[], Result]) -> Result | None:
-    """Under a launcher, rank 0 does the work, and the other ranks join it in each stage that it launches."""
+    """Do the work on rank 0. Under a launcher, the other ranks join rank 0 in each stage that it launches."""
     ranks.join()
     result = None
     if world.IS_MAIN:

@@ -45,7 +45,7 @@ def check_trainer(recipe: Recipe, stage: str, n_ranks: int | None = None) -> Non
     settings: ShardedConfig = getattr(recipe, stage)
     if not (world.LAUNCHED or n_ranks) and count_devices_that_only_serve(recipe, stage) >= recipe.hardware.devices:
         raise UserError(
-            f"PPO's {recipe.vllm.ppo_servers} servers leave none of the {recipe.hardware.devices} devices to train. "
+            f"RL's {recipe.vllm.ppo_servers} servers leave none of the {recipe.hardware.devices} devices to train. "
             "Lower vllm.ppo_servers, or set vllm.share_devices=true or rollout.engine=local."
         )
     if (

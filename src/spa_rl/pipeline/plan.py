@@ -35,7 +35,10 @@ class Stage:
 
 
 def plan(recipe: Recipe) -> list[Stage]:
-    """A recipe has no stage to make tasks or a model that it brings, nor one whose result it does not use."""
+    """Return the stages of a recipe.
+
+    A recipe has no stage to make tasks or a model that it brings, nor one whose result it does not use.
+    """
     return [stage for stage, is_used in _every_stage(recipe) if is_used]
 
 
@@ -44,7 +47,7 @@ def stage_named(recipe: Recipe, name: str) -> Stage:
 
 
 def _every_stage(recipe: Recipe) -> Iterator[tuple[Stage, object]]:
-    """Each with whether the recipe uses it."""
+    """Yield every stage, with whether the recipe uses it."""
     source = open_source(recipe, Path)
     built = (source.build_stage[0],) if source.build_stage else ()
     base = () if recipe.model.name else ("base",)

@@ -10,17 +10,17 @@ from typing import Any
 
 from spa_rl.config.fingerprints import changed_keys
 from spa_rl.runtime.console import say
-from spa_rl.runtime.damage import require_whole
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_json
-from spa_rl.runtime.folders import RESUME, atomic_folder
+from spa_rl.runtime.folders import RESUME, atomic_folder, unfinished_folder
+from spa_rl.runtime.integrity import require_whole
 
 _FINGERPRINT_FILE = "made_from.json"
 
 
 @contextmanager
 def resumable_folder(path: Path, fingerprint: dict[str, Any], overwrite: bool = False) -> Iterator[Path]:
-    """As `atomic_folder`, but what an interrupted block saved under `RESUME` is still there.
+    """Work as `atomic_folder` does, but keep what an interrupted block saved under `RESUME`.
 
     Saved work with another fingerprint is deleted only with `overwrite`.
     """
@@ -37,7 +37,7 @@ def resumable_folder(path: Path, fingerprint: dict[str, Any], overwrite: bool = 
 
 def begun_with(path: Path) -> dict[str, Any] | None:
     """The fingerprint of the stopped work for this folder, or None if no work was saved."""
-    scratch = _scratch_of(path)
+    scratch = unfinished_folder(path)
     record = scratch / RESUME / _FINGERPRINT_FILE
     if not record.is_file() or not _has_saved_work(scratch):
         return None
@@ -58,7 +58,7 @@ def require_resumable(path: Path, fingerprint: dict[str, Any], how_to_restart: s
             for key in changes.split(", ")
         ]
         raise UserError(
-            f"{_scratch_of(path)} holds stopped work, and this has changed since: {', '.join(told)}. "
+            f"{unfinished_folder(path)} holds stopped work, and this has changed since: {', '.join(told)}. "
             f"To go on with that work, repeat the command that began it. To start again, {how_to_restart}."
         )
 
@@ -69,11 +69,6 @@ def _resumes(path: Path, fingerprint: dict[str, Any], overwrite: bool, scratch: 
     if changes := changes_since_begun(path, fingerprint):
         say(f"  {scratch} was begun before a change to {changes}, so it starts again.")
     return not changes and begun_with(path) is not None
-
-
-def _scratch_of(path: Path) -> Path:
-    folder = path.resolve() if path.is_symlink() else path
-    return folder.with_name(f"{folder.name}.partial")
 
 
 def _has_saved_work(scratch: Path) -> bool:

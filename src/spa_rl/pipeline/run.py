@@ -1,4 +1,4 @@
-"""What every stage is given: the recipe, the run's folder, and its tasks."""
+"""The `Run` that every stage is given, with the recipe, the run's folder and its tasks."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -54,13 +54,13 @@ class Run:
 
     @cached_property
     def model_digest(self) -> str | None:
-        """Of a model that the recipe names by its folder."""
+        """The digest of the model, if the recipe names it by its folder."""
         name = self.recipe.model.name
         return model_digest(Path(name)) if name and Path(name).is_dir() else None
 
     @property
     def baseline_model(self) -> Path:
-        """What PPO starts from, and is compared with."""
+        """The model that RL starts from, and that the final model is compared with."""
         return self.path("sft_merged") if self.recipe.starts_from_sft else fetch_model(self.base_model)
 
 

@@ -143,7 +143,7 @@ def run_stages(
 def require_sound_start(
     run: Run, stages: list[Stage], own: list[str], given: Collection[str], overwrite: bool, redo: Collection[str]
 ) -> None:
-    """Before any result is replaced: a command that could do only half of its job does none of it."""
+    """Refuse a command that could do only half of its job, before it replaces any result."""
     if unknown := [name for name in redo if name not in own]:
         raise UserError(f"This command has no stage {unknown[0]} to redo. Its stages are: {', '.join(own)}.")
     current: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""All that a stage's result depends on, as its `stage.json` records it."""
+"""The inputs that a stage's result depends on, as its `stage.json` records them."""
 
 from collections.abc import Mapping
 from pathlib import Path

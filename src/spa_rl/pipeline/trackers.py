@@ -98,7 +98,7 @@ def finish() -> None:
 
 
 def _warn_if_it_fails(follower: subprocess.Popen[bytes], name: str, messages: Path) -> None:
-    """At once, while the user can still mend it."""
+    """Warn as soon as the tracker fails, while the user can still correct it."""
     if follower.wait():
         warn(f"The tracker {name} failed or did not finish: see {messages}. Every figure is in log.jsonl.")
 
@@ -133,7 +133,7 @@ def _swanlab(label: str, run_id: str, home: str, settings: dict[str, Any]) -> Tr
 
 
 def _follow(name: str, label: str, run_id: str, home: str, log: str, settings: str) -> None:
-    """Until its input closes, which also happens if the run is killed."""
+    """Send the log to a tracker until this process's input closes, which also happens if the run is killed."""
     opener = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}[name]
     (send, end) = opener(label, run_id, home, json.loads(settings))
     position = 0

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,37 +39,47 @@ class _Curves:
 
 _CURVES = [
     _Curves("SFT loss", "Cross-entropy on the experts' replies.", {"loss": ""}, stage="sft"),
-    _Curves("Estimator's loss", "Squared error, of rewards from 0 to 1.", {"loss": ""}, stage="prm"),
     _Curves(
-        "PPO",
+        "Estimator's loss",
+        "The squared error of the predicted reward, on a scale from 0 to 1.",
+        {"loss": ""},
+        stage="prm",
+    ),
+    _Curves(
+        "Score during {algorithm}",
         "The score of a round's own episodes, the reward that training saw for them, and the score on dev tasks.",
         {"outcome": "true score", "training_return": "training reward", "dev_score": "dev score"},
         100,
     ),
-    _Curves("KL a token", "How far the policy is from the baseline, on the round's replies.", {"kl": ""}),
-    _Curves("Groups with a gradient, %", "Tasks whose episodes gave something to learn.", {"gradient_share": ""}, 100),
-    _Curves("Entropy", "Of a reply's token. Near 0, the policy has stopped exploring.", {"entropy": ""}),
-    _Curves("Gradient norm", "A spike is a round that pulled the weights hard.", {"grad_norm": ""}),
-    _Curves("Clipped, %", "Probability ratios that left the clipping range.", {"clipped_share": ""}, 100),
-    _Curves("Learning rate", "The policy's.", {"learning_rate": ""}),
-    _Curves("Reply length", "Tokens a reply, on average.", {"reply_tokens": ""}),
-    _Curves("Seconds a round", "Wall time.", {"seconds": ""}),
+    _Curves("KL per token", "How far the policy is from the baseline, on the round's replies.", {"kl": ""}),
+    _Curves("Groups with a gradient, %", "Groups whose episodes differed in reward.", {"gradient_share": ""}, 100),
+    _Curves(
+        "Entropy", "How uncertain the policy is of its next token. Near 0, it has stopped exploring.", {"entropy": ""}
+    ),
+    _Curves("Gradient norm", "The size of the gradient before clipping.", {"grad_norm": ""}),
+    _Curves("Clipped, %", "Tokens whose update was held back by the clip.", {"clipped_share": ""}, 100),
+    _Curves("Learning rate", "The step size of the policy's optimizer.", {"learning_rate": ""}),
+    _Curves("Reply length", "The mean number of tokens in a reply.", {"reply_tokens": ""}),
+    _Curves("Seconds per round", "The time that each round took.", {"seconds": ""}),
     _Curves(
         "Where the time goes",
-        "Seconds of each round.",
+        "The seconds of each round, by what the trainer was doing.",
         {f"seconds_{part}": part for part in ("sampling", "environment", "training", "waiting")},
     ),
     _Curves(
-        "Rollouts' wait", "Seconds of each round in which they waited for the trainer.", {"rollouts_waited_seconds": ""}
+        "Rollouts' wait",
+        "Seconds of each round in which sampling waited for the trainer.",
+        {"rollouts_waited_seconds": ""},
     ),
-    _Curves("Tokens a second", "The round's throughput.", {"tokens_per_second": ""}),
+    _Curves("Tokens per second", "The speed of the update.", {"tokens_per_second": ""}),
     _Curves("SFT's GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100, "sft"),
     _Curves("GPU utilization, %", "The share of the card's peak.", {"gpu_utilization": ""}, 100),
 ]
 
 
-def draw(logs: Mapping[str, Log], audit: dict[str, Any] | None) -> list[Chart]:
-    every = [*_CURVES[:3], *_curves_of_environments(logs["ppo"]), *_CURVES[3:]]
+def draw(logs: Mapping[str, Log], audit: dict[str, Any] | None, algorithm: str) -> list[Chart]:
+    score = replace(_CURVES[2], title=_CURVES[2].title.format(algorithm=algorithm))
+    every = [*_CURVES[:2], score, *_curves_of_environments(logs["ppo"]), *_CURVES[3:]]
     with rc_context(_STYLE):
         drawn = [chart for curves in every if (chart := _draw_curves(curves, logs[curves.stage]))]
         return drawn + ([_draw_calibration(audit)] if audit else [])
@@ -80,7 +90,7 @@ def _curves_of_environments(log: Log) -> list[_Curves]:
     names = dict.fromkeys(key.partition("/")[2] for line in log for key in line if key.startswith("dev_score/"))
     caption = "The score of a round's own episodes in this environment, and the score on its dev tasks."
     return [
-        _Curves(f"PPO: {name}", caption, {f"outcome/{name}": "true score", f"dev_score/{name}": "dev score"}, 100)
+        _Curves(f"Score in {name}", caption, {f"outcome/{name}": "true score", f"dev_score/{name}": "dev score"}, 100)
         for name in names
     ]
 
@@ -101,15 +111,17 @@ def _draw_curves(curves: _Curves, log: Log) -> Chart | None:
         return None
     axes = _new_axes()
     last_stored = last_stored_round(log)
+    height = np.ptp(np.concatenate(list(found.values()))[:, 1])
     for number, (key, points) in enumerate(found.items()):
+        # A curve is drawn wider for each later curve that lies on it, so that it shows on both sides of them.
+        width = 1.5 + 2.5 * sum(_coincide(points, later, height) for later in list(found.values())[number + 1 :])
         # Stored and live rounds measure different episodes, so no line joins them. Dev tasks are always the same.
         cut = 0 if key == "dev_score" else int((points[:, 0] <= last_stored).sum())
         for part in filter(len, (points[:cut], points[cut:]) if last_stored else (points,)):
             spans = np.array_split(part, min(len(part), _MOST_POINTS))
             x, y = np.transpose([span.mean(axis=0) for span in spans])
-            # The training reward often lies exactly on the true score, and would hide it.
-            style = ("o" if len(x) < 15 else "") + (":" if key == "training_return" else "-")
-            axes.plot(x, y, style, color=f"C{number}", label=curves.series[key], markersize=3, linewidth=1.4)
+            style = "o-" if len(x) < 15 else "-"
+            axes.plot(x, y, style, color=f"C{number}", label=curves.series[key], markersize=width + 2, linewidth=width)
     if last_stored:
         _mark_stored(axes, last_stored)
     axes.set_xlabel(clock)
@@ -117,6 +129,12 @@ def _draw_curves(curves: _Curves, log: Log) -> Chart | None:
     if len(curves.series) > 1:
         _add_legend(axes)
     return Chart(curves.title, curves.caption, _picture(axes))
+
+
+def _coincide(points: np.ndarray, others: np.ndarray, height: float) -> bool:
+    """Whether one curve would hide a quarter or more of the other."""
+    gaps = np.abs(np.interp(points[:, 0], *others.T) - points[:, 1])
+    return bool((gaps <= 0.02 * height).mean() >= 0.25)
 
 
 def _mark_stored(axes: Axes, last: int) -> None:
@@ -127,7 +145,7 @@ def _mark_stored(axes: Axes, last: int) -> None:
 
 
 def _add_legend(axes: Axes) -> None:
-    """Below the axes, where it hides no line."""
+    """Put the legend below the axes, where it hides no line."""
     lines = {str(line.get_label()): line for line in axes.lines}
     axes.figure.subplots_adjust(bottom=0.29)
     axes.figure.legend(

@@ -1,4 +1,4 @@
-"""What the failures have in common: words of a task's first observation that go with failing it."""
+"""Finding the words of a task's first observation that go with failing the task."""
 
 import math
 import re
@@ -31,7 +31,10 @@ class Finding:
 
 
 def find_common(episodes: Sequence[Episode]) -> list[Finding]:
-    """The unit is the task, since its rollouts are not independent. It fails if most of them do."""
+    """Find the words that go with failing.
+
+    The unit is the task, since its rollouts are not independent. It fails if most of them do.
+    """
     failing: dict[Hashable, set[str]] = {}
     solved: dict[Hashable, set[str]] = {}
     for task, group in by_task(one for one in episodes if one.trainable).items():

@@ -1,4 +1,4 @@
-"""Each guard that went off in training, told from its round's line of the log."""
+"""Describing each guard that went off in training, from its round's line in the log."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ Line = Mapping[str, Any]
 
 
 def describe_guards(log: Sequence[Line], settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each name with its sentence. `settings` is the recipe's table of guards."""
+    """Return each guard's name with a sentence about it. `settings` is the recipe's table of guards."""
     limits = GuardConfig().model_dump() | dict(settings)
     first = next((line for line in log if line.get("source") == "live"), {})
     described = []

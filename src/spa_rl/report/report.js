@@ -34,6 +34,24 @@ function filtersFor(entries, findings, isTest) {
   return filters;
 }
 
+// Returns a function that ranks an entry: the task of that number comes first, then matches in the instruction, and then
+// matches anywhere. It gives null for no match. Words in quotation marks must stand together.
+function searchFor(query, lowerTexts) {
+  const phrase = query.trim().toLowerCase();
+  if (!phrase) return () => 0;
+  const number = phrase.match(/^(?:task\s*|#)?(\d+)$/)?.[1];
+  const words = [...phrase.matchAll(/"([^"]+)"|\S+/g)].map((match) => match[1] ?? match[0]);
+  const [hasPhrase, ...hasWord] = [phrase, ...words].map((word) => lowerTexts.map((text) => text.includes(word)));
+  return (entry) => {
+    if (number && entry.task === Number(number)) return 0;
+    const texts = [entry.instruction, ...entry.sides.flatMap((side) => side.turns.flatMap((turn) => turn.slice(0, 2)))];
+    if (texts.some((text) => hasPhrase[text])) return hasPhrase[entry.instruction] ? 1 : 3;
+    if (number) return null;
+    if (hasWord.every((has) => has[entry.instruction])) return 2;
+    return hasWord.every((has) => texts.some((text) => has[text])) ? 4 : null;
+  };
+}
+
 const score = (side) => (side.score === null ? "no score" : side.score.toFixed(0));
 const turnsOf = (entry) => Math.max(0, ...entry.sides.map((side) => side.turns.length));
 
@@ -88,9 +106,10 @@ class Viewer {
     this.control("round").onchange = ({ target }) => this.choose({ round: target.value });
     this.control("show").onchange = ({ target }) => this.choose({ show: target.value });
     this.control("search").oninput = ({ target }) => this.choose({ search: target.value });
-    this.control("back").onclick = () => this.goToTurn(this.turn - 1);
-    this.control("forward").onclick = () => this.goToTurn(this.turn + 1);
-    this.control("parting").onclick = () => this.goToTurn(this.entry.parting ?? this.turn);
+    this.control("back").onclick = (event) => this.goToTurn(this.turn - 1, event);
+    this.control("forward").onclick = (event) => this.goToTurn(this.turn + 1, event);
+    this.control("parting").onclick = (event) => this.goToTurn(this.entry.parting ?? this.turn, event);
+    this.part("entries").onkeydown = (event) => this.moveInList(event);
     addEventListener("hashchange", () => this.followAddress());
     // A link to the address that is already there changes no hash.
     for (const link of root.parentElement.querySelectorAll("a[href^='#']")) {
@@ -120,7 +139,9 @@ class Viewer {
     this.showList();
     if (!isOurs) return;
     this.root.scrollIntoView();
-    if (fields.has("turn")) this.revealTurn();
+    if (!this.entry || !(fields.has("episode") || fields.has("turn"))) return;
+    this.part("player").scrollIntoView({ block: "nearest" });
+    this.control("forward").focus({ preventScroll: true });
   }
 
   choose(changes) {
@@ -129,25 +150,39 @@ class Viewer {
     history.replaceState(null, "", this.address({ episode: this.entry?.id ?? "" }));
   }
 
-  open(entry) {
+  // The list is one stop for the Tab key, however long it is.
+  moveInList(event) {
+    const next = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+  }
+
+  // A click from the keyboard has no count. The page scrolls only then, so nothing moves from under the mouse.
+  showPlayerAfter(click) {
+    if (click.detail === 0) this.part("player").scrollIntoView({ block: "nearest" });
+  }
+
+  open(entry, click) {
     Object.assign(this.state, { episode: entry.id, turn: "1" });
     history.pushState(null, "", this.address());
     this.showEpisode();
+    this.showPlayerAfter(click);
+    this.control("forward").focus({ preventScroll: true });
   }
 
-  goToTurn(number) {
+  goToTurn(number, click) {
     if (number < 0 || number >= turnsOf(this.entry)) return;
     Object.assign(this.state, { episode: this.entry.id, turn: String(number + 1) });
     history.replaceState(null, "", this.address());
     this.showEpisode();
-    this.revealTurn();
+    this.showPlayerAfter(click);
   }
 
   revealTurn() {
     const row = this.part("current");
-    if (!row) return;
-    row.style.scrollMargin = `${this.part("steps").offsetHeight}px 0 8px`;
-    row.scrollIntoView({ block: "nearest" });
+    const box = this.part("turns");
+    if (row) box.scrollTop = Math.min(row.offsetTop, row.offsetTop + row.offsetHeight - box.clientHeight + 8);
   }
 
   // An address may name what this report lacks. The first choice then stands in.
@@ -167,13 +202,14 @@ class Viewer {
     this.offer("round", ["all", ...new Set(entries.flatMap((entry) => (entry.round ? [String(entry.round)] : [])))]);
     this.offer("show", [...this.filters[state.set].keys()]);
 
-    const sought = state.search.trim().toLowerCase();
-    const matching = this.lowerTexts.map((text) => text.includes(sought));
-    const says = (side) => side.turns.some(([, reply]) => matching[reply]);
+    const rankOf = searchFor(state.search, this.lowerTexts);
     this.shown = entries
       .filter(this.filters[state.set].get(state.show))
       .filter((entry) => state.round === "all" || String(entry.round) === state.round)
-      .filter((entry) => matching[entry.instruction] || entry.sides.some(says) || entry.label.toLowerCase() === sought);
+      .map((entry) => [rankOf(entry), entry])
+      .filter(([rank]) => rank !== null)
+      .sort(([a], [b]) => a - b)
+      .map(([, entry]) => entry);
 
     const place = this.shown.findIndex((entry) => entry.id === state.episode);
     const lost = state.episode && place < 0 ? ` The address names episode ${state.episode}, which is not among them.` : "";
@@ -188,20 +224,21 @@ class Viewer {
     const list = this.part("entries");
     const first = list.childElementCount;
     for (const entry of this.shown.slice(first, first + count)) {
-      const link = element("a");
+      const link = Object.assign(element("a"), { tabIndex: -1 });
       link.href = this.address({ episode: entry.id, turn: "1" });
       link.append(element("b", `${entry.label}: ${entry.sides.map(score).join(" to ")}`));
       link.append(element("span", this.data.texts[entry.instruction]));
       link.onclick = (event) => {
         if (event.ctrlKey || event.metaKey || event.shiftKey) return;
         event.preventDefault();
-        this.open(entry);
+        this.open(entry, event);
       };
       list.append(link);
     }
     const listed = list.childElementCount;
     if (listed === this.shown.length) return;
     const more = list.appendChild(element("button", `List more of the other ${this.shown.length - listed}`));
+    more.tabIndex = -1;
     more.onclick = () => {
       more.remove();
       this.listEntries(ENTRIES_AT_ONCE);
@@ -216,7 +253,10 @@ class Viewer {
     if (!entry) return;
     const length = turnsOf(entry);
     this.turn = Math.max(0, Math.min((parseInt(this.state.turn) || 1) - 1, length - 1));
-    this.root.querySelectorAll(".entries a").forEach((link, at) => (link.ariaCurrent = this.shown[at] === entry));
+    this.root.querySelectorAll(".entries a").forEach((link, at) => {
+      link.ariaCurrent = this.shown[at] === entry;
+      link.tabIndex = this.shown[at] === entry ? 0 : -1;
+    });
     this.root.querySelector("h3").textContent = entry.label;
     this.part("instruction").textContent = this.data.texts[entry.instruction];
     this.part("outcomes").replaceChildren(...entry.sides.map(outcomeLine));
@@ -227,20 +267,24 @@ class Viewer {
     const parting = this.control("parting");
     parting.hidden = entry.sides.length < 2 || !length;
     parting.ariaDisabled = entry.parting === null;
-    parting.textContent = entry.parting === null ? "Both act alike" : `They part at turn ${entry.parting + 1}`;
+    parting.textContent = entry.parting === null ? "Both act alike" : `They first differ at turn ${entry.parting + 1}`;
     this.part("turns").replaceChildren(...Array.from({ length }, (_, number) => this.row(number)));
+    this.revealTurn();
   }
 
   row(number) {
     const isOpen = number === this.turn;
     const row = element("div", "", isOpen ? "sides current" : "sides");
-    if (number === this.entry.parting) row.append(element("p", "Here they part", "parting"));
+    if (number === this.entry.parting) row.append(element("p", "Here they first differ", "parting"));
     row.append(...this.entry.sides.map((side) => card(side, number, isOpen, this.data)));
-    if (!isOpen) row.onclick = () => this.goToTurn(number);
+    if (!isOpen) row.onclick = (event) => this.goToTurn(number, event);
     return row;
   }
 }
 
 // The address says where to look, and the browser's own memory of the scroll would undo that.
 if (location.hash.startsWith("#run=")) history.scrollRestoration = "manual";
-document.querySelectorAll(".viewer").forEach(async (root) => new Viewer(root, await unpack(root.dataset.episodes)));
+document.querySelectorAll(".viewer").forEach(async (root) => {
+  new Viewer(root, await unpack(root.dataset.episodes));
+  dispatchEvent(new Event("viewerready"));
+});

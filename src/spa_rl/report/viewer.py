@@ -7,7 +7,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, repeat, takewhile, zip_longest
+from itertools import chain, takewhile, zip_longest
 from typing import Any
 
 from spa_rl.data.episode import Episode, Turn
@@ -24,14 +24,14 @@ Audited = tuple[Episode, Mapping[str, Sequence[float]]]
 
 def viewer_data(
     sides: Mapping[str, Sequence[Episode]],
-    training: Sequence[Episode],
+    training: Mapping[int, Sequence[Episode]],
     log: Sequence[Mapping[str, Any]],
     findings: Sequence[Finding],
     audited: Sequence[Audited],
     on_shop: bool,
 ) -> str:
-    """Gzipped JSON in base 64, so no text in it can be taken for markup. Each distinct text is stored once."""
-    packer = _Packer([*chain(*sides.values()), *training, *(episode for episode, _ in audited)], on_shop)
+    """Pack the episodes as gzipped JSON in base 64, so no text is taken for markup. Equal texts are stored once."""
+    packer = _Packer([*chain(*sides.values(), *training.values()), *(episode for episode, _ in audited)], on_shop)
     data = {
         "test": list(_test_entries(sides, packer)),
         "training": list(_training_entries(training, log, packer)),
@@ -75,7 +75,7 @@ class _Packer:
         }
 
     def _turn(self, turn: Turn) -> list[Any]:
-        """The figures are in the order of `FIGURES` in `report.js`."""
+        """Pack a turn. The figures are in the order of `FIGURES` in `report.js`."""
         check = turn.grounding
         fault = "cut off" if turn.cut_off else check.reason if check and not check.valid else ""
         return [
@@ -92,7 +92,7 @@ class _Packer:
 
 
 def _shown_text(turn: Turn) -> str:
-    """For an agent program's call, this is each message that it adds to its context."""
+    """Return the observation or, for an agent program's call, the messages that the call adds to its context."""
     return "\n\n".join(f"[{message.role}]\n{message.as_text}" for message in turn.messages) or turn.observation
 
 
@@ -122,19 +122,17 @@ def _test_entries(sides: Mapping[str, Sequence[Episode]], packer: _Packer) -> It
 
 
 def _training_entries(
-    episodes: Sequence[Episode], log: Sequence[Mapping[str, Any]], packer: _Packer
+    rounds: Mapping[int, Sequence[Episode]], log: Sequence[Mapping[str, Any]], packer: _Packer
 ) -> Iterator[Entry]:
-    # An episode knows only the policy that sampled it. The log says which rounds were written down, and their sizes.
-    written = (line for line in log if "dev_score" in line)
-    lines = chain(*(repeat(line, line.get("sampled", 0)) for line in written), repeat({}))
-    seen: Counter[tuple[int, int | None]] = Counter()
-    for episode, line in zip(episodes, lines, strict=False):
-        number = line.get("round", episode.policy_version + 1)
-        seen[number, episode.task] += 1
-        name = f"Round {number}, stored" if line.get("source") == "stored" else f"Round {number}"
-        label = f"{name}, task {episode.task}" if episode.task is not None else name
-        address = f"{number}.{episode.task}.{seen[number, episode.task]}"
-        yield packer.entry(address, label, {name: episode}) | {"round": number}
+    offline = {line["round"] for line in log if line.get("source") == "stored"}
+    for number, episodes in rounds.items():
+        name = f"Round {number}, stored" if number in offline else f"Round {number}"
+        seen: Counter[int | None] = Counter()
+        for episode in episodes:
+            seen[episode.task] += 1
+            label = f"{name}, task {episode.task}" if episode.task is not None else name
+            address = f"{number}.{episode.task}.{seen[episode.task]}"
+            yield packer.entry(address, label, {name: episode}) | {"round": number}
 
 
 def _audited_entries(audited: Sequence[Audited], packer: _Packer) -> Iterator[Entry]:
@@ -154,7 +152,7 @@ def _parting(first: Episode, second: Episode) -> int | None:
 
 
 def _without_frame(openings: set[str]) -> dict[str, str]:
-    """Each first observation, less the lines, or parts between [markers], that all of them begin or end with."""
+    """Remove from each first observation the lines, or parts between [markers], that all of them begin or end with."""
     parts = {opening: re.split(r"(\n|\[\w+\])", opening) for opening in openings}
     head = _count_shared(parts.values())
     tail = _count_shared(map(reversed, parts.values()))

@@ -1,4 +1,4 @@
-"""One attempt at an episode that a user's agent program plays. Each of its calls of the model is a turn."""
+"""An attempt at an episode that a user's agent program plays. Each of its calls of the model is a turn."""
 
 import hashlib
 import time

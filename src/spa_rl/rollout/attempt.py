@@ -1,4 +1,4 @@
-"""One attempt at an episode: its environment, and the turns that it has so far."""
+"""An attempt at an episode, with its environment and the turns that it has so far."""
 
 import math
 import time
@@ -20,7 +20,7 @@ from spa_rl.runtime.seeds import derive_seed
 
 @dataclass
 class RolloutSetup:
-    """What all the attempts of a worker share."""
+    """The objects that all the attempts of a worker share."""
 
     renderer: Codec
     tasks: TaskSet
@@ -185,7 +185,7 @@ class Attempt:
         self._end("harness_error")
 
     def _end(self, ending: Ending) -> None:
-        """What the environment has paid so far is kept, however the episode ends."""
+        """End the episode, and keep what the environment has paid so far."""
         outcome = None if ending == "harness_error" else math.fsum(turn.env_reward for turn in self.episode.turns)
         self.episode = self.episode.changed(ending=ending, outcome=outcome, seconds=time.monotonic() - self._started)
         self.is_over = True

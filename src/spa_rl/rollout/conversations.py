@@ -98,7 +98,10 @@ class Conversations:
         return split_reasoning(self._codec.reply_opening + prompted.opening + self._codec.reply_text(token_ids))
 
     def _up_to_a_stop_string(self, prompted: Prompted, sampled: Completion) -> Completion:
-        """The token in which the stop string ends is kept whole, since it was sampled whole."""
+        """Cut a reply at a stop string.
+
+        The token in which the stop string ends is kept whole, since it was sampled whole.
+        """
         request = prompted.request
         if not request.stop:
             return sampled

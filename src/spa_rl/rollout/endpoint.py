@@ -114,7 +114,10 @@ class ChatEndpoint:
         return False
 
     def reply_text(self, reply_ids: list[int]) -> str:
-        """Its calls are written in Hermes's format. Arguments that are no JSON make a call malformed there too."""
+        """Return a reply with its calls in Hermes's format.
+
+        Arguments that are not JSON make a malformed call there too.
+        """
         reply = self._entries[reply_ids[0]]
         parts = [reply["content"]] if reply["content"] else []
         for call in reply.get("tool_calls", ()):
@@ -210,7 +213,7 @@ class ChatEndpoint:
         return Completion([number, *[_END] * (choice.get("finish_reason") != "length")], [])
 
     def _failure(self, cause: str) -> UserError:
-        """Some servers repeat a key that they refuse."""
+        """Make the error for a failed request. It hides the key, since some servers repeat a key that they refuse."""
         return UserError(
             f"The endpoint failed ({hide(cause).strip():.500}). Check its address, --model, and the key in "
             f"{self._key_variable}. The same command continues."

@@ -1,4 +1,4 @@
-"""What the rollout loop asks of a sampler: token ids in, token ids out."""
+"""The protocol of a sampling engine, which takes token ids and returns token ids."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Completion(NamedTuple):
 
 
 class ContextFull(OSError):
-    """From an engine that counts the tokens itself: the prompt does not fit."""
+    """The prompt does not fit the context. An engine that counts the tokens itself raises this."""
 
 
 # An engine gives an error in place of a completion where only that one episode is lost.
@@ -60,8 +60,9 @@ class EngineSetup:
 
 
 class Engine(Protocol):
-    """`rollout.engine` names a class that is made from an `EngineSetup`, and may have a `close()`.
+    """An engine samples replies. The rollout loop calls `submit` for each prompt, and `collect` for the answers.
 
+    `rollout.engine` names a class that is made from an `EngineSetup`, and may have a `close()`.
     With `sees_images = True`, it shows the model a request's `images`. No other engine is given any.
     With `in_process = True`, each rank has its own. Otherwise each node that samples has one, and RL gives it each
     version of the policy through `use_adapter(folder)`, or `use_weights(folder)` where all weights train.

@@ -16,7 +16,7 @@ class Journal:
         self._folder = out / RESUME
 
     def read(self) -> list[Episode]:
-        """Those of every rank. A line that a kill cut short, or a harness error, is played again."""
+        """Read the finished episodes of every rank. An episode with a cut line or a harness error is played again."""
         episodes = []
         for path in sorted(self._folder.glob("episodes-*.jsonl")):
             with path.open("rb") as lines:

@@ -43,7 +43,10 @@ class _Answer(BaseModel):
 
 
 class Judge:
-    """Any thread may call it. Its client tries a rate limit, a timeout or a server's error again, with backoff."""
+    """The judge, which any thread may call.
+
+    Its client retries a rate limit, a timeout or a server error, with backoff.
+    """
 
     def __init__(self, settings: JudgeConfig, reply_opening: str) -> None:
         assert settings.url and settings.rubric

@@ -1,4 +1,4 @@
-"""What a trainer and the samplers on other nodes send to each other."""
+"""The messages between a trainer and the samplers on other nodes."""
 
 import base64
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class SamplingOrder(BaseModel):
 
     @property
     def stage(self) -> str:
-        """Every stage but RL places its samplers as the evaluation does."""
+        """Name the stage whose layout applies. Every stage but RL places its samplers as the evaluation does."""
         return "ppo" if self.versions else "eval"
 
 
@@ -68,7 +68,7 @@ class Command(BaseModel):
 
 
 class Heartbeat(BaseModel):
-    """From a node, about once a second: the samplers that it is running."""
+    """The samplers that a node is running. Each node sends this about once a second."""
 
     kind: Literal["heartbeat"] = "heartbeat"
     node: int

@@ -13,7 +13,7 @@ def samples_in_process(recipe: Recipe) -> bool:
 
 
 def ppo_uses_servers(recipe: Recipe) -> bool:
-    """With only dev checks to sample, each rank samples its share, so that no GPU waits as a server."""
+    """Whether RL samples on servers. If only dev checks are sampled, the ranks do that, so that no GPU sits idle."""
     needed = recipe.ppo.live_rounds or recipe.vllm.urls or recipe.ppo.zero_stage == 3 or shares_devices(recipe)
     return not samples_in_process(recipe) and bool(needed or recipe.hardware.rollout_nodes)
 
@@ -24,7 +24,7 @@ def shares_devices(recipe: Recipe) -> bool:
 
 
 def samples_during_updates(recipe: Recipe) -> bool:
-    """On shared devices, unfinished episodes carry over to the next round, but they pause during the update."""
+    """Whether sampling goes on during an update. On shared devices, unfinished episodes pause until the update ends."""
     return bool(recipe.ppo.staleness and recipe.ppo.live_rounds) and not shares_devices(recipe)
 
 

@@ -19,7 +19,7 @@ from spa_rl.rollout.worker import Job, in_task_order
 
 
 class _Order(NamedTuple):
-    """All that is needed to sample a group, also after a resume."""
+    """Everything that is needed to sample a group, also after a resume."""
 
     id: int
     task: int

@@ -98,7 +98,7 @@ class RemoteWorker(Worker):
         """The samplers' engines use nothing of the trainer's, so they go on."""
 
     def change_weights(self, version: int, load: Callable[[int], None]) -> None:
-        """Each sampler loads the version from its folder, before any parcel that is sent later."""
+        """Make each sampler load the version from its folder, before any parcel that is sent later."""
         self.version = version
         self._versions.append(version)
         for name, sampler in self._samplers.items():

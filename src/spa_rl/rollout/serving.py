@@ -53,7 +53,7 @@ def answer_calls(calls: SimpleQueue[PendingCall | None], engine: Engine, rendere
 
 
 def _engine_request(sampling: _Sampling, renderer: Renderer, recipe: Recipe) -> Request:
-    """What the client does not set is as in the evaluation."""
+    """Make the engine's request. A value that the client does not set is the evaluation's."""
     request = sampling.prompted.request
     prompt_ids = sampling.prompted.prompt_ids
     room = recipe.model.max_context - len(prompt_ids)

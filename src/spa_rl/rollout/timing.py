@@ -48,7 +48,10 @@ def measure_completion_time(worker: Worker, episodes: Sequence[Episode], setting
 
 
 def _quickest_replays(worker: Worker, episodes: Sequence[Episode], seconds: float, seed: int) -> list[_Replay]:
-    """A cold cache or another program can only add time, so each episode's quickest pass is the truest."""
+    """Replay the episodes to time them.
+
+    A cold cache or another program can only add time, so each episode's quickest pass is the truest.
+    """
     started = time.monotonic()
     replays: dict[int, list[_Replay]] = {}
     for n_played, number in enumerate(cycle(range(len(episodes)))):

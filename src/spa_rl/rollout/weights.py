@@ -15,6 +15,8 @@ from spa_rl.models.weights import trainable
 
 
 class WeightStore(Protocol):
+    """A weight store carries each version of the policy from the trainer to the engine."""
+
     def save(self, version: int) -> None:
         """Keep the policy as it stands. The trainer calls this, on every rank."""
 

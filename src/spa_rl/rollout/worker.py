@@ -272,7 +272,10 @@ def new_episodes(tasks: Iterable[int], temperature: float) -> list[Episode]:
 
 
 def branches_of(starts: Sequence[tuple[Episode, int]], temperature: float) -> list[Episode]:
-    """For each episode and turn number, make a start that has the turns before that one. They are numbered in order."""
+    """Make a start for each episode and turn number, with the turns before that turn.
+
+    The starts are numbered in order.
+    """
     return [
         episode.changed(turns=episode.turns[:turn], rollout=number, temperature=temperature)
         for number, (episode, turn) in enumerate(starts)

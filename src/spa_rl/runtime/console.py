@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from rich import progress as bars
 from rich.console import Console
 
 from spa_rl.runtime import world
+from spa_rl.runtime.progress import Progress, under_way
 from spa_rl.runtime.secrets import hide
 
 Item = TypeVar("Item")
@@ -23,7 +24,7 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def complain(message: str) -> None:
-    """Once on each machine, since a file may be missing on just one."""
+    """Print an error once on each machine, since a file may be missing on just one of them."""
     if world.LOCAL_RANK == 0:
         _console.print(hide(message), style="red")
 
@@ -39,25 +40,46 @@ def format_metrics(metrics: dict[str, Any]) -> str:
 
 
 @contextmanager
-def progress(label: str | None, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A progress bar, and the function that says how far the work is. A log file gets an occasional line instead."""
+def progress(label: str | None, total: int | None, done: int = 0, logs: bool = True) -> Iterator[Callable[[int], None]]:
+    """Show a progress bar, and yield the function that says how far the work is.
+
+    A log file gets an occasional line in place of the bar, unless the caller writes its own and turns off `logs`.
+    """
     if label is None or not world.IS_MAIN:
         yield lambda done: None
-    elif _console.is_terminal:
-        columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
-        with bars.Progress(*columns, console=_console, transient=True) as bar:
-            task = bar.add_task(f"  {label}", total=total)
-            yield lambda done: bar.update(task, completed=done)
-    else:
-        last_line = time.monotonic()
+        return
+    work = Progress(label, total, done)
+    columns = (bars.TextColumn("  {task.description}"), bars.BarColumn(), bars.MofNCompleteColumn(), _TimeLeft(work))
+    bar = bars.Progress(*columns, console=_console, transient=True)
+    task = bar.add_task(label, total=total, completed=done)
+    last_line = time.monotonic()
 
-        def log(done: int) -> None:
-            nonlocal last_line
-            if time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
-                say(f"  {label}: {done}/{total or '?'}")
-                last_line = time.monotonic()
+    def reach(done: int) -> None:
+        nonlocal last_line
+        work.reach(done)
+        if _console.is_terminal:
+            bar.update(task, completed=done)
+        elif logs and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            say(f"  {label}: {done}/{total or '?'}, {work.time_left}")
+            last_line = time.monotonic()
 
-        yield log
+    under_way.append(work)
+    try:
+        with bar if _console.is_terminal else nullcontext():
+            yield reach
+    finally:
+        under_way.remove(work)
+
+
+class _TimeLeft(bars.ProgressColumn):
+    """rich's own estimate looks back only 30 seconds, so it shows nothing when a step takes longer."""
+
+    def __init__(self, work: Progress) -> None:
+        super().__init__()
+        self._work = work
+
+    def render(self, task: bars.Task) -> str:
+        return self._work.time_left
 
 
 def track(items: Iterable[Item], label: str | None, total: int | None = None) -> Iterator[Item]:

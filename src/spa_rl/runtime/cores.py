@@ -11,7 +11,7 @@ from spa_rl.runtime import world
 
 
 def own_cores(root: Path = Path("/")) -> int:
-    """This rank's share of what its affinity and its container's quota allow."""
+    """Return this rank's share of the cores that its affinity and its container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limits = _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",))
     return max(min([cores, *(int(quota) // int(period) for quota, period in limits)]) // world.LOCAL_SIZE, 1)

@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 30
 
 
 class SourceError(Exception):
-    """One source could not give one file."""
+    """A source could not give a file."""
 
 
 def download(url: str, draft: Path, credentials: Mapping[str, str] | None = None) -> None:
@@ -37,7 +37,7 @@ def download(url: str, draft: Path, credentials: Mapping[str, str] | None = None
 
 
 def _continue(url: str, draft: Path, credentials: Mapping[str, str]) -> None:
-    """A part is continued only from the address and the version that began it."""
+    """Continue a download. A part is continued only from the address and the version that began it."""
     origin = _origin_of(draft)
     address, _, version = origin.read_text().partition("\n") if origin.exists() else ("", "", "")
     have = draft.stat().st_size if draft.exists() and address == url else 0

@@ -20,14 +20,17 @@ _MOST_FINDINGS = 4
 
 
 class UserError(Exception):
-    """A mistake in the input. It says what is wrong, where, and what to do. A command prints it and exits with 2."""
+    """A mistake in the user's input. The message says what is wrong, where, and what to do.
+
+    A command prints the message, and exits with status 2.
+    """
 
     def __str__(self) -> str:
         return hide(super().__str__())
 
 
 class NotHereError(UserError):
-    """This machine lacks a file, a model or a program. The same recipe may run on another."""
+    """The machine lacks a file, a model or a program. The same recipe may run on another machine."""
 
 
 class StopAsked(UserError):

@@ -53,7 +53,7 @@ def read_json(path: Path) -> Any:
 
 
 def stream_records(path: Path, model: type[Record], label: str | None = None) -> Iterator[Record]:
-    """For the catalogue: a JSON array or JSON Lines of any size, with a progress bar."""
+    """Stream the records of a JSON array or JSON Lines of any size, such as the catalogue, with a progress bar."""
     with open_input(path) as stream, as_text(stream) as text, progress(label, path.stat().st_size // MEGABYTE) as reach:
         scanner = Scanner(text, "", LONGEST_RECORD, _NAN_IS_NULL)
         number = 1

@@ -1,6 +1,7 @@
 """Folders that appear whole or not at all, and whose unfinished work a later command can take up."""
 
 import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from spa_rl.runtime.errors import UserError
 
 # Inside a folder that is being made: checkpoints and finished episodes. It goes when the folder is whole.
 RESUME = "resume"
+_RUN_LOCK = "run.lock"
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def atomic_folder(path: Path, resumes: Callable[[Path], bool] = lambda scratch: 
     What an interrupted block left in it stays for the user to read, and for the next block if that `resumes`.
     """
     path = path.resolve()  # A link to a larger disk stays a link.
-    scratch = path.with_name(f"{path.name}.partial")
+    scratch = unfinished_folder(path)
     replaced = path.with_name(f"{path.name}.replaced")
     with locked(path, path.with_name(f"{path.name}.lock")):
         if not resumes(scratch):
@@ -43,6 +45,12 @@ def atomic_folder(path: Path, resumes: Callable[[Path], bool] = lambda scratch: 
         tidy(path)
 
 
+def unfinished_folder(path: Path) -> Path:
+    """Return the folder in which `atomic_folder` makes this one."""
+    folder = path.resolve() if path.is_symlink() else path
+    return folder.with_name(f"{folder.name}.partial")
+
+
 def tidy(finished: Path) -> None:
     for spent in (finished / RESUME, finished.with_name(f"{finished.name}.replaced")):
         shutil.rmtree(spent, ignore_errors=True)
@@ -51,7 +59,7 @@ def tidy(finished: Path) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """As `atomic_folder`, but it never replaces anything."""
+    """Work as `atomic_folder` does, but refuse to replace anything."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists. Choose another --out, or delete it.")
     with atomic_folder(path) as folder:
@@ -60,8 +68,8 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, lock_file: Path | None = None) -> Iterator[None]:
-    """One process at a time. The system frees the lock when its holder dies, however that happens."""
-    lock_file = lock_file or folder / "run.lock"
+    """Let one process at a time use the folder. The system frees the lock when its holder dies, even by a kill."""
+    lock_file = lock_file or folder / _RUN_LOCK
     is_new = not lock_file.parent.exists()
     lock = FileLock(lock_file, blocking=False)
     try:
@@ -81,6 +89,16 @@ def locked(folder: Path, lock_file: Path | None = None) -> Iterator[None]:
         lock.release()
         if is_new and not any(lock_file.parent.iterdir()):
             lock_file.parent.rmdir()
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a command is working in this run's folder. It needs no right to write there."""
+    try:
+        with (folder / _RUN_LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def flush(folder: Path) -> None:

@@ -20,7 +20,7 @@ _SECONDS_TO_SAVE = 900
 
 @dataclass(frozen=True)
 class NodeOfRanks:
-    """This machine's place among the training nodes. By default it is the only one."""
+    """The machine's place among the training nodes. By default it is the only node."""
 
     number: int = 0
     n_nodes: int = 1

@@ -1,4 +1,4 @@
-"""All that we know about files that earlier versions wrote. The rest of the code sees only today's formats.
+"""Reading the files that earlier versions wrote. The rest of the code sees only today's formats.
 
 `tests/stored` has a stopped run of each released version.
 """
@@ -57,12 +57,18 @@ def upgrade_recipe(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def upgrade_fingerprint(made_from: Mapping[str, Any]) -> dict[str, Any]:
-    """An older record may hold an API key, where we now write the name of its variable."""
+    """Bring an older fingerprint to today's form.
+
+    An older record may hold an API key, where we now write the name of its variable.
+    """
     return {key: hide(value) if isinstance(value, str) else value for key, value in made_from.items()}
 
 
 def known_to_a_steps_record(before: Mapping[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """An older record of one of the manual's steps has no ids of earlier stages, and no digests of small files."""
+    """Return the part of a fingerprint that a step's record can know.
+
+    An older record of one of the manual's steps has no ids of earlier stages, and no digests of small files.
+    """
     is_newer = re.compile(r"the (\w+ stage|contents of .*)").fullmatch
     return {key: value for key, value in now.items() if key in before or not is_newer(key)}
 
@@ -90,7 +96,10 @@ def upgrade_rl_state(state: dict[str, Any], dev_temperature: float, budget: int,
 
 
 def _groups_sampled_ahead(ahead: list[list[Any]], next_round: int, group_size: int) -> list[dict[str, Any]]:
-    """An older checkpoint has the finished episodes of each coming round, in place of a queue of groups."""
+    """Read an older checkpoint's episodes as groups.
+
+    An older checkpoint has the finished episodes of each coming round, in place of a queue of groups.
+    """
     by_group = defaultdict(list)
     for last_round, episodes in enumerate(ahead, next_round):
         for episode in episodes:

@@ -88,7 +88,10 @@ class Mailbox(Generic[Message]):
         self._kind = kind
 
     def send(self, message: Message) -> None:
-        """A long message is stored in parts first, so a sender that dies never leaves half a message in the queue."""
+        """Send a message.
+
+        A long message is stored in parts first, so a sender that dies never leaves half a message in the queue.
+        """
         data = self._kind.dump_json(message)
         if len(data) > _PART_BYTES:
             keys = []

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from spa_rl.runtime import nodes, world
-from spa_rl.runtime.cards import driver_fault, find_gpus
 from spa_rl.runtime.console import track, warn
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.gpu_specs import driver_fault, find_gpus
 
 MicroBatch = TypeVar("MicroBatch")
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ _DRIVERS = {12: 525, 13: 580}
 
 
 def why_cuda_fails() -> str | None:
-    """On a machine that has an NVIDIA driver, and has not been told to hide its GPUs."""
+    """Say why CUDA fails on a machine that has an NVIDIA driver and has not been told to hide its GPUs."""
     if torch.cuda.is_available():
         return None
     if fault := driver_fault():
@@ -93,7 +93,7 @@ def _meeting_place() -> dict[str, Any]:
 
 
 def leave() -> None:
-    """After the last shared work. A rank that simply exits can make the others abort."""
+    """Leave the process group after the last shared work. A rank that simply exits can make the others abort."""
     if dist.is_initialized():
         gather(None)
         dist.destroy_process_group()
@@ -102,7 +102,7 @@ def leave() -> None:
 
 @cache
 def _patient_group() -> Any:
-    """For Python objects. A rank may wait on it for hours, while rank 0 imports a shop or samples."""
+    """Return the group for Python objects. A rank may wait on it for hours, while rank 0 imports a shop or samples."""
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
@@ -137,7 +137,7 @@ def run_on_rank_zero(work: Callable[[], Result]) -> Result:
 
 
 def shard(micro_batches: Sequence[MicroBatch]) -> list[tuple[MicroBatch, bool]]:
-    """This rank's micro-batches, each with whether it counts.
+    """Return this rank's micro-batches, each with whether it counts.
 
     Sharded ranks hang unless all make as many passes, so one that is short repeats one that does not count.
     """

@@ -50,12 +50,12 @@ def source_of(reference: str) -> Path:
 
 
 def fingerprint(reference: str) -> str:
-    """It changes when the file does, and not when the file moves."""
+    """Return a fingerprint that changes when the file's content does, and not when the file moves."""
     return f"{_split(reference)[1]}@{digest(source_of(reference))}"
 
 
 def modules_beside(reference: str) -> list[Path]:
-    """Those in the file's folder that it imports, directly or not, and at any depth of its code."""
+    """List the modules in the file's folder that it imports, directly or not, anywhere in its code."""
     where, _ = _split(reference)
     file = source_of(reference).resolve()
     if not where.endswith(".py"):
@@ -105,14 +105,14 @@ async def _catching_exit(work: Awaitable[Any]) -> tuple[Any, SystemExit | None]:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves all calls, since a client that the user's code keeps is bound to it."""
+    """Return the one loop that serves all calls, since a client that the user's code keeps is bound to its loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 def as_reward(value: Any) -> float | None:
-    """None if it is no finite number."""
+    """Return the value as a float, or None if it is not a finite number."""
     try:
         return float(value) if not isinstance(value, str | bytes) and math.isfinite(value) else None
     except (TypeError, ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, as DeepSpeed's launcher, torchrun or our own describes it."""
+"""The place of this process among the ranks, as DeepSpeed's launcher, torchrun or our own launcher describes it."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "CROSS_", 
 
 
 def environment_without_rank() -> dict[str, str]:
-    """For a child process, which would otherwise try to join its parent's ranks."""
+    """Return the environment for a child process, which must not try to join its parent's ranks."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_RANK_VARIABLES)}
 
 

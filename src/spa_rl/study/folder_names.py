@@ -9,7 +9,7 @@ from spa_rl.runtime.migrations import ALWAYS_IN_A_STUDYS_FOLDER_NAME
 
 
 def folder_name(recipe: Recipe, prefixes: tuple[str, ...]) -> str:
-    """From the seed, and the keys that start with one of the `prefixes`."""
+    """Name a run's folder from its seed, and from the keys that start with one of the `prefixes`."""
     values = recipe.fingerprint()
     counted = ALWAYS_IN_A_STUDYS_FOLDER_NAME | without_defaults(values).keys()
     settings = {key: value for key, value in values.items() if key in counted and key.startswith(prefixes)}

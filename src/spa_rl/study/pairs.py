@@ -1,4 +1,4 @@
-"""Each variant against each earlier one."""
+"""Comparing each variant of a study with each earlier variant."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
@@ -14,7 +14,7 @@ from spa_rl.pipeline.run import Run
 
 
 def compare_variants(runs: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
-    """One interval is over the seeds, paired by seed. The other is over the tasks, with the seeds averaged.
+    """Compare each pair of variants, with one interval over the seeds and one over the tasks.
 
     In a shop, the tasks of one product are resampled together.
     """

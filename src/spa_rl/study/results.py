@@ -7,9 +7,9 @@ from typing import Any
 
 from spa_rl.eval.compare import Evaluation, compare
 from spa_rl.eval.formats import as_csv, latex, markdown, save_figure
+from spa_rl.eval.reference_scores import read_references
 from spa_rl.eval.statistics import margin
 from spa_rl.eval.tables import with_losses
-from spa_rl.eval.yardsticks import read_references
 from spa_rl.pipeline.requests import evaluate_model
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import stage_summary
@@ -60,7 +60,7 @@ def _numbers(results: Mapping[str, Sequence[dict[str, Any]]]) -> list[list[objec
 
 
 def _pass_sizes(results: Mapping[str, Sequence[dict[str, Any]]]) -> list[str]:
-    """Each k above 1 that every run has. A harness error leaves a task with fewer rollouts."""
+    """Return each k above 1 for which every run has pass@k. A harness error leaves a task with fewer rollouts."""
     runs = [run for own in results.values() for run in own]
     return [k for k in runs[0]["pass_at"] if k != "1" and all(k in run["pass_at"] for run in runs)]
 
@@ -98,7 +98,10 @@ def _measure(run: Run) -> dict[str, Any]:
 
 
 def _curve(run: Run) -> Curve:
-    """An estimator or a task pool has spent all its explored episodes before the first round."""
+    """Return the dev scores against the episodes spent.
+
+    An estimator or a task pool has spent all its explored episodes before the first round.
+    """
     recipe = run.recipe
     if recipe.stop_after_sft:
         return [(0, dev_score(run))]

@@ -99,7 +99,7 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
 
 
 def _end_with_parent() -> None:
-    """In a worker. A parent that is killed cannot stop it."""
+    """End this worker when its parent ends, since a parent that is killed cannot stop it."""
 
     def watch() -> None:
         parent = multiprocessing.parent_process()

@@ -1,4 +1,4 @@
-"""On-policy distillation: a token's advantage is how much likelier the teacher finds it than the student did.
+"""Distillation on the student's own tokens. A token's advantage is the teacher's log-probability minus the student's.
 
 Over the student's own tokens, the mean of that is minus the reverse KL, and its policy gradient descends that KL.
 """

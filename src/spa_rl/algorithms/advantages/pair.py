@@ -6,7 +6,10 @@ from spa_rl.data.episode import Episode
 
 
 def pair(group: Sequence[Episode]) -> list[float | None]:
-    """An expert's episode comes first in its group, so it is the one that is chosen among equals."""
+    """Choose a group's pair.
+
+    An expert's episode comes first in its group, so it is the one that is chosen among equals.
+    """
     outcomes = [episode.outcome or 0.0 for episode in group]
     advantages: list[float | None] = [None] * len(group)
     if max(outcomes) > min(outcomes):

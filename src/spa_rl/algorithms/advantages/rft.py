@@ -7,7 +7,7 @@ from spa_rl.data.episode import Episode
 
 
 def rft(group: Sequence[Episode], keep: Literal["successes", "best"] = "successes") -> list[float | None]:
-    """With `best`, a task's best episodes are kept even if they did not succeed, unless they earned nothing."""
+    """Keep the successes. With `keep="best"`, keep a task's best episodes even if they failed, unless they earned 0."""
     best = max(episode.outcome or 0.0 for episode in group)
     if keep == "best":
         return [1.0 if best > 0 and episode.outcome == best else None for episode in group]

@@ -11,7 +11,7 @@ from spa_rl.algorithms.loss import LossInputs, LossResult
 
 @dataclass
 class Dpo:
-    """In each group, every episode with a positive advantage is preferred to every one with a negative advantage."""
+    """The DPO loss. In a group, each episode with a positive advantage is preferred to each with a negative one."""
 
     beta: PositiveFloat = 0.1
 

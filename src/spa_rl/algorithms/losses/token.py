@@ -18,7 +18,10 @@ def token(
     clip_high: float | None,
     dual_clip: Annotated[float, Field(gt=1)] | None = None,
 ) -> "tuple[Tensor, dict[str, Tensor]]":
-    """With `dual_clip`, a token with a negative advantage gives no gradient once its ratio is above that value."""
+    """Return PPO's clipped loss for each token.
+
+    With `dual_clip`, a token with a negative advantage gives no gradient once its ratio is above that value.
+    """
     ratios = ratio(inputs.logprobs - inputs.old_logprobs)
     limits = Clip(clip or USUAL_CLIP, clip_high or clip or USUAL_CLIP)
     losses, metrics = clipped_policy_loss(ratios, inputs.advantages, limits)

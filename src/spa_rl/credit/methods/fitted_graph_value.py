@@ -1,4 +1,4 @@
-"""As `value`, but the estimator is fitted to `graph_value`'s state values, which are less noisy than single outcomes.
+"""Credit from an estimator that is fitted to `graph_value`'s state values, which are less noisy than outcomes.
 
 It learns from groups of rollouts that meet. It can then give credit to an episode that meets no other.
 """

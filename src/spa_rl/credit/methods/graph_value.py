@@ -25,7 +25,7 @@ setattr(graph_value, "needs_groups", True)  # noqa: B010
 
 
 def state_values(episodes: Sequence[Episode]) -> list[list[float]]:
-    """For each episode, the value of the state that each of its turns starts from."""
+    """Return the value of the state that each turn of each episode starts from."""
     values = {id(episode): [0.0] * len(episode.turns) for episode in episodes}
     for group in by_task(episodes).values():
         # Working back from the end: what each episode is worth after the turn in hand.
@@ -39,7 +39,7 @@ def state_values(episodes: Sequence[Episode]) -> list[list[float]]:
 
 
 def _by_state(group: Sequence[Episode], number: int) -> list[list[Episode]]:
-    """Those that have a turn of this number, by the state that it starts from."""
+    """Group the episodes that have a turn of this number by the state that the turn starts from."""
     together = defaultdict(list)
     for episode in group:
         if number < len(episode.turns):

@@ -81,7 +81,7 @@ class Istar:
 
 
 def _paired(group: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
-    """Those above the group's mean against those below it, with each in a pair at least once."""
+    """Pair episodes above the group's mean with episodes below it, so that each is in at least one pair."""
     outcomes = [episode.outcome or 0.0 for episode in group]
     if min(outcomes) == max(outcomes):
         return []
@@ -91,7 +91,7 @@ def _paired(group: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
 
 
 def _old_logprobs(episodes: Sequence[Episode], context: CreditContext) -> list[list[float]]:
-    """Of each whole reply."""
+    """Return the log-probability of each whole reply."""
     if all(turn.logprobs for episode in episodes for turn in episode.turns):
         return [[sum(turn.logprobs) for turn in episode.turns] for episode in episodes]
     return [list(map(sum, turns)) for turns in context.logprobs(episodes)]

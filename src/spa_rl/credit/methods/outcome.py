@@ -1,4 +1,4 @@
-"""Each turn gets what the environment paid for it. Most pay only at the end."""
+"""Outcome credit: a turn gets what the environment paid for it. Most environments pay only at the end."""
 
 import math
 from collections.abc import Sequence

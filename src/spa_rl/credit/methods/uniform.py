@@ -1,4 +1,4 @@
-"""Each turn gets an equal share of the outcome."""
+"""Uniform credit: a turn gets an equal share of the outcome."""
 
 from collections.abc import Sequence
 

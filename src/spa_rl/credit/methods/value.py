@@ -29,7 +29,10 @@ class Value(EstimatedCredit):
         ]
 
     def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
-        """Over a fixed number of turns. A mean over its own would count a short episode, often a win, for more."""
+        """Sum the errors and divide by a fixed number of turns.
+
+        A mean over the episode's own turns would give a short episode, often a win, more weight.
+        """
         errors = [
             (values - (episode.outcome or 0.0)).square().sum()
             for episode, values in zip(episodes, prefix_values(model, episodes), strict=True)

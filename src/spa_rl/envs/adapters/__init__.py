@@ -1,1 +1,1 @@
-"""Other people's environments. Each one's name is a value of `tasks.environment`."""
+"""Adapters for other people's environments. Each adapter's name is a value of `tasks.environment`."""

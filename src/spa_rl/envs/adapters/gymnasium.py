@@ -1,4 +1,4 @@
-"""Any Gymnasium environment whose observations and actions are text. A task is a seed."""
+"""An adapter for a Gymnasium environment whose observations and actions are text. A task is a seed."""
 
 from typing import Any
 

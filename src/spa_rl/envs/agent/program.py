@@ -52,7 +52,7 @@ class Exit:
 
 
 class AgentRun:
-    """One run of the program. It has an address and a key of its own, which die with it."""
+    """A single run of the agent program. Its address and its key stop working when it ends."""
 
     def __init__(self, settings: AgentConfig, task: dict[str, Any], step_seconds: float) -> None:
         self._step_seconds = step_seconds
@@ -127,7 +127,7 @@ def _environment(address: str, key: str) -> dict[str, str]:
 
 
 def without_proxy_for_loopback() -> dict[str, str]:
-    """A proxy would look for our address on its own machine."""
+    """Exempt loopback from any proxy. A proxy would look for our address on its own machine."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     hosts = listed if listed == "*" or "127.0.0.1" in listed.split(",") else f"127.0.0.1,{listed}".rstrip(",")
     return {"no_proxy": hosts, "NO_PROXY": hosts}

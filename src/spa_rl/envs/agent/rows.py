@@ -23,7 +23,10 @@ _MOST_TWINS = 0.8
 
 
 def as_json(row: Row) -> Row:
-    """A table may hold values that JSON lacks. A date becomes text, and NaN, which is an empty cell, becomes null."""
+    """Convert a task's record for JSON. A table may hold values that JSON lacks.
+
+    A date becomes text, and NaN, which is an empty cell, becomes null.
+    """
 
     def as_text(value: Any) -> str:
         if isinstance(value, bytes):

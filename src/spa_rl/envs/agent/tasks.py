@@ -200,7 +200,10 @@ class AgentTasks:
         return without_truth(row, self._settings) if self._settings.rewards else row
 
     def _gradable(self, row: Row) -> Task:
-        """A reward may ask for the prompt, which only the agent knows. The row's question stands in for it."""
+        """Make a task that a reward can grade.
+
+        A reward may ask for the prompt, which only the agent knows. The row's question stands in for it.
+        """
         shown = self._shown(row)
         columns = [self._settings.prompt_column or "", *PROMPT_COLUMNS]
         asked = [question for column in columns if (question := question_in(shown.get(column)).strip())]

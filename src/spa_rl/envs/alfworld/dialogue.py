@@ -1,4 +1,4 @@
-"""What an agent reads and writes in ALFWorld."""
+"""The observations and the replies of an agent in ALFWorld."""
 
 import re
 

@@ -11,7 +11,7 @@ _RELEASE = "json_2.1.1"
 
 
 def games_in(folder: Path, split: str) -> list[Path]:
-    """As the original chooses them: it leaves out unsolvable games, and those with sliced or movable things."""
+    """List a split's games as the original does, without unsolvable games and games with sliced or movable things."""
     if split not in SPLITS:
         raise UserError(f"ALFWorld has no split {split!r}. Choose one of: {', '.join(SPLITS)}.")
     home = folder / _RELEASE if (folder / _RELEASE).is_dir() else folder

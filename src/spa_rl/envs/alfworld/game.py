@@ -1,4 +1,4 @@
-"""One `game.tw-pddl`: a room as it starts, and its task."""
+"""Reading a `game.tw-pddl` file, which holds a room's starting state and its task."""
 
 import re
 from collections import Counter, defaultdict
@@ -61,7 +61,7 @@ class Game:
 
 
 def is_solvable(path: Path) -> bool | None:
-    """None if the game does not say."""
+    """Whether the game is solvable, or None if its file does not say."""
     file = read_json(path)
     return bool(file["solvable"]) if isinstance(file, dict) and "solvable" in file else None
 
@@ -110,7 +110,10 @@ def _parse(file: _File) -> Game:
 
 
 def _names(ids: Iterable[str]) -> dict[str, str]:
-    """An id is a kind and its coordinates. Within a kind, the numbers count down as the ids go up."""
+    """Name the things of a room.
+
+    An id is a kind and its coordinates. Within a kind, the numbers count down as the ids go up.
+    """
     kinds = {each: each.partition("_bar_")[0] + "basin" * ("basin" in each) for each in ids if "_bar_" in each}
     left = Counter(kinds.values())
     names = {}

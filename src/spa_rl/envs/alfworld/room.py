@@ -45,7 +45,7 @@ class Room:
 
     @property
     def state(self) -> str:
-        """All that has changed since the start, and nothing of how."""
+        """Describe everything that has changed since the start, without the order of the changes."""
         start = self.game.linked
         moved = [(name, sorted(now - start("inreceptacle", name))) for name, now in self.contents.items()]
         marks = [sorted(things) for things in (self.opened, *self.marks.values())]

@@ -1,4 +1,4 @@
-"""What a game's domain and grammar say, where the releases of ALFWorld differ."""
+"""The rules in which the releases of ALFWorld differ, read from a game's domain and grammar."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ class Rules:
 
 @cache
 def read_rules(domain: str, grammar: str) -> Rules:
-    """The grammar comes without its task, so that all games share one entry."""
+    """Read a game's rules. The grammar comes without its task, so that all games share one entry."""
     domain = re.sub(r";.*", "", domain)
     putting = re.search(r'action PutObject\s*\{\s*template :: "(.*?)"', grammar)
     if not putting or putting[1] not in _PUTTING:

@@ -43,7 +43,7 @@ class AlfWorld(TaskSource):
         return {"training_games": self.tasks.training_digest}
 
     def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
-        """Their ids are from other people's lists of the games."""
+        """Read expert episodes and drop their ids, which come from other people's lists of the games."""
         return (episode.changed(task=None) for episode in super().read_experts(path, skipped))
 
     def tasks_worded_like(self, episode: Episode) -> Sequence[int]:

@@ -39,10 +39,13 @@ class Result(NamedTuple):
 
 
 class Box(Protocol):
-    """It raises `OSError` for a fault of its own, and never for a command's."""
+    """A box is an isolated copy of a repository, in which commands run.
+
+    It raises `OSError` for a fault of its own, and never because a command has failed.
+    """
 
     def run(self, command: str, seconds: float, stdin: bytes = b"", most_bytes: int = MOST_BYTES) -> Result:
-        """In a fresh bash, in the working folder."""
+        """Run a command in a fresh bash, in the working folder."""
 
     def close(self) -> None: ...
 

@@ -40,7 +40,7 @@ class ContainerOptions:
 
 
 class Container:
-    """It has no limit on disk, since that depends on the engine's storage driver."""
+    """A box in a container. It has no limit on disk, since such a limit depends on the engine's storage driver."""
 
     def __init__(self, image: str, settings: RepairConfig, options: ContainerOptions) -> None:
         self._program = container_program(settings)

@@ -11,7 +11,10 @@ _USUAL_WORKDIR = "/app"
 
 
 def read_dockerfile(path: Path) -> tuple[str, dict[Path, str] | None]:
-    """Its working folder and, if it only copies files there from a Python image, each one's name in that folder."""
+    """Return a Dockerfile's working folder and the files that it copies there.
+
+    The files are None unless the Dockerfile only copies files into a Python image.
+    """
     # dockerfile-parse would replace only the next two lines: it does not split the arguments of COPY.
     lines = re.sub(r"\\\r?\n", " ", read_text(path)).splitlines()
     steps = [line.split(None, 1) for line in lines if len(line.split()) > 1 and not line.lstrip().startswith("#")]

@@ -94,7 +94,7 @@ class _InSandbox(_HarborTask, PatchTask):
 
 
 class _InContainers(_HarborTask):
-    """As in Harbor, the tests see all that the agent has changed. So the image needs no git."""
+    """A Harbor task in containers. As in Harbor, the tests see all the agent's changes, so the image needs no git."""
 
     def __init__(self, folder: Path, config: HarborConfig, settings: RepairConfig, packages: Sequence[Path]) -> None:
         super().__init__(folder, config, settings, packages)

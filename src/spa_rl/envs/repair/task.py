@@ -1,4 +1,4 @@
-"""What all repair tasks share: a copy to work in, and the grade of the agent's changes."""
+"""The base classes of repair tasks, which give the agent a copy to work in and grade its changes."""
 
 import io
 import shlex
@@ -119,7 +119,10 @@ def unpack(box: Box, archive: bytes, folder: str = ".") -> None:
 
 
 def archive_of(sources: Mapping[Path, str]) -> bytes:
-    """Each file or folder under its new name, less history and compiled files, which may hold the fix."""
+    """Archive each file or folder under its new name.
+
+    History and compiled files are left out, since they may hold the fix.
+    """
     stream = io.BytesIO()
 
     def kept(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -63,7 +63,7 @@ class Repairs(TaskSource):
         return {"train": _digest(self.tasks.every[self.tasks.n_test :])}
 
     def read_experts(self, path: Path, skipped: list[str] | None) -> Iterator[Episode]:
-        """Their ids are from other people's lists of the tasks."""
+        """Read expert episodes and drop their ids, which come from other people's lists of the tasks."""
         return (episode.model_copy(update={"task": None}) for episode in super().read_experts(path, skipped))
 
     def write_beside(self, out: Path, episodes: Sequence[Episode], model: str) -> None:
@@ -127,7 +127,9 @@ class RepairTasks:
 
 
 def read_repairs(paths: Sequence[Path], settings: RepairConfig, skip_bad: bool = False) -> list[RepairTask]:
-    """Each path is a file of SWE-bench's instances, a Harbor task's folder, or a folder of those."""
+    """Read the tasks of each path: a file of SWE-bench's instances, a Harbor task's folder, or a folder of such
+    folders.
+    """
     packages = find_packages(settings.packages, "repair.packages").paths
     tasks: list[RepairTask] = []
     with skipping(skip_bad) as skipped:

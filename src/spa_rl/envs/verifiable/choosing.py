@@ -1,4 +1,4 @@
-"""Which reward a task has, by its `data_source`, and whether its truth is fit for that."""
+"""Choosing a task's reward by its `data_source`, and checking that its ground truth suits that reward."""
 
 import json
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def require_fit(truth: Any, reward: str | None) -> None:
 
 
 def maths_truth(truth: Any) -> str:
-    """It may be a worked solution. Some sets hold each answer in a list of one, or in that list's JSON."""
+    """Read a ground truth, which may be a worked solution, a list of one answer, or that list as JSON."""
     if isinstance(truth, str) and truth.startswith('["'):
         with suppress(ValueError):
             truth = listed if len(listed := json.loads(truth)) == 1 else truth

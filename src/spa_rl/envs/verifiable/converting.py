@@ -14,7 +14,10 @@ from spa_rl.runtime.errors import UserError
 
 
 def convert_tasks(sources: Iterable[Path], out: Path, settings: TaskConfig, skipped: list[str] | None) -> int:
-    """A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON."""
+    """Convert tasks to verl's layout.
+
+    A Parquet column has one type, so a `ground_truth` that is not text is written there as JSON.
+    """
     read = partial(read_task_with_images, settings=settings)
     tasks = [task for source in sources for task in read_with_images(source, read, skipped)]
     rows = [task.model_dump() for task in tasks]

@@ -1,4 +1,4 @@
-"""What a task's reward gives a reply, and why."""
+"""Grading a reply with its task's reward, and saying why it earned that."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ class Grade(NamedTuple):
 
 class Grader:
     def __init__(self, tasks: Sequence[Task], settings: TaskConfig) -> None:
-        """It finds now what would stop the grading of any of the tasks. `read_tasks` has checked their truths."""
+        """Check now for anything that would stop the grading of a task. `read_tasks` has checked the ground truths."""
         self._tasks = tasks
         self._settings = settings
         self._comparer = Comparer()
@@ -77,7 +77,7 @@ class Grader:
         return f"The truth of {self._describe(number)} is a passage, with no \\boxed{{}} or #### to mark its answer."
 
     def grade(self, number: int, reply: str) -> Grade:
-        """From any thread. A failure that is not the reply's, such as the sandbox's or a checker's, is an `OSError`."""
+        """Grade a reply, from any thread. A failure of the sandbox or of a checker raises `OSError`."""
         self.require_gradable(number)
         name = self._names[number]
         if name in self._own:

@@ -38,7 +38,10 @@ class Score(NamedTuple):
 
 
 class OwnReward:
-    """With one call at a time, the function has a process of its own. With more, it runs in our threads."""
+    """A user's reward function.
+
+    It has a process of its own if calls come one at a time, and otherwise runs in threads.
+    """
 
     def __init__(self, name: str, settings: TaskConfig) -> None:
         self._name = name
@@ -118,7 +121,7 @@ class OwnReward:
 
 
 def _conventions(task: Task, reply: str, token_ids: list[int]) -> dict[str, dict[str, Any]]:
-    """Each framework's arguments, under the parameters by which it is known."""
+    """Return each framework's arguments, under the parameter names by which that framework is recognised."""
     truth = task.reward_model.ground_truth
     prompt = [said.model_dump() | {"content": with_bare_marks(said.content)} for said in task.prompt]
     question = prompt[-1]["content"]
@@ -154,7 +157,7 @@ class _Loaded:
         self._await: Any = user_code.awaited if is_shared else asyncio.new_event_loop().run_until_complete
 
     def parameters(self) -> tuple[set[str], list[str], bool]:
-        """Those with names, those that must be given, and whether it takes `**kwargs`."""
+        """Return the function's named parameters, its required ones, and whether it takes `**kwargs`."""
         every = inspect.signature(self._function).parameters.values()
         named = [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         required = [one.name for one in named if one.default is one.empty]

@@ -137,7 +137,7 @@ def read_gradable_task(value: dict[str, Any], column: ImageColumn, settings: Tas
 
 
 def bare_question(prompt: str) -> str:
-    """Less the request that we add, which an expert's record of the same question lacks."""
+    """Remove the request that we add to a question, since an expert's record of the same question lacks it."""
     return prompt.removesuffix(_HASHES).removesuffix(_BOXED)
 
 

@@ -62,7 +62,7 @@ class TaskFiles(TaskSource):
         return [max(every, key=len), *every[:: len(every) // _SAMPLED + 1]] if any(every) else []
 
     def tasks_worded_like(self, episode: Episode) -> list[int]:
-        """A task's question may follow worked examples."""
+        """Find the tasks that a recorded episode could belong to. A task's question may follow worked examples."""
         texts = [turn.observation for turn in episode.turns]
         asked = [task for text in texts for task in self.tasks.tasks_matching(text) + self._held_out.asked_in(text)]
         return asked + self._held_out_prompts.holding(texts[0])
@@ -169,7 +169,7 @@ class _Question:
         return _step_for(Grade(0.0, reply) if self._is_graded_later else self._grader.grade(self._number, reply))
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        """Do nothing, since this environment holds only memory."""
 
 
 def _step_for(grade: Grade) -> Step:
@@ -178,7 +178,7 @@ def _step_for(grade: Grade) -> Step:
 
 
 def _questions_in(file: list[Task]) -> list[str]:
-    """What each task asks, without the instruction that its data set adds to every question."""
+    """Return each task's question, without the instruction that its data set adds to every question."""
     by_source = defaultdict(list)
     for number, task in enumerate(file):
         by_source[task.data_source].append(number)

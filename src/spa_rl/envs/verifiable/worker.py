@@ -24,7 +24,7 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serv
 
 
 class Worker:
-    """It takes one call at a time, from any thread. After a failure, the next call starts a new process."""
+    """A process that takes one call at a time, from any thread. After a failure, the next call starts a new process."""
 
     def __init__(self, who: str, make: Callable[[], object], seconds: float) -> None:
         self._who = who
@@ -75,7 +75,7 @@ class Worker:
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
-    """It ends when its input does, and so gets to close its files."""
+    """Close the process's input, so that it ends by itself and can close its files."""
     connection.close()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_SECONDS_TO_END)

@@ -53,7 +53,10 @@ def play_agent(name: str, visit: Any, max_turns: int, rng: random.Random) -> Tra
 
 
 def _routes(session: Session, max_turns: int) -> Iterator[tuple[list[Move], float]]:
-    """The instruction is tried before the hidden title, because a model can copy only the first."""
+    """Yield the searches that lead to products.
+
+    The instruction is tried before the hidden title, because a model can copy only the first.
+    """
     shop = session.shop
     goal = session.goal
     for words in (without_price(goal.instruction), shop.product(goal.asin).title):
@@ -75,7 +78,7 @@ def _routes(session: Session, max_turns: int) -> Iterator[tuple[list[Move], floa
 
 
 def _best_values(goal: Goal, product: Product, at_most: int) -> list[str]:
-    """At most one value for each option, and as few as meet the most of the goal's."""
+    """Choose the fewest values that meet the most of the goal's options, with at most one value for each option."""
     # A value that two options share belongs to the later.
     owners = {value: name for name, values in product.options.items() for value in values}
     useful: dict[str, dict[frozenset[int], str]] = {name: {} for name in product.options}

@@ -53,7 +53,7 @@ class _RawProduct(BaseModel):
     @field_validator("asin", mode="before")
     @classmethod
     def _missing_is_nan(cls, asin: object) -> object:
-        """As the official files spell it."""
+        """Spell a missing id as `nan`, as the official files do."""
         return "nan" if asin is None else asin
 
     @field_validator("full_description", "small_description", "product_category", mode="before")

@@ -43,7 +43,7 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
 
 
 def skim(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
-    """Like `browse`, but it opens at most three products, and its shorter remarks announce when it leaves one.
+    """Shop as `browse` does, but open at most three products, and say in a short remark when leaving one.
 
     A model that imitates it decides whether to leave in the token right after the word that says what it saw.
     """
@@ -86,7 +86,7 @@ def _leave_at_random(
 
 
 def named_options(page: Page, instruction: str) -> list[str]:
-    """For each option of an item's page, the label that the instruction names, in the instruction's order."""
+    """Return the label that the instruction names for each option of a product, in the instruction's order."""
     text = instruction.lower()
     chosen: dict[str, int] = {}
     for name, labels in options_on(page).items():

@@ -13,7 +13,7 @@ _CHANCE_OF_CHOOSING = {"color": 0.75, "pattern": 0.3, "size": 0.35}
 
 
 def demonstrate(shop: Shop, task: int, rng: random.Random) -> dict[str, Any]:
-    """One episode, played on the live pages, as a record of `webshop_sft.json`."""
+    """Play one episode on the live pages, and return it as a record of `webshop_sft.json`."""
     transcript = Transcript(shop.visit(task))
     for thought, action in _moves(transcript.session, rng):
         transcript.play(action, thought)

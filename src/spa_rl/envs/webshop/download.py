@@ -41,7 +41,7 @@ def gather_item_files(out: Path, size: Size, goals: GoalKind) -> None:
 
 
 def gather_named(targets: Sequence[Path], sources: Sequence[str]) -> None:
-    """With no sources, the public ones. Each file appears whole or not at all."""
+    """Fetch the files from the sources, or from the public ones by default. A file appears only when it is complete."""
     if not targets:
         return
     out = targets[0].parent
@@ -93,7 +93,7 @@ def _public_source(name: str) -> str:
 
 
 def _take(source: Path, name: str, draft: Path) -> None:
-    """From anywhere under a folder, or from any zip there."""
+    """Copy a file from anywhere under a folder, or from any zip there."""
     if found := sorted(path for path in source.rglob(name) if path.is_file()):
         forget(draft)
         try:

@@ -127,7 +127,10 @@ def _advertised_nouns() -> list[tuple[_Department, str]]:
 
 
 def _raw_advert(asin: str, department: _Department, noun: str) -> dict[str, Any]:
-    """It repeats the words of instructions so that it ranks first, but has no options. No goal asks for it."""
+    """Make an advert, which repeats the words of instructions so that it ranks first.
+
+    It has no options, and no goal asks for it.
+    """
     values = [value for name in department.options for value in _OPTION_VALUES[name]]
     keywords = [*[noun] * 4, *department.attributes, *department.options, *values]
     return {

@@ -78,7 +78,7 @@ def synthetic_goals(products: Iterable[Product], annotations: Annotations, rng: 
 
 
 def task_order(n_goals: int) -> Sequence[int]:
-    """For each task id, the position of its goal among the goals as they were made."""
+    """Return, for each task id, the position of its goal in the order in which the goals were made."""
     order = array("q", range(n_goals))
     random.Random(_SHUFFLE_SEED).shuffle(order)
     return order

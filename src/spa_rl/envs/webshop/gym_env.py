@@ -61,7 +61,7 @@ class WebShopGymEnv(gymnasium.Env[str, str]):
 
 
 def _shared_shop(place: str | Path, lucene_index: Path | None) -> Storefront:
-    """One set of caches for all environments on a folder, until the shop is made anew."""
+    """Open a shop once for all the environments on its folder, so that they share caches until the shop is rebuilt."""
     manifest = Path(place, MANIFEST_FILE)
     if is_url(place) or not manifest.exists():
         return open_storefront(place, lucene_index)

@@ -20,7 +20,7 @@ from spa_rl.runtime.files import first_and_last, open_input, write_json
 
 
 def check_official_files(data_dir: Path, goal_kind: GoalKind, tagger: str | list[str]) -> Path:
-    """What can be told without reading them. Returns the product file."""
+    """Check the official files as far as is possible without reading them, and return the product file."""
     products_path = catalogue.find_official_file(data_dir, catalogue.PRODUCTS_FILE)
     catalogue.find_official_file(data_dir, catalogue.ATTRIBUTES_FILE)
     if goal_kind == "human":

@@ -42,7 +42,7 @@ class IndexWriter:
         self._starts = np.concatenate([[0], np.cumsum(self._counts)])
 
     def terms(self) -> Iterator[tuple[str, int, int]]:
-        """Each term, and where its postings start and stop."""
+        """Yield each term, with the start and the stop of its postings."""
         for term in sorted(self._term_numbers):
             number = self._term_numbers[term]
             yield term, int(self._starts[number]), int(self._starts[number + 1])

@@ -12,7 +12,7 @@ _REMEDY = "Name the index that was built from this shop's product file, or leave
 
 
 def check_lucene_index(index: Path) -> None:
-    """Without starting Java."""
+    """Check the index's files without starting Java."""
     if not any(index.glob("segments_*")):
         raise UserError(f"{index} is not a Lucene index: it has no segments file. {_REMEDY}")
     if not find_spec("pyserini"):

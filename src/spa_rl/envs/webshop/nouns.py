@@ -20,13 +20,15 @@ DEFAULT_TAGGER = "en_core_web_sm"
 
 
 class Tagger(Protocol):
+    """A tagger finds the nouns of a title, by which the reward compares the types of two products."""
+
     name: str
 
     def nouns(self, title: str) -> list[str]: ...
 
 
 class LexiconTagger:
-    """For a generated shop, which knows every noun that it put into a title."""
+    """The tagger of a generated shop, which knows every noun that it put into a title."""
 
     name = "lexicon"
 
@@ -85,7 +87,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 def _read_model_name(name_or_path: str) -> str:
-    """Without importing spaCy, which takes seconds."""
+    """Read a spaCy model's name without importing spaCy, which takes seconds."""
     package = find_spec(name_or_path) if name_or_path.isidentifier() else None
     description = (Path(package.origin).parent if package and package.origin else Path(name_or_path)) / "meta.json"
     if not description.is_file():

@@ -55,7 +55,7 @@ class Page:
         return [text for role, text in self.pieces if role in _PRODUCT_ROLES]
 
     def offers(self, label: str) -> bool:
-        """As in the original, an action cannot name a label that holds an opening bracket."""
+        """Whether the page offers this label. As in the original, a label with an opening bracket cannot be clicked."""
         return label in self.clickables and not self.has_search_bar and "[" not in label[:-1]
 
 
@@ -179,7 +179,7 @@ def options_on(page: Page) -> dict[str, list[str]]:
 
 
 def compacted(page: str, before: str) -> str:
-    """It works on text, so that recorded pages need no shop."""
+    """Make a page compact. This works on text alone, so that recorded pages need no shop."""
     return UNCHANGED if page == before else _INSTRUCTION.sub(r"\1", page)
 
 

@@ -33,7 +33,7 @@ def ground_recorded(turns: Sequence[Turn], labels: Sequence[str] | None = None) 
 
 
 def _labels_on(page: str) -> list[str]:
-    """As near as text can tell: it cannot set an option's name apart from its values."""
+    """Guess a page's labels from its text, which cannot tell an option's name from its values."""
     if dialogue.instruction_on(page) is not None:
         return []
     pieces = [piece.lower() for piece in page.split(SEPARATOR)]

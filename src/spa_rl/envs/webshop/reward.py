@@ -48,7 +48,7 @@ class Score:
 
     @property
     def parts(self) -> dict[str, str]:
-        """For a person to read."""
+        """Describe the parts of the score for a person."""
         return {
             "Attributes": f"{self.attributes_matched} of {self.attributes_wanted}",
             "Options": f"{self.options_matched} of {self.options_wanted}",
@@ -64,11 +64,7 @@ def score_purchase(goal: Goal, wanted: Product, bought: Product, chosen: Iterabl
     title_score = len(shared_nouns) / len(wanted_nouns) if wanted_nouns else 0.2
     type_factor = _type_factor(title_score, wanted, bought)
 
-    texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
-    attributes = sum(
-        _similar_to_any(attribute, bought.attributes) or any(attribute in text for text in texts)
-        for attribute in goal.attributes
-    )
+    attributes = len(goal.attributes) - len(attributes_missed(goal, bought))
     met = options_met(goal, chosen)
     options = len(met)
     missed = (name for number, (name, _) in enumerate(named_options(goal, wanted)) if name and number not in met)
@@ -79,8 +75,20 @@ def score_purchase(goal: Goal, wanted: Product, bought: Product, chosen: Iterabl
     return Score(type_factor * share_met, type_factor, title_score, *counts, within_price, tuple(dict.fromkeys(missed)))
 
 
+def attributes_missed(goal: Goal, bought: Product) -> list[str]:
+    texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
+    return [
+        attribute
+        for attribute in goal.attributes
+        if not (_similar_to_any(attribute, bought.attributes) or any(attribute in text for text in texts))
+    ]
+
+
 def named_options(goal: Goal, wanted: Product) -> list[tuple[str, str]]:
-    """Each name and value. A person's goal has values alone, so the name is the product's for it, or else empty."""
+    """Return the name and value of each wanted option.
+
+    A human goal has only values, so the name comes from the product, or is empty.
+    """
     if isinstance(goal.options, dict):
         return list(goal.options.items())
     names = {value: name for name, values in wanted.options.items() for value in values}

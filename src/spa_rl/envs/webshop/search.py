@@ -18,6 +18,8 @@ _GROUPS = 2048
 
 
 class Searcher(Protocol):
+    """A searcher ranks the products for a query. Results record its `name`, since rankings may differ."""
+
     name: str
 
     def search(self, query: str) -> list[int]:
@@ -48,7 +50,10 @@ class SearchIndex:
 
 
 def _best(totals: np.ndarray) -> list[int]:
-    """The 50th best of the groups' bests is a floor for the 50th best of all, and far quicker to find."""
+    """Select the best documents.
+
+    The 50th best of the groups' bests is a floor for the 50th best of all, and far quicker to find.
+    """
     rows = len(totals) // _GROUPS
     bests = totals[: rows * _GROUPS].reshape(rows, _GROUPS).max(axis=0) if rows else totals
     floor = np.partition(bests, -MAX_RESULTS)[-MAX_RESULTS] if len(bests) > MAX_RESULTS else 0

@@ -1,4 +1,4 @@
-"""One shopper's visit: the actions that lead from one page to the next."""
+"""A shopper's visit, with the actions that lead from one page to the next."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Session:
 
     @property
     def n_pages(self) -> int:
-        """Those that list something. As in the original, an agent may go on past them."""
+        """Count the pages that list products. As in the original, an agent may go on to empty pages."""
         return math.ceil(len(self.state.results) / RESULTS_PER_PAGE)
 
     def act(self, action: str) -> bool:
@@ -77,7 +77,7 @@ class Session:
         return self.state != before
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        """Do nothing, since a session holds only memory."""
 
     def _follow(self, label: str) -> State:
         state = self.state

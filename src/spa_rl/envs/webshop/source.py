@@ -119,7 +119,7 @@ class WebShop(TaskSource):
         return self.folder / DEMONSTRATIONS_FILE
 
     def demonstrate(self) -> tuple[list[Episode], Metrics]:
-        """An episode with no purchase is nothing to imitate, and is counted."""
+        """Let a script demonstrate the tasks. An episode with no purchase is nothing to imitate, and is counted."""
         agent = self.recipe.teacher.agent
         assert agent
         rng = self.recipe.rng("teacher")

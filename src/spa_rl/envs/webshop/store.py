@@ -27,7 +27,7 @@ _GOALS = "tasks JOIN goals ON goal = number"
 
 
 class Listing(NamedTuple):
-    """What a results page shows of a product."""
+    """A product as a results page shows it."""
 
     asin: str
     title: str

@@ -1,4 +1,4 @@
-"""What an environment needs of a shop, whether that is in this process or behind a server."""
+"""The protocols through which an environment uses a shop, in this process or behind a server."""
 
 from pathlib import Path
 from typing import Protocol
@@ -23,6 +23,8 @@ class About(BaseModel):
 
 
 class Visit(Protocol):
+    """A visit is one shopper's attempt at one task. `act` moves it from page to page, until a purchase sets `score`."""
+
     @property
     def page(self) -> Page: ...
 
@@ -39,6 +41,8 @@ class Visit(Protocol):
 
 
 class Storefront(Protocol):
+    """A storefront opens visits to a shop, which may be in this process or behind a server."""
+
     about: About
     remote: bool
 

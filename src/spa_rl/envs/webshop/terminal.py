@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def play_in_terminal(transcript: Transcript, style: Style) -> None:
-    """Until a purchase, or the end of the input."""
+    """Let a person play until a purchase, or until the input ends."""
     session = transcript.session
     print(f"Task {session.task}. {_HELP}\n\n{_CONTROL.sub('', style.show(session.page))}")
     for typed in _lines():

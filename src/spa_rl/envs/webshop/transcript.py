@@ -32,7 +32,7 @@ class Transcript:
         self._observation = step.observation
 
     def as_record(self, source: str) -> dict[str, Any]:
-        """In the layout of `webshop_sft.json`."""
+        """Return the visit as a record in the layout of `webshop_sft.json`."""
         conversation = [
             {"from": speaker, "value": text}
             for turn in self.turns

@@ -1,4 +1,4 @@
-"""What each turn really added, for auditing an estimator. Nothing that trains may import this."""
+"""Measuring what each turn really added, to audit an estimator. Training code must not import this module."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""Which models take the fast path: packed passes, lean layers, logits in chunks, and our own KV cache.
+"""Deciding which models take the fast path: packed passes, lean layers, logits in chunks, and our own KV cache.
 
 That path assumes full causal attention in every layer, and logits that are a plain product with the head's weight.
 Whatever is listed here must have a case in `tests/test_families.py`.

@@ -1,4 +1,4 @@
-"""One node of a run: joining the others, telling them that it is alive, and noticing when one of them is lost."""
+"""A node of a run: it joins the others, tells them that it is alive, and notices when one of them is lost."""
 
 import os
 import shutil
@@ -32,7 +32,7 @@ _PROBE_BYTES = 4 << 20
 
 
 class _Welcome(BaseModel):
-    """What node 0 runs. The settings are digests, since they may be long or private."""
+    """The version and the settings of node 0. The settings are digests, since they may be long or private."""
 
     version: str
     settings: dict[str, int]
@@ -45,7 +45,7 @@ class _Welcome(BaseModel):
 
 
 class CheckIn(BaseModel):
-    """What a node found when it joined."""
+    """The results of the checks that a node makes when it joins."""
 
     host: str = ""
     address: str = ""
@@ -118,7 +118,7 @@ class Node:
         return CheckIn.model_validate_json(text) if text else None
 
     def wait_for_check_ins(self) -> dict[int, CheckIn]:
-        """On node 0: wait for the other nodes, and return what each has found."""
+        """Wait on node 0 for the other nodes, and return what each has found."""
         seconds = self.recipe.hardware.join_seconds
         deadline = time.monotonic() + seconds
         say(f"Waiting for {len(self._watched)} other node(s) at {self.cluster.host}:{self.cluster.port}")
@@ -129,7 +129,10 @@ class Node:
         return {node: self.check_in_of(node) or absent for node in self._watched}
 
     def require_check_ins(self) -> None:
-        """A run may start without a rollout node that has not joined, if another one has."""
+        """Wait until the other nodes are ready.
+
+        A run may start without a rollout node that has not joined, if another one has.
+        """
         check_ins = self.wait_for_check_ins()
         rollout_nodes = range(self.recipe.hardware.training_nodes, self.recipe.hardware.nodes)
         can_sample = any(not check_ins[node].problem for node in rollout_nodes)
@@ -140,7 +143,7 @@ class Node:
                 raise UserError(f"Node {node} is not ready. {check_in.problem}")
 
     def check_in(self, check_machine: Callable[[], object]) -> CheckIn:
-        """On any other node: check the shared folder, the settings and this machine, and tell node 0."""
+        """Check the shared folder, the settings and this machine, and tell node 0. Every other node calls this."""
         found = CheckIn(host=socket.gethostname(), address=own_address_toward(self.cluster.host))
         try:
             theirs = self.cluster.read_order(self.store.get("welcome").decode(), _Welcome)
@@ -158,7 +161,7 @@ class Node:
         return found
 
     def end_run(self, ending: str) -> None:
-        """On node 0: tell the other nodes, and keep the store open until they have heard."""
+        """Tell the other nodes that the run has ended, and keep node 0's store open until they have heard."""
         self.store.set("ending", ending)
         deadline = time.monotonic() + _SECONDS_TO_LEAVE
         for node in self._watched:

@@ -1,4 +1,4 @@
-"""This node's number and the address of node 0, from the variables of Slurm or torchrun."""
+"""Finding this node's number and the address of node 0 in the variables of Slurm or torchrun."""
 
 import ipaddress
 import os

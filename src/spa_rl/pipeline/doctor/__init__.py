@@ -1,1 +1,1 @@
-"""What a recipe will need, and whether this machine has it."""
+"""The doctor, which says what a recipe will need and whether this machine has it."""

@@ -1,4 +1,4 @@
-"""What must hold before a run starts. Each check says what it found, or raises `UserError` with the remedy."""
+"""The checks before a run starts. Each check says what it found, or raises `UserError` with the remedy."""
 
 import os
 import socket
@@ -23,9 +23,9 @@ from spa_rl.pipeline.run import Run
 from spa_rl.rollout.engines.vllm.servers import Server, find_program
 from spa_rl.rollout.placement import count_servers
 from spa_rl.runtime import world
-from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.cores import own_cores
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.gpu_specs import find_gpus
 from spa_rl.runtime.ranks import why_cuda_fails
 from spa_rl.runtime.user_code import source_of
 from spa_rl.trainers.rl.teacher import check_teacher

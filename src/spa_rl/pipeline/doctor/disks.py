@@ -1,4 +1,4 @@
-"""Each disk that a run writes to, beside what is still to come there."""
+"""Checking that each disk that a run writes to has room for what is still to be written."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 
 def other_uses(recipe: Recipe, weights: int) -> Iterator[Use]:
-    """Of all but the run's own folder."""
+    """Yield the uses of disk space outside the run's own folder."""
     yield Use("environment", Path(sys.prefix), _BYTECODE)
     yield Use("temporary files", Path(tempfile.gettempdir()), _TEMPORARY)
     name = recipe.model.name
@@ -85,6 +85,6 @@ def _fetched_bytes(name: str) -> int:
 
 
 def _mount_point(folder: Path) -> Path:
-    """The folder may not exist yet, or be a link to another disk."""
+    """Find the disk that holds a folder. The folder may not exist yet, or be a link to another disk."""
     folder = folder.resolve()
     return next(path for path in (folder, *folder.parents) if os.path.ismount(path))

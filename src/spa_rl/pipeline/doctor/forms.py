@@ -1,15 +1,15 @@
-"""Which form of the fast recipe suits the GPUs that are here."""
+"""Choosing the form of the fast recipe that suits this machine's GPUs."""
 
 from spa_rl.config.loading import load_recipe, recipe_names
 from spa_rl.pipeline.doctor.needs import planned_stages, planner_for
-from spa_rl.runtime.cards import Gpu
+from spa_rl.runtime.gpu_specs import Gpu
 
 # A card shows less than the size that it is sold as.
 _LEAST_SHARE = 0.9
 
 
 def propose_form(gpus: list[Gpu]) -> str | None:
-    """As a command's words. It has the largest model that fits, in the form for the nearest number of GPUs."""
+    """Return the arguments for the largest model that fits, in the form for the nearest number of GPUs."""
     fitting = []
     for name in (name for name in recipe_names() if "-fast" in name):
         form = load_recipe(name)

@@ -1,4 +1,4 @@
-"""Each stage's time, from the model's shape, the workload and the machine's rates. docs/hours.md has the formulas."""
+"""Estimating each stage's time from the model's shape, the workload and the machine. docs/hours.md has the formulas."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -38,7 +38,10 @@ class Timetable:
     card: int | None
 
     def seconds(self, stage: str) -> float:
-        """The estimator's has its audit, and the last evaluation's has the credit for its episodes."""
+        """Estimate a stage's seconds.
+
+        The estimator's has its audit, and the last evaluation's has the credit for its episodes.
+        """
         recipe = self.recipe
         if stage in ("sft_merged", "merged"):
             return 2 * self.shape.weights() / _DISK
@@ -57,7 +60,7 @@ class Timetable:
         return start + playing + (self._scoring(2 * tested, 1) if stage == "eval" else 0)
 
     def update(self, stage: str) -> float:
-        """Of one batch."""
+        """Return the seconds of one update."""
         if measured := self.rates.updates.get(stage):
             return measured.seconds * self.work.tokens / measured.tokens
         training = self._trainer(stage)
@@ -135,7 +138,7 @@ class Timetable:
         return self._start + _SERVER_START_SECONDS * bool(started) + offline + online + checks
 
     def _sampling(self, episodes: int, servers: int, ranks: int) -> float:
-        """On the servers or, with none, on the ranks."""
+        """Return the seconds of sampling on the servers or, if there are none, on the ranks."""
         shape = self.shape
         work = self.work
         own = ceil(episodes / (servers or ranks))

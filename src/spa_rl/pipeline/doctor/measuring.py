@@ -19,10 +19,10 @@ from spa_rl.pipeline.doctor.rates import Rates, Update
 from spa_rl.pipeline.doctor.workload import Workload
 from spa_rl.pipeline.layout import count_ranks
 from spa_rl.pipeline.run import Run
-from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.console import say
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, validate, write_json
+from spa_rl.runtime.gpu_specs import find_gpus
 from spa_rl.runtime.launcher import rank_environment
 from spa_rl.runtime.processes import Child
 
@@ -45,14 +45,17 @@ class _Record(BaseModel):
 
 
 def stored_rates(run: Run) -> Rates | None:
-    """Those that were measured for this very recipe on such GPUs."""
+    """Return the stored rates, if they were measured for this very recipe on the same kind of GPU."""
     path = run.folder / MEASURED_FILE
     record = validate(_Record, read_json(path), str(path)) if path.is_file() else None
     return record.rates if record and record.made_from == _made_from(run) else None
 
 
 def measure(run: Run, planner: Planner | None, work: Workload, trainers: list[str]) -> Findings:
-    """It stores the rates if every part succeeds. A model with no plan gets the all-reduce alone."""
+    """Measure this machine, and store the rates if every part succeeds.
+
+    A model with no plan gets only the all-reduce.
+    """
     recipe = run.recipe
     (run.folder / MEASURED_FILE).unlink(missing_ok=True)
     say("Measuring the devices and an all-reduce")
@@ -112,7 +115,7 @@ def _made_from(run: Run) -> dict[str, Any]:
 
 
 def _on_ranks(module: str, n_ranks: int, seconds: float, job: trial.Job | None = None) -> dict[str, Any]:
-    """From outside, since a rank that hangs inside a collective can tell no one."""
+    """Run a job on new ranks and watch them from outside, since a rank that hangs in a collective cannot report it."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)
         if job:

@@ -48,7 +48,7 @@ QWEN3_30B_A3B = QWEN3_8B | {
 
 @dataclass(frozen=True)
 class Training:
-    """One rank of a trainer."""
+    """The memory of one rank of a trainer."""
 
     shape: Shape
     tokens: int  # in a micro-batch
@@ -85,7 +85,7 @@ class Training:
 
     @property
     def loads_in_shards(self) -> bool:
-        """The estimator does not, since it is saved and scores whole."""
+        """Whether the stage loads its model in shards. The estimator does not, since it is saved and scores whole."""
         return self.zero_stage == 3 and self.with_logits
 
     @property
@@ -104,7 +104,7 @@ class Training:
 
     @property
     def resident(self) -> int:
-        """What stays on the device while a server has its turn there: all but whole, frozen weights."""
+        """Return the bytes that stay on the device while a server uses it: everything except whole, frozen weights."""
         held = self.weights // self.ranks if self.zero_stage == 3 else 0 if self.lora else self.weights
         return held + self._optimizer[0]
 
@@ -135,13 +135,13 @@ class Training:
 
     @property
     def _kept(self) -> int:
-        """What all layers keep for the backward pass."""
+        """Return the bytes that all layers keep for the backward pass."""
         for_a_token = self.shape.hidden * self.shape.width if self.checkpointing else self._saved_for_a_token
         return self.shape.layers * self.tokens * for_a_token
 
     @property
     def _saved_for_a_token(self) -> int:
-        """What one layer keeps for its backward pass."""
+        """Return the bytes that one layer keeps for its backward pass, for one token."""
         shape = self.shape
         normalised = 2 * shape.hidden + (shape.queries + shape.keys if shape.normalises_heads else 0)
         # Packed attention has its own copies of what it reads and writes.

@@ -1,4 +1,4 @@
-"""Each stage's planned peak of GPU memory, RAM and disk, and the setting that would make it fit."""
+"""Planning each stage's peak of GPU memory, RAM and disk, and finding a setting that would make the stage fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,9 +38,9 @@ from spa_rl.rollout.placement import (
     samples_in_process,
     shares_devices,
 )
-from spa_rl.runtime.cards import find_gpus
 from spa_rl.runtime.cores import total_ram
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.gpu_specs import find_gpus
 from spa_rl.trainers.pretrain.loop import tiny_config
 
 STAGES = ("sft", "sft_merged", "eval_baseline", "explore", "prm", "rewards", "ppo", "merged", "eval")
@@ -137,7 +137,7 @@ class Planner:
 
 
 def planner_for(recipe: Recipe) -> Planner | None:
-    """For the cards that are here or, if there are none, for the machine that the recipe describes."""
+    """Make a planner for this machine's cards or, if it has none, for the machine that the recipe describes."""
     hardware = recipe.hardware
     gpus = find_gpus()[: hardware.devices]
     card = min((gpu.memory for gpu in gpus), default=None)
@@ -205,7 +205,7 @@ def _rank_memory(recipe: Recipe, stage: str, shape: Shape, n_ranks: int) -> tupl
 
 
 def _teachers_weights(recipe: Recipe, width: int) -> int:
-    """Each rank holds a teacher whole, and keeps it on its GPU."""
+    """Return the bytes of a distillation teacher, which each rank keeps whole on its GPU."""
     name = recipe.teacher.model
     if not name or name == "self" or recipe.teacher.is_server:
         return 0
@@ -266,7 +266,7 @@ def _playing(recipe: Recipe, shape: Shape) -> int:
 
 
 def _changes(recipe: Recipe, stage: str) -> Iterator[dict[str, Any]]:
-    """Those that change no result come first. Each line keeps the ones before it."""
+    """Yield changes that save memory, first those that change no result. Each change includes the ones before it."""
     steps: list[list[dict[str, Any]]] = []
     if stage in TRAINERS:
         tokens = min(getattr(recipe, stage).micro_batch_tokens, recipe.model.max_context)

@@ -1,4 +1,4 @@
-"""What the doctor says of a run on several nodes: each node's work, how to split them, and the links between them."""
+"""The doctor's findings for several nodes: each node's work, how to split the nodes, and the links between them."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ def _balance(run: Run) -> str:
 
 
 def check_links(node: Node) -> dict[str, dict[str, Any]]:
-    """On node 0: return a finding for each other node, from the checks that it makes when it joins a run."""
+    """Return on node 0 a finding for each other node, from the checks that the node makes when it joins a run."""
     findings = {}
     for number, found in node.wait_for_check_ins().items():
         works = (

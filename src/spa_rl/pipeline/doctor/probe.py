@@ -20,7 +20,7 @@ _REPEATS = 3
 
 
 def seconds_of(work: Callable[[], object]) -> float:
-    """With all ranks at it at once, as in a run. It is the slowest one's."""
+    """Time work that all ranks do at once, as in a run, and return the slowest rank's seconds."""
     backend = torch.get_device_module(DEVICE)
     backend.synchronize()
     ranks.gather(None)
@@ -48,7 +48,7 @@ def probe() -> dict[str, float]:
 
 
 def be_a_rank(work: Callable[[], object]) -> None:
-    """The folder for the result is the program's argument."""
+    """Do one rank's part of the measurement. The folder for the result is the program's argument."""
     ranks.join()
     result = work()
     if world.IS_MAIN:

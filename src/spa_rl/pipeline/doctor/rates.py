@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from spa_rl.runtime.cards import Peak
+from spa_rl.runtime.gpu_specs import Peak
 
 # Assumptions, which docs/hours.md lists.
 _SHARE_OF_OPERATIONS = 0.5

@@ -22,10 +22,10 @@ from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.plan import plan
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.placement import nodes_with_samplers
-from spa_rl.runtime.cards import find_gpus, peak_of
 from spa_rl.runtime.console import warn
 from spa_rl.runtime.cores import total_ram
 from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.gpu_specs import find_gpus, peak_of
 
 _NO_PLAN = (
     "The memory plan is for Qwen, Qwen3-MoE, Llama and Mistral on the fast path. It cannot tell whether this one fits."
@@ -37,7 +37,7 @@ _TIMED_WITH_OTHERS = ("audit", "credit")
 
 
 def require_ready(run: Run, stages: list[str]) -> None:
-    """The plan is an estimate for the longest episodes, so it only warns."""
+    """Refuse to start if a check fails. The plan is an estimate for the longest episodes, so it only warns."""
     for check in checks.BEFORE_A_RUN.values():
         check(run, stages)
     if not run.recipe.hardware.gpu_gib:
@@ -50,7 +50,7 @@ def require_ready(run: Run, stages: list[str]) -> None:
 
 
 def examine_nodes(run: Run, measuring: bool) -> dict[str, Any] | None:
-    """Under srun or torchrun, the nodes join as they would for a run. Only node 0 gets the report."""
+    """Join the nodes as a run would, under srun or torchrun. Only node 0 gets the report."""
     if run.recipe.hardware.nodes == 1 or not has_place():
         return examine(run, measuring)
 

@@ -63,7 +63,10 @@ def _split_sizes(run: Run) -> dict[str, int]:
 
 
 def image_token_counts(run: Run) -> list[int]:
-    """For each of some tasks, the tokens of the images that it opens with. Empty without images or a model for them."""
+    """Count the image tokens that some tasks open with.
+
+    The list is empty if there are no images, or no model for them.
+    """
     name = run.recipe.model.name
     if not (name and (samples := run.source.sample_images())):
         return []

@@ -1,1 +1,1 @@
-"""Each stage takes its inputs from the run, and calls the layers below."""
+"""The stages' functions. Each takes its inputs from the run, and calls the layers below."""

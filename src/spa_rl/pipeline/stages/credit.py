@@ -82,7 +82,7 @@ def reward_exploration(run: Run, out: Path) -> Metrics:
 
 
 def credit_test_episodes(run: Run, out: Path) -> Metrics:
-    """Both evaluations' episodes, with the credit and rewards that training would give them. It never does."""
+    """Give both evaluations' episodes the credit and rewards that training would, for the report alone."""
     credits = {}
     with open_credit(run, out) as credit:
         for stage in ("eval_baseline", "eval"):

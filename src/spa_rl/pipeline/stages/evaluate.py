@@ -94,7 +94,10 @@ def _without_token_ids(episode: Episode) -> Episode:
 
 
 def _as_evaluated(run: Run, episode: Episode) -> Episode:
-    """The rewards are those that the environment paid, so that they depend on no setting of training."""
+    """Return the episodes as an evaluation stores them.
+
+    The rewards are those that the environment paid, so that they depend on no setting of training.
+    """
     assert episode.task is not None
     paid = [turn.env_reward for turn in episode.turns]
     return episode.with_turn_values(progress=paid, reward=paid).changed(cluster=run.source.cluster_of(episode.task))

@@ -23,7 +23,7 @@ def select_experts(run: Run, out: Path) -> Metrics:
 
 
 def gather_experts(run: Run) -> tuple[list[Episode], Metrics]:
-    """Those of the recipe's file, and those of its teacher."""
+    """Return the expert episodes of the recipe's file and of its teacher."""
     if isinstance(run.source, Mixture):
         return _gather_from_each(run, run.source)
     kept: list[Episode] = []
@@ -58,7 +58,7 @@ def _gather_from_each(run: Run, mixture: Mixture) -> tuple[list[Episode], Metric
 
 
 def _good_enough(episodes: list[Episode], least: float | None, source: Path) -> tuple[list[Episode], int]:
-    """Those to imitate, and the number of the others."""
+    """Return the episodes to imitate, and the number of the others."""
     if least is None and (n_failed := sum(episode.success is False for episode in episodes)):
         raise UserError(
             f"{n_failed} of the {len(episodes)} episodes in {source} were sampled by a run and did not succeed. "

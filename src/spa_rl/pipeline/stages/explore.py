@@ -32,7 +32,7 @@ def explore(run: Run, out: Path) -> Metrics:
 
 
 def explored_episodes(run: Run) -> list[Episode]:
-    """Those that later stages learn from. `explore.used_episodes` goes task by task, in one fixed order."""
+    """Return the episodes that later stages learn from. `explore.used_episodes` takes whole tasks, in a fixed order."""
     episodes = read_episodes(run.path("explore"))
     wanted = run.recipe.explore.used_episodes
     if wanted is not None:

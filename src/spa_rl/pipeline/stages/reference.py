@@ -5,7 +5,7 @@ from pathlib import Path
 
 from spa_rl.data.episode import write_episodes
 from spa_rl.eval.metrics import compute_metrics, write_metrics
-from spa_rl.eval.yardsticks import NEW_PRODUCTS_FILE
+from spa_rl.eval.reference_scores import NEW_PRODUCTS_FILE
 from spa_rl.pipeline.run import Run
 from spa_rl.runtime.files import write_json
 from spa_rl.runtime.log import Metrics

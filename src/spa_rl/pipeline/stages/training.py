@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from spa_rl.config.presets import algorithm_title
 from spa_rl.data.episode import read_episodes
 from spa_rl.data.records import EPISODES_FILE, read_records
 from spa_rl.data.tool_calls import Schema
@@ -71,7 +72,7 @@ def merge_sft(run: Run, out: Path) -> Metrics:
 
 
 def merge_ppo(run: Run, out: Path) -> Metrics:
-    return merge_adapter(run, run.baseline_model, run.path("ppo"), "PPO", out)
+    return merge_adapter(run, run.baseline_model, run.path("ppo"), algorithm_title(run.recipe.flat()), out)
 
 
 def merge_adapter(run: Run, base: Path, adapter: Path, trainer: str, out: Path) -> Metrics:
@@ -82,7 +83,7 @@ def merge_adapter(run: Run, base: Path, adapter: Path, trainer: str, out: Path) 
 
 
 def _tools_in_training(run: Run) -> list[Schema]:
-    """Those of a recorded episode, since an agent program names its tools only in its calls."""
+    """Return the tools of a recorded episode, since an agent program names its tools only in its calls."""
     for stage in ("eval_baseline", "experts"):
         if (file := run.path(stage) / EPISODES_FILE).is_file():
             return next(read_records(file, lambda episode: episode.get("tools", [])), [])

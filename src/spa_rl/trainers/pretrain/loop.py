@@ -124,7 +124,7 @@ def tiny_config(settings: PretrainConfig, vocabulary: int, max_context: int, end
 
 
 def _repeating_rows(vocabulary: int, rng: random.Random) -> Tensor:
-    """Each row repeats a few random tokens, so it can be predicted only by looking back."""
+    """Make rows that each repeat a few random tokens, so that the model can predict them only by looking back."""
     phrases = [rng.choices(range(vocabulary), k=rng.randint(3, 12)) for _ in range(_DRILL_ROWS)]
     return torch.tensor([list(islice(cycle(phrase), _DRILL_LENGTH)) for phrase in phrases], device=DEVICE)
 

@@ -22,7 +22,10 @@ class Swapper:
         self._rng = rng
 
     def swap(self, episode: Episode) -> Episode:
-        """A token is swapped throughout the episode, and only if a page shows it before any reply says it."""
+        """Swap some of an episode's tokens.
+
+        A token is swapped throughout the episode, and only if a page shows it before any reply says it.
+        """
         shown: set[int] = set()
         invented: set[int] = set()
         for turn in episode.turns:

@@ -16,7 +16,10 @@ from spa_rl.runtime.log import Metrics
 
 
 class DevChecks:
-    """At most one check is under way. Where the producer works in the background, training goes on meanwhile."""
+    """The dev checks, of which at most one runs at a time.
+
+    If the producer works in the background, training goes on meanwhile.
+    """
 
     def __init__(
         self, recipe: Recipe, link: ProducerLink, tasks: Sequence[int], best: Path, save_policy: Callable[[Path], None]
@@ -64,7 +67,7 @@ class DevChecks:
     def conclude(self) -> Metrics:
         best = max(reversed(self.scores), key=self.scores.__getitem__)
         if best == 0:
-            warn("Every PPO checkpoint did worse on dev than the baseline, so the final model is the baseline.")
+            warn("Every RL checkpoint did worse on dev than the baseline, so the final model is the baseline.")
         scores = {"dev_score_before": self.scores[0], "dev_score": self.scores[best]}
         return {"best_round": best, **scores, "dev_temperature": self.temperature}
 
@@ -77,4 +80,4 @@ class DevChecks:
 
 def require_trainable(episodes: Sequence[Episode]) -> None:
     if not any(episode.trainable for episode in episodes):
-        raise UserError(f"No episode of a PPO round could be sampled: {ending_metrics(episodes)['endings']}.")
+        raise UserError(f"No episode of an RL round could be sampled: {ending_metrics(episodes)['endings']}.")

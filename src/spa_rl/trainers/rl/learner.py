@@ -1,4 +1,4 @@
-"""One round of updates, under any advantage and loss, on offline or online episodes."""
+"""A round of updates, under any advantage and loss, on offline or online episodes."""
 
 import math
 import random
@@ -41,7 +41,7 @@ _TOKENS_FOR_ENTROPY = 128
 
 @dataclass(frozen=True)
 class Update:
-    """What one round of training did."""
+    """The results of one round of training."""
 
     # The groups that it was given, less any experts. Their turns have advantages, and values where there is a critic.
     groups: list[Group]
@@ -104,7 +104,7 @@ class Learner:
         """Return the groups with their advantages, and the experiences. A pass is made only for what is not known."""
         episodes = episodes_in(groups)
         if not all(map(trained_lengths, episodes)):
-            raise UserError("Every turn of one of PPO's episodes has trained=false. Remove that episode.")
+            raise UserError("Every turn of an episode for RL has trained=false. Remove that episode.")
         if self._is_supervised:
             episodes = [
                 one.changed(temperature=1.0).with_turn_values(logprobs=[[]] * len(one.turns)) for one in episodes

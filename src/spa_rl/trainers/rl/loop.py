@@ -17,7 +17,7 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.credit.assigner import CreditAssigner
 from spa_rl.credit.context import CreditContext
 from spa_rl.credit.policies import Learning
-from spa_rl.data.episode import EXPERT_ROLLOUT, Episode, append_episodes
+from spa_rl.data.episode import EXPERT_ROLLOUT, Episode
 from spa_rl.data.group import Group, episodes_in, with_episodes
 from spa_rl.envs.task_pool import TaskPool
 from spa_rl.models.batches import count_batches
@@ -32,13 +32,20 @@ from spa_rl.runtime import ranks, world
 from spa_rl.runtime.console import progress, warn
 from spa_rl.runtime.errors import StopAsked
 from spa_rl.runtime.folders import RESUME
-from spa_rl.runtime.log import Metrics, apart_from_ours
+from spa_rl.runtime.log import LATEST_ROUND, Metrics, apart_from_ours
 from spa_rl.runtime.migrations import upgrade_rl_state
 from spa_rl.trainers.rl.dev_checks import DevChecks, require_trainable
 from spa_rl.trainers.rl.guards import Guards
 from spa_rl.trainers.rl.learner import Learner, Update
 from spa_rl.trainers.rl.offline import offline_rounds
-from spa_rl.trainers.rl.round_log import RoundClock, RoundLog, episode_metrics, staleness_metrics
+from spa_rl.trainers.rl.round_log import (
+    RoundClock,
+    RoundLog,
+    announce_round,
+    episode_metrics,
+    staleness_metrics,
+    write_round,
+)
 from spa_rl.trainers.rl.teacher import open_teacher
 
 
@@ -74,7 +81,7 @@ def train_rl(inputs: RlInputs, out: Path) -> Metrics:
             training.load(checkpoints.latest, checkpoints.state, queue)
         else:
             training.check_baseline()
-        with checkpoints, progress("PPO episodes", training.n_episodes) as reach:
+        with checkpoints, progress("RL episodes", training.n_episodes, training.n_seen, logs=False) as reach:
             while not training.is_over:
                 clock = RoundClock(link)
                 try:
@@ -87,8 +94,8 @@ def train_rl(inputs: RlInputs, out: Path) -> Metrics:
                 with clock.training():
                     update = training.update(groups)
                 training.publish()
-                training.review(groups, credit_metrics, update, clock)
                 reach(training.n_seen)
+                training.review(groups, credit_metrics, update, clock)
                 checkpoints.after(training.number, training.save, prepare=training.flush_log)
         training.flush_log()
         checkpoints.keep_last(training.number, training.save)
@@ -215,13 +222,15 @@ class _Training:
         if self._is_stopped:
             warn(f"guards.stop is set, so training ends at round {self.number}.")
 
-        if self.number % self._settings.dev_every == 0 or self.is_over:
+        checks_dev = self.number % self._settings.dev_every == 0 or self.is_over
+        metrics["episodes_kept"] = checks_dev or bool(tripped)
+        with_advantages = {group.id: group for group in update.groups}
+        episodes = [episode for group in groups for episode in with_advantages.get(group.id, group).sampled]
+        write_round(self._out, self.number, episodes, keep=bool(metrics["episodes_kept"]))
+        announce_round({"round": self.number, **metrics})
+        if checks_dev:
             with clock.sampling():
                 self._check_on_dev()
-            if world.IS_MAIN:
-                with_advantages = {group.id: group for group in update.groups}
-                latest = [with_advantages.get(group.id, group) for group in groups]
-                append_episodes(self._out, [episode for group in latest for episode in group.sampled])
         metrics |= clock.metrics(self._policy.language_model, trained, self._settings.passes)
         self._log.add({"round": self.number, "live_episodes": self._n_online, **metrics, "guards": list(tripped)})
         if self.is_over:
@@ -284,6 +293,8 @@ class _Training:
         self._guards.history = self._guards.history.model_validate(state["guards"])
 
     def conclude(self) -> Metrics:
+        if world.IS_MAIN:
+            shutil.rmtree(self._out / LATEST_ROUND, ignore_errors=True)  # The last round's episodes are kept anyway.
         if self._dev:
             _copy(self._best, self._out)
         else:

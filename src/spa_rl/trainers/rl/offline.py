@@ -1,4 +1,4 @@
-"""What RL takes from the explored episodes: rounds to train on, and the tasks that are worth sampling."""
+"""Using the explored episodes in RL: as rounds to train on, and to choose the tasks that are worth sampling."""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A round's line in `log.jsonl`: what its episodes were like, and where its time went."""
+"""The record of a round: its episodes, its line on the console, and its line in `log.jsonl`."""
 
 import time
 from collections import Counter
@@ -9,14 +9,17 @@ from statistics import fmean
 
 from transformers import PreTrainedModel
 
-from spa_rl.data.episode import Episode
+from spa_rl.data.episode import Episode, append_episodes, write_episodes
 from spa_rl.data.group import Group, episodes_in
 from spa_rl.eval.metrics import environment_metrics, means_of, scores_by_source
 from spa_rl.models.utilization import utilization
 from spa_rl.rollout.producer import ProducerLink
 from spa_rl.rollout.worker import ending_metrics
+from spa_rl.runtime import progress, world
 from spa_rl.runtime.console import say
-from spa_rl.runtime.log import Metrics, log_metrics
+from spa_rl.runtime.files import write_json
+from spa_rl.runtime.folders import atomic_folder
+from spa_rl.runtime.log import LATEST_ROUND, Metrics, describe_round, log_metrics
 from spa_rl.trainers.rl.dev_checks import DevChecks
 
 
@@ -43,6 +46,22 @@ def staleness_metrics(trained: Sequence[Episode], version: int) -> Metrics:
     ages = [version - sampled_by for episode in trained for sampled_by in episode.turn_versions]
     lengths = [len(turn.reply_ids) for episode in trained for turn in episode.turns]
     return {"staleness": max(ages, default=0), "mean_staleness": fmean(ages, lengths) if ages else 0.0}
+
+
+def write_round(out: Path, number: int, episodes: Sequence[Episode], keep: bool) -> None:
+    """Replace the latest round's episodes on disk. With `keep`, also add them to those that stay."""
+    if not world.IS_MAIN:
+        return
+    with atomic_folder(out / LATEST_ROUND) as folder:
+        write_episodes(folder, episodes)
+        write_json(folder / "round.json", {"version": 1, "round": number})
+    if keep:
+        append_episodes(out, episodes)
+
+
+def announce_round(line: Metrics) -> None:
+    for work in progress.under_way[:1]:
+        say(f"  {describe_round(line)}, {work.done}/{work.total} episodes, {work.time_left}")
 
 
 class RoundLog:
@@ -106,7 +125,10 @@ class RoundClock:
             self._seconds["sampling"] += spent - in_environment
 
     def metrics(self, model: PreTrainedModel, trained: Sequence[Episode], passes: int) -> dict[str, float]:
-        """Whatever was not timed, such as credit, counts as waiting. So the parts add up to the whole."""
+        """Return the round's times.
+
+        Anything that was not timed, such as credit, counts as waiting, so the parts add up.
+        """
         seconds = self._seconds
         whole = time.monotonic() - self._started
         seconds["waiting"] += whole - sum(seconds.values())

@@ -77,7 +77,10 @@ def train_sft(
 
 
 def _on_one_device(arguments: SFTConfig) -> SFTConfig:
-    """A lone process would spread over every GPU that it sees, and multiply the batch."""
+    """Keep the trainer on one device.
+
+    A lone process would spread over every GPU that it sees, and multiply the batch.
+    """
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments
 

@@ -21,7 +21,10 @@ from spa_rl.runtime import ranks, world
 
 
 class PackedTrainer(SFTTrainer):
-    """To trl, an update is one step. Every rank gets all its episodes, and makes its own share of the passes."""
+    """The SFT trainer, for which an update is one trl step.
+
+    Every rank gets all the episodes, and computes its share.
+    """
 
     def __init__(self, episodes: Sequence[Episode], batch_size: int, pass_tokens: int, **options: Any) -> None:
         # trl insists on a data set, though our own loader supplies the episodes.
@@ -55,7 +58,7 @@ class PackedTrainer(SFTTrainer):
             self.args.output_dir, self.args.save_only_model = usual
 
     def log(self, logs: dict[str, float], *others: Any, **options: Any) -> None:
-        """With the speed of the last update. Reading its loss has waited for the GPU."""
+        """Log with the speed of the last update. Reading that update's loss has already waited for the GPU."""
         if "loss" in logs:
             episodes, started = self._last_update
             seconds = time.monotonic() - started

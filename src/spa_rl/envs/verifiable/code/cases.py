@@ -94,7 +94,10 @@ def as_text(value: Any) -> str:
 
 
 def _same_word(got: str, wanted: str) -> bool:
-    """A whole number is exact. A decimal may be off by a millionth, but with under six places not in its last digit."""
+    """Compare a printed word with the expected one.
+
+    A whole number is exact. A decimal may be off by a millionth, but with under six places not in its last digit.
+    """
     if got == wanted or not (_DECIMAL.fullmatch(got) and _DECIMAL.fullmatch(wanted) and re.search(r"\.|e-", wanted)):
         return got == wanted
     number = Decimal(wanted)

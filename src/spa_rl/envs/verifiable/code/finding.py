@@ -30,7 +30,7 @@ class _Block(NamedTuple):
 
 
 class Given(NamedTuple):
-    """What a prompt's code holds, apart from the function that is tested."""
+    """The code of a prompt, apart from the function that is tested."""
 
     # Imports, constants and helpers, each as source.
     statements: list[str]

@@ -37,7 +37,7 @@ def _paths(name: str) -> set[Path]:
 
 
 def _with_requirements(name: str, seen: set[str]) -> set[str]:
-    """One that is not installed is for another system."""
+    """Return a package with its requirements. A requirement that is not installed is meant for another system."""
     seen.add(name)
     try:
         requirements = metadata.requires(name) or []

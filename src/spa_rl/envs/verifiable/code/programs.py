@@ -24,7 +24,7 @@ class Tester:
         self._cores = threading.Semaphore(own_cores())
 
     def test(self, code: str, tests: Tests, task: Task) -> None:
-        """It raises `Failed` unless the program passes every test."""
+        """Raise `Failed` unless the program passes every test."""
         with self._cores:
             if not tests.function:
                 return self._by_streams(code, tests)
@@ -49,7 +49,10 @@ class Tester:
                     raise Failed("wrong answer", f"test {number + 1} returned {_brief(got)}, and not {_brief(wanted)}")
 
     def _by_checker(self, code: str, tests: Tests, job: dict[str, Any]) -> None:
-        """The checker has a sandbox of its own. We carry its calls across, and it alone can say that they passed."""
+        """Test a program with a checker.
+
+        The checker has a sandbox of its own. We carry its calls across, and it alone can say that they passed.
+        """
         checking = job | {"checker": tests.checker, "pytest": tests.needs_pytest}
         with (
             sandboxed(job | {"code": code}, self._settings, self._packages) as program,

@@ -120,7 +120,7 @@ def sandboxed(
 
 
 class Program:
-    """Its answers come by a pipe of their own, apart from what it prints."""
+    """A program in the sandbox. Its answers come through a pipe of their own, apart from what it prints."""
 
     def __init__(self, process: subprocess.Popen[bytes], to: int, back: int, selector: selectors.BaseSelector) -> None:
         assert process.stdout and process.stderr
@@ -157,7 +157,7 @@ class Program:
         return line.decode(errors="replace")
 
     def output(self) -> str:
-        """All that it printed, once it has ended well."""
+        """Return everything that the program printed, once it has ended without an error."""
         self._pump(lambda: False)
         try:
             if self._process.wait(max(self._deadline - time.monotonic(), 0)):
@@ -220,7 +220,7 @@ def _limits(settings: TaskConfig) -> dict[str, int]:
 
 
 def own_user() -> int:
-    """For root to become, or else 0. Processes are counted by user, so each sandbox has its own."""
+    """Return a user id for root to switch to, or 0. Processes are counted by user, so each sandbox has its own id."""
     return 61_184 + secrets.randbelow(4000) if _is_root() else 0
 
 

@@ -85,7 +85,7 @@ def _rounds(short: Decimal, full: Decimal) -> bool:
 
 
 def _items(words: str) -> list[str]:
-    """A list may come in any order, but the letters of a word may not."""
+    """Split an answer into its items. A list may come in any order, but the letters of a word may not."""
     return sorted(re.sub(r"[ .'-]", "", item) for item in re.split(r",? and |,", words.casefold()))
 
 
@@ -98,7 +98,7 @@ def _option(answer: str) -> str | None:
 
 
 def _same_time(given: Quantity, wanted: Quantity) -> bool | None:
-    """None unless both are times of day. As ratios, 7:15 and 14:30 would be equal."""
+    """Compare two times of day, or return None for other answers. As ratios, 7:15 and 14:30 would be equal."""
     minutes = []
     for value, _, unit in (given, wanted):
         clock = _CLOCK.fullmatch(value.replace(" ", ""))

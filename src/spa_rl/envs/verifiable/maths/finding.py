@@ -1,4 +1,4 @@
-"""Which part of a reply is its answer. The truth has no say in that, so a reply gains nothing by offering several."""
+"""Finding the answer in a reply. The ground truth is not used, so a reply gains nothing by offering several answers."""
 
 import re
 from collections.abc import Iterator

@@ -67,7 +67,7 @@ def _has_names_of(text: str, other: str) -> bool:
 
 
 def _with_capitals_apart(*texts: str) -> list[str]:
-    """It takes R and r for one variable. Where a formula has both, the capital gets another name."""
+    """Rename a capital whose small letter is also in the formula, since math-verify takes R and r for one variable."""
     letters = [set(_COMMAND.sub("", text)) for text in texts]
     capitals = sorted({one for used in letters for one in used if one.isupper() and one.lower() in used})
     names = dict(zip(capitals, _SPARE_LETTERS, strict=False))
@@ -75,7 +75,7 @@ def _with_capitals_apart(*texts: str) -> list[str]:
 
 
 def _leading_zeros(formula: Any) -> Iterator[int]:
-    """After the point, of each number in it."""
+    """Count the zeros after the decimal point of each number in a formula."""
     if getattr(formula, "is_number", False):
         with suppress(Exception):  # sympy has many ways to say that a number has no size.
             size = abs(formula.evalf(5, strict=True))

@@ -70,7 +70,7 @@ def read_quantity(text: str) -> Quantity:
 
 
 def units_agree(answer: tuple[str, ...], truth: tuple[str, ...]) -> bool:
-    """Either may have none, and one may describe its things more fully."""
+    """Whether the units agree. Either side may have no unit, and one side may describe its things more fully."""
     if not answer or not truth:
         return not _NEVER_OMITTED.intersection(truth)
     measures = [[word for word in dict.fromkeys(unit) if word in _MEASURES] for unit in (answer, truth)]

@@ -1,4 +1,4 @@
-"""One spelling for what Markdown, LaTeX and Unicode can write in many ways."""
+"""Normalising the many ways in which Markdown, LaTeX and Unicode can write one answer."""
 
 import re
 import unicodedata
@@ -51,7 +51,7 @@ def tidy(text: str) -> str:
 
 
 def squeezed(text: str) -> str:
-    """Without the spaces that mean nothing, which are all but those between digits."""
+    """Remove all spaces except those between digits."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 

@@ -1,4 +1,4 @@
-"""Who may use the site: holders of its token or, where it has none, this machine alone."""
+"""Access to the site: it is open to holders of its token or, if it has no token, to this machine alone."""
 
 import hmac
 import ipaddress

@@ -64,7 +64,7 @@ def create_app(shop: Shop, token: str | None, idle_seconds: float, expert_file: 
 
 
 def serve(shop: Shop, host: str, port: int, idle_seconds: float, save: Path | None) -> None:
-    """Until the process is interrupted."""
+    """Serve the shop until the process is interrupted."""
     token = os.environ.get(TOKEN_VARIABLE) or None
     if (token or not is_loopback(host)) and not (token and len(token) >= _SHORTEST_TOKEN and token.isascii()):
         raise UserError(

@@ -12,7 +12,7 @@ from werkzeug.exceptions import BadRequest
 from spa_rl.envs.webshop.actions import LONGEST_ACTION, search_for
 from spa_rl.envs.webshop.session import State
 from spa_rl.envs.webshop.shop import Shop
-from spa_rl.envs.webshop.site.receipt import option_lines
+from spa_rl.envs.webshop.site.receipt import explanations, option_lines
 from spa_rl.envs.webshop.site.visits import Visits
 from spa_rl.envs.webshop.transcript import ExpertFile, Transcript
 from spa_rl.runtime.console import warn
@@ -79,6 +79,7 @@ def page_routes(shop: Shop, idle_seconds: float, expert_file: ExpertFile | None)
                 refused=bool(turns and turns[-1].grounding and not turns[-1].grounding.valid),
                 longest_query=LONGEST_ACTION - len("search[]"),
                 options=option_lines(session) if session.page.done else [],
+                explanations=explanations(session) if session.page.done else [],
                 play=play,
             )
 

@@ -46,7 +46,7 @@ class Visits(Generic[Held]):
 
     @contextmanager
     def using(self, key: str) -> Iterator[Held]:
-        """One request at a time has a visit."""
+        """Hold a visit for one request. Other requests for that visit wait."""
         with self._lock:
             self._expire()
             if (entry := self._entries.get(key)) is None:

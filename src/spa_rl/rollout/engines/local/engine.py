@@ -17,7 +17,9 @@ from spa_rl.rollout.engines.local.plain_cache import PlainCache
 
 
 class _Cache(Protocol):
-    """What the model has seen of each episode, in a numbered slot."""
+    """A cache keeps the model's state for each episode in a numbered slot, so that a new turn computes only its new
+    tokens.
+    """
 
     def begin(self, slot: int, prompt: list[int], max_tokens: int, images: Sequence[Image] = ()) -> Chunk:
         """The part of the prompt that the model has yet to see."""
@@ -104,13 +106,13 @@ def _draw(logits: Tensor, requests: list[Request], uniforms: list[float]) -> tup
     temperature = logits.new_tensor(temperatures)[:, None]
     greedy = temperature == 0
     logprobs = (logits / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)
-    cumulative = _likeliest(logprobs.exp(), requests).cumsum(-1, dtype=torch.float64)
+    cumulative = _within_top_p_and_k(logprobs.exp(), requests).cumsum(-1, dtype=torch.float64)
     drawn = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:])
     tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), drawn) if 0 in temperatures else drawn
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
 
 
-def _likeliest(probabilities: Tensor, requests: list[Request]) -> Tensor:
+def _within_top_p_and_k(probabilities: Tensor, requests: list[Request]) -> Tensor:
     """Top-k and then top-p, in the order of transformers and vLLM. The other tokens get 0."""
     if all(request.top_p == 1 and not request.top_k for request in requests):
         return probabilities

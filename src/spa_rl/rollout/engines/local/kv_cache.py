@@ -49,7 +49,7 @@ class _Copy(NamedTuple):
 
 
 class SlotCache:
-    """For the fast path. Tokens that episodes share are computed once, both in prompts and in replies that agree."""
+    """The KV cache of the fast path. Tokens that episodes share are computed once, in prompts and in equal replies."""
 
     def __init__(self, model: PreTrainedModel, n_slots: int) -> None:
         make_lean(model)
@@ -204,7 +204,10 @@ class _Singles:
 
 
 def _runs_of_slots(ends: dict[int, int], most_waste: int) -> list[tuple[range, int]]:
-    """Each with its longest slot. A run ends where one more slot would add more padding than a new call costs."""
+    """Split the slots into ranges, each with its longest length.
+
+    A range ends where one more slot would add more padding than a new call costs.
+    """
     runs: list[tuple[range, int]] = []
     for slot, end in sorted(ends.items()):
         if runs:

@@ -36,7 +36,7 @@ Ask = Callable[[list[Request]], list[Completion]]
 
 @dataclass(frozen=True)
 class Probe:
-    """Some beginnings of one text, and our logits for the token after each."""
+    """Prefixes of one text, with our logits for the token after each prefix."""
 
     prompts: list[list[int]]
     logits: Tensor

@@ -67,7 +67,7 @@ class VllmEngine:
         self._adapter = f"{folder.name}-{uuid.uuid4().hex}", folder.resolve()
 
     def use_weights(self, folder: Path) -> None:
-        """As `use_adapter`, for the folder of a whole model."""
+        """Load a whole model from its folder, as `use_adapter` loads an adapter."""
         self._weights = folder.resolve()
 
     def sleep(self) -> None:
@@ -109,7 +109,10 @@ class VllmEngine:
                 warn(f"{server.url} may still hold trained weights. Restart it before it is used again.")
 
     def _on_every_server(self, work: Callable[[Server], None]) -> None:
-        """It waits for one that is restarting, which would otherwise take its GPU in the trainer's turn."""
+        """Do the work on every server.
+
+        This waits for a restarting server, which could otherwise take its GPU during an update.
+        """
         list(self._threads.map(partial(self._insist, work), self._servers))
         self._require_a_server()
 
@@ -143,7 +146,7 @@ class VllmEngine:
             raise UserError(f"Every server has failed. {self._servers[0].describe_failure()}")
 
     def _sample(self, request: Request) -> Completion:
-        """A failure is never the agent's. The turn is asked for again, or else the stage stops."""
+        """Sample one reply. A failure is never the agent's. The turn is asked for again, or else the stage stops."""
         attempts = Retrying(
             retry=retry_if_exception_type(TryAgain),
             wait=wait_exponential(_FIRST_PAUSE, max=_LONGEST_PAUSE),

@@ -1,4 +1,4 @@
-"""What we ask of a server beside sampling: to take a version of the policy, to sleep and to wake."""
+"""Requests to a server other than sampling: to load a version of the policy, to sleep and to wake."""
 
 from pathlib import Path
 

@@ -29,7 +29,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class Server:
-    """One that somebody else runs."""
+    """A vLLM server that somebody else has started."""
 
     def __init__(self, url: str, settings: VllmConfig, socket_file: Path | None = None) -> None:
         self.url = expand(url).rstrip("/").removesuffix("/v1")
@@ -103,7 +103,7 @@ class Server:
 
 
 class OwnServer(Server):
-    """It listens on a socket file in a private folder. On a port, any local user could replace its weights."""
+    """A vLLM server that we start, on a private socket file. On a port, any local user could replace its weights."""
 
     def __init__(self, command: list[str], environment: dict[str, str], log: Path, settings: VllmConfig) -> None:
         self._private = tempfile.TemporaryDirectory(prefix="vllm-")

@@ -1,1 +1,1 @@
-"""What runs in the sandbox. It sees no more of spa-rl than this folder, so its imports are relative."""
+"""The code that runs inside the sandbox. It sees only this folder of spa-rl, so its imports are relative."""

@@ -9,7 +9,7 @@ NOTE = "__checked__"
 
 
 def compile_with_notes(checker: str) -> CodeType:
-    """It calls the global that `NOTE` names before each statement that can fail the reply."""
+    """Compile a checker so that it calls the global `NOTE` before each statement that can fail the reply."""
     return compile(ast.fix_missing_locations(_NoteAssertions().visit(ast.parse(checker))), "<checker>", "exec")
 
 

@@ -60,7 +60,7 @@ class _Program:
         return partial(self._call, name)
 
     def end(self, verdict: str, detail: str) -> NoReturn:
-        """At once, so that a checker that expects an exception cannot take this for one."""
+        """Exit at once with a verdict, so that a checker that expects an exception cannot catch it."""
         print(encode([verdict, detail]), file=self._calls, flush=True)
         os._exit(0)
 
@@ -119,7 +119,7 @@ def _needed(function: Any) -> list[str]:
 
 
 def _call_test(test: Any, arguments: list[Any], names: dict[str, Any]) -> None:
-    """One that returns its verdict has thereby asserted it."""
+    """Call a test. A test that returns its verdict counts as having asserted it."""
     if (verdict := test(*arguments)) is False:
         raise AssertionError(f"{test.__name__} returned False")
     if verdict is True:

@@ -26,7 +26,7 @@ def decode(line: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON lacks becomes an object with one key, which names its kind."""
+    """Encode a value for JSON. A type that JSON lacks becomes an object whose only key names the type."""
     if isinstance(value, int) and value.bit_length() > _MOST_BITS:
         return {"int": hex(value)}
     if value is None or isinstance(value, int | float | str):

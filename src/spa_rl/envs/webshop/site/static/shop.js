@@ -6,6 +6,8 @@ const historyDepth = () => history.state?.depth ?? 0;
 
 // Where each page on the way here was scrolled to, by depth.
 const scrolled = [];
+// The label that was last clicked on each of those pages.
+const clicked = [];
 let queue = Promise.resolve();
 let waiting = 0;
 
@@ -28,7 +30,10 @@ function enqueue(work) {
 
 // Says whether the action was played.
 async function play(fields) {
-  const response = await fetch(location.pathname, { method: "POST", body: new URLSearchParams(fields) });
+  const body = new URLSearchParams(fields);
+  const label = body.get("label");
+  if (label === "Buy Now") tell("Buying. The first purchase can take a few seconds, while the shop loads its scorer.");
+  const response = await fetch(location.pathname, { method: "POST", body });
   const address = new URL(response.url);
   if (address.pathname !== location.pathname) {
     location.assign(address);
@@ -37,7 +42,7 @@ async function play(fields) {
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const played = response.ok && !address.searchParams.has("dropped");
   if (played && page.querySelector(".option") && depthOf(page) === depthOf(document)) showChoice(page);
-  else showPage(page);
+  else showPage(page, label);
   return played;
 }
 
@@ -50,16 +55,28 @@ function showChoice(page) {
   tell(page.getElementById("notice").textContent);
 }
 
-function showPage(page) {
+// The keyboard stays on the pager while it turns pages. On going back, it returns to the button that led away.
+function placeToFocus(page, label) {
+  const enabled = (value) => [...page.querySelectorAll("button:enabled")].find((button) => button.value === value);
+  if (page.getElementById("pager") && document.getElementById("pager")) {
+    return enabled(label) ?? page.querySelector(".card");
+  }
+  return depthOf(page) < depthOf(document) && clicked[depthOf(page)] ? enabled(clicked[depthOf(page)]) : null;
+}
+
+function showPage(page, label) {
   const from = depthOf(document);
   const to = depthOf(page);
   scrolled[from] = scrollY;
-  const first = page.querySelector("[autofocus]") ?? Object.assign(page.querySelector("main"), { tabIndex: -1 });
+  clicked[from] = label;
+  const first =
+    page.querySelector("[autofocus]") ?? placeToFocus(page, label) ?? Object.assign(page.querySelector("main"), { tabIndex: -1 });
   // The browser's own autofocus is for a page that has just loaded.
   first.autofocus = false;
+  const turnsPage = page.getElementById("pager") && document.getElementById("pager");
   document.body.replaceWith(page.body);
   first.focus({ preventScroll: true });
-  scrollTo(0, 0 < to && to < from ? (scrolled[to] ?? 0) : 0);
+  scrollTo(0, turnsPage ? scrolled[from] : 0 < to && to < from ? (scrolled[to] ?? 0) : 0);
 }
 
 // One entry of the history for each step from the search to this page.

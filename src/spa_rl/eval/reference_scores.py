@@ -1,4 +1,4 @@
-"""What a run's `reference` stage adds to a comparison: the scripted agents, and the tasks with new products."""
+"""The scores that a run's `reference` stage adds to a comparison: scripted agents, and tasks with new products."""
 
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,12 @@ from spa_rl.eval.tables import comparison_rows
 from spa_rl.runtime.files import read_json
 
 # Each stands beside every model's score, under this heading.
-REFERENCES = {"rule": "Rule baseline", "copy": "Copy baseline", "oracle": "Oracle"}
+REFERENCES = {"rule": "Rule script", "copy": "Copy script", "oracle": "Oracle"}
 NEW_PRODUCTS_FILE = "new_products.json"
 
 
 def read_references(folder: Path, like: Evaluation) -> dict[str, Evaluation]:
-    """By heading: those in a `reference` stage's folder that played the same tasks in the same shop."""
+    """Read the scripted agents that played the same tasks in the same shop, by their heading in the table."""
     found = {
         heading: Evaluation.read(folder / name)
         for name, heading in REFERENCES.items()
@@ -28,7 +28,7 @@ def read_references(folder: Path, like: Evaluation) -> dict[str, Evaluation]:
 
 
 def table_rows(comparison: dict[str, Any], a: Evaluation, b: Evaluation, name_a: str, name_b: str) -> list[list[str]]:
-    """The comparison's table, with the yardsticks of the run that either evaluation lies in."""
+    """The comparison's table, with the scripted agents of the run that either evaluation lies in."""
     for folder in (b.folder.parent / "reference", a.folder.parent / "reference"):
         if references := read_references(folder, b):
             break

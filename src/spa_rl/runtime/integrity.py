@@ -14,13 +14,16 @@ _PROSE = (".md", ".log")
 
 
 def lengths_in(folder: Path, without: Container[str] = ()) -> dict[str, int]:
-    """Of each file, for `require_whole`. `without` names subfolders."""
+    """Return each file's length, for `require_whole`. `without` names subfolders to leave out."""
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
     return {str(name): _length(folder / name) for name in names if name.parts[0] not in without and _matters(name)}
 
 
 def require_whole(folder: Path, lengths: Mapping[str, int], remedy: str) -> None:
-    """With no length on record, or another one, a file whose format marks its end is taken at its word."""
+    """Refuse a missing or cut file.
+
+    If its length is not the recorded one, a file whose format marks its end is judged by that mark.
+    """
     for name in sorted({*lengths, *(path.name for path in folder.iterdir() if path.is_file())}):
         path = folder / name
         if not path.is_file():
@@ -34,7 +37,7 @@ def _matters(name: Path) -> bool:
 
 
 def _length(path: Path) -> int:
-    """In bytes or, so that a record may be edited, in the lines of JSON Lines."""
+    """Return a file's length in bytes. JSON Lines are counted in lines, so that a record may be edited."""
     if path.suffix != ".jsonl":
         return path.stat().st_size
     with path.open("rb") as lines:

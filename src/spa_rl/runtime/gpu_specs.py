@@ -57,7 +57,7 @@ def peak_of(name: str) -> Peak | None:
 
 
 def find_gpus() -> list[Gpu]:
-    """Those that `CUDA_VISIBLE_DEVICES` allows, in its order."""
+    """List the GPUs that `CUDA_VISIBLE_DEVICES` allows, in its order."""
     answer = _ask_driver()
     rows = [line.split(", ") for line in answer.stdout.splitlines()] if answer and not answer.returncode else []
     known = {}
@@ -68,7 +68,7 @@ def find_gpus() -> list[Gpu]:
 
 
 def driver_fault() -> str | None:
-    """What nvidia-smi says where it is installed and fails, as when a container has lost its GPUs."""
+    """Return nvidia-smi's message if it is installed and fails, as when a container has lost its GPUs."""
     answer = _ask_driver()
     if not answer or not answer.returncode:
         return None
