@@ -7,6 +7,7 @@ import pytest
 
 from spa_rl.config.loading import known_keys, load_recipe, recipe_names
 from spa_rl.config.other_libraries import COUNTERPARTS
+from spa_rl.runtime.errors import UserError
 from spa_rl.study.design import Study
 
 

@@ -26,7 +26,7 @@ def test_smoke_runs_every_stage_and_closes_with_the_comparison(smoke_run):
     before, after = (load(folder / stage / "metrics.json") for stage in ("eval_baseline", "eval"))
     assert load(folder / "comparison.json")["delta"] == pytest.approx(after["avg_reward"] - before["avg_reward"])
     assert before["n_tasks"] == 8 and before["avg_task_duration_sec"] > 0
-    assert "by PPO" in (folder / "merged" / "README.md").read_text()
+    assert "by SPA-RL" in (folder / "merged" / "README.md").read_text()
     assert "┃ Baseline ┃" in printed and "paired 95% interval" in printed
     assert [line["source"] for line in ppo_log(folder) if "source" in line] == ["stored", "stored", "live", "live"]
 

@@ -18,7 +18,6 @@ _GROUPS: dict[str, list[Any]] = {
         results.evaluate,
         results.compare,
         results.audit,
-        agents.serve,
     ],
     "Check before you train": [preparation.doctor, agents.check_agent, data.check_env, data.check_tasks, data.grade],
     "Models and data": [agents.serve, preparation.download, data.app, shop.app],

@@ -54,7 +54,7 @@ class Mixture(TaskSource):
 
     @cached_property
     def splits(self) -> Splits:
-        """Join the environments' splits, taking from each in turn, so that a split's first tasks come from all of them."""
+        """Join the splits, taking from each environment in turn, so that the first tasks come from all of them."""
         own = {name: source.splits for name, source in self.sources.items()}
         test, dev, train = (
             _interleaved(self.tasks.numbers(name, getattr(splits, split)) for name, splits in own.items())
