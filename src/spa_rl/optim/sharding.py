@@ -1,6 +1,8 @@
 """DeepSpeed's ZeRO: its configuration, its engine, and its checkpoints."""
 
+import ctypes
 import logging
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +21,8 @@ from spa_rl.runtime.ranks import DEVICE, join
 
 # Elements in one exchange between ranks. DeepSpeed's default is ten times this, and costs 2 GiB a GPU.
 BUCKET = 50_000_000
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def start_deepspeed() -> Any:
@@ -76,10 +80,27 @@ def loading_in_shards(settings: ShardedConfig, model: ModelConfig) -> Iterator[N
     # transformers holds only a weak reference to it.
     config = HfDeepSpeedConfig(deepspeed_config(settings, compute_dtype(model)))
     try:
-        yield
+        with _returning_freed_memory():
+            yield
     finally:
         del config
         unset_hf_deepspeed_config()
+
+
+@contextmanager
+def _returning_freed_memory() -> Iterator[None]:
+    """Each weight is whole for a moment before it is split. glibc would keep that memory, between the shards."""
+    if DEVICE.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 64 << 10)
+    try:
+        yield
+    finally:
+        # These are the values that glibc reaches by itself in a process that uses large tensors.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def describe(engine: Any) -> dict[str, Any]:
