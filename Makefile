@@ -9,7 +9,7 @@ ifneq ($(MICROMAMBA),)
 test-backends test-slow: export JAVA_HOME := $(CURDIR)/.venv/java/lib/jvm
 endif
 
-.PHONY: install taggers demo rehearse test test-unit lint test-install test-backends test-floors test-slow bench bench-quick environments
+.PHONY: docs install taggers demo rehearse test test-unit lint test-install test-backends test-floors test-slow bench bench-quick environments
 
 install: .venv/.installed
 taggers: .venv/.taggers
@@ -32,6 +32,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install .venv/.docs
+	$(BIN)/python scripts/settings_reference.py
+	.venv/docs/bin/mkdocs build --strict
 
 test-install: install
 	$(PYTEST) --dist load tests/install
@@ -85,7 +89,7 @@ environments:
 	touch $@
 
 # Agents' libraries get environments of their own, as users' agents have. Their pins conflict with ours.
-.venv/.clients .venv/.more-clients: .venv/.%: requirements/%.txt | .venv/.installed
+.venv/.clients .venv/.more-clients .venv/.docs: .venv/.%: requirements/%.txt | .venv/.installed
 	$(PYTHON) -m venv --clear .venv/$*
 	.venv/$*/bin/pip install --quiet -r $<
 	touch $@
