@@ -35,7 +35,7 @@ lint: install
 
 docs: install .venv/.docs
 	$(BIN)/python scripts/settings_reference.py
-	.venv/docs/bin/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 .venv/docs/bin/mkdocs build --strict
 
 test-install: install
 	$(PYTEST) --dist load tests/install

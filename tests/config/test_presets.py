@@ -9,6 +9,7 @@ from spa_rl.algorithms.shaping import step_rewards
 from spa_rl.cli import main
 from spa_rl.config.loading import read_layers, recipe_names
 from spa_rl.config.presets import PRESETS
+from spa_rl.config.recipe import Recipe
 from spa_rl.envs.grounding import unparseable, well_formed
 from spa_rl.runtime.errors import UserError
 from spa_rl.study.design import Study
@@ -25,17 +26,21 @@ def study_recipe(tmp_path, recipe, settings, variant=""):
     return Study.load(str(tmp_path / "study.toml"), [], Path()).run_of("a", {}, 0).recipe
 
 
+def naming(name):
+    return [f"algorithm={name}", *["teacher.model=self", "ppo.distill_weight=1"] * (name == "distill")]
+
+
 @pytest.mark.parametrize("name", PRESETS)
 def test_any_other_key_changes_only_itself(name):
-    named = [f"algorithm={name}"]
+    named = naming(name)
     base = load_recipe("webshop-1k", named)
-    for key, value in {"ppo.advantage": "gigpo", "ppo.loss": "token", "ppo.live_rounds": 3, "ppo.clip": 0.1}.items():
+    for key, value in {"ppo.advantage": "gigpo", "ppo.loss": "sft", "ppo.live_rounds": 3, "ppo.clip": 0.1}.items():
         for overrides in ([*named, f"{key}={value}"], [f"{key}={value}", *named]):
             changed = load_recipe("webshop-1k", overrides)
             assert differences(base, changed) <= {key} and changed.flat()[key] == value
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"distill"}))
 @pytest.mark.slow
 def test_an_algorithm_means_the_same_by_every_route_and_says_so(name, tmp_path, capsys):
     keys = f'algorithm = "{name}"\nppo.live_rounds = 4'
@@ -55,7 +60,8 @@ def test_an_algorithm_means_the_same_by_every_route_and_says_so(name, tmp_path, 
 def test_an_algorithm_on_the_command_line_replaces_all_of_the_files():
     for recipe in ("demo", "webshop-1k-tiny", "gsm8k-gspo"):
         values = load_recipe(recipe, "algorithm=grpo").flat()
-        assert {key: values[key] for key in PRESETS["grpo"]} == PRESETS["grpo"]
+        expected = {key: Recipe().flat()[key] if value is None else value for key, value in PRESETS["grpo"].items()}
+        assert {key: values[key] for key in expected} == expected
 
 
 @pytest.mark.parametrize("keys", ["ppo.live_rounds = 4", 'ppo.loss = "episode"', 'ppo.advantage = "grpo"'])
@@ -73,9 +79,9 @@ def test_every_shipped_recipe_names_its_algorithm():
     assert load_recipe("webshop-1k", "ppo.loss=episode").ppo.advantage == "gigpo"
 
 
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"spa"}))
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"spa", "sft"}))
 def test_in_a_group_where_all_fail_a_well_formed_reply_has_no_advantage(name):
-    settings = load_recipe("qwen3-8b", [f"algorithm={name}", "ppo.live_rounds=10"]).rewards
+    settings = load_recipe("qwen3-8b", [*naming(name), "ppo.live_rounds=10"]).rewards
     good, bad = well_formed("a"), unparseable(None)
     assert step_rewards([0], [good], 0, settings) == step_rewards([0], [bad], 0, settings) == [0]
     assert sum(step_rewards([0] * 10, [good] * 10, 0, settings)) == 0

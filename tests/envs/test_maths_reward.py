@@ -45,4 +45,4 @@ def test_a_truth_may_be_a_number_a_list_of_one_or_a_solution(truth):
 
 def test_an_answer_that_cannot_be_worked_out_earns_0(monkeypatch):
     monkeypatch.setattr("spa_rl.envs.verifiable.maths.comparing._SECONDS", 0.5)
-    assert grader_of(["2"]).grade(0, r"\boxed{9^{9^{9^{9^9}}}}")[::2] == (0, "time limit")
+    assert grader_of(["2"]).grade(0, r"\boxed{9^{9^{9^{9^9}}}}")[:3:2] == (0, "time limit")

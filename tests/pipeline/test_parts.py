@@ -76,7 +76,11 @@ def test_options_are_typed_by_the_signature_and_mean_the_same_by_any_route(mine)
         ("import json\njson.loads('{')", [], "JSONDecodeError.*mine.py, line 2"),
         ("def b(group): ...", [], "no function or class named a"),
         ("import spa_rl\nspa_rl.load_recipe('smoke', 'ppo.advantage=mine.py:a')", [], "__main__"),
-        ("", ["ppo.advantage=rloo"], "Give one of: gae, gigpo, graphgpo, grpo. Name your own as file.py:name"),
+        (
+            "",
+            ["ppo.advantage=rloo"],
+            "Give one of: distill, gae, gigpo, graphgpo, grpo, pair, rft. Name your own as file.py:name",
+        ),
         ("", ["ppo.advantage=no.such:a"], "There is no module no.such"),
         ("def a(group): ...", ["ppo.group_size=1"], "group_size of 2 or more"),
     ],

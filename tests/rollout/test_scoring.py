@@ -7,12 +7,14 @@ import json
 import re
 import time
 
+import httpx
 import pytest
 from helpers import load, ppo_log
 from slow_judge import judge_server
 
 import spa_rl
 from spa_rl.config.sharing import shareable
+from spa_rl.envs.tools import is_outage
 from spa_rl.pipeline.rendering import rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.worker import new_episodes
@@ -91,7 +93,8 @@ def test_a_run_with_no_answers_survives_a_judge_that_refuses_one_call_in_five(re
 
 
 @pytest.mark.parametrize(
-    "said", ["Fine.", None, '{"verdicts": [{"id": 1, "score": 7}]}', '{"verdicts": [{"id": 2, "score": 1}]}', 400, 503]
+    "said",
+    ["Fine.", None, '{"score": 1} or {"score": 0}', '{"verdicts": [{"id": 2, "score": 1}]}', '{"score": 0.', 400, 503],
 )
 def test_a_judge_that_gives_no_verdict_is_a_harness_error(said, recipe_with, tmp_path):
     with judge_server(lambda request: said) as url:
@@ -112,6 +115,30 @@ def test_the_judge_gets_text_as_data_with_the_reference_and_may_share_the_reward
     assert "Longer {is} better." in system["content"] and trick not in system["content"]
     assert data["reference"] == "Lima" and data["episodes"][0]["messages"][0]["text"] == f"{trick} 0"
     assert episode.outcome == pytest.approx(1.5 + score_of(episode.turns[0].reply) / 4)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        r'The answer \boxed{2} is right. {"verdicts": [{"id": 1, "score": 0.8}]} So \frac{1}{2}.',
+        '{"verdicts": [{"id": 1, "reason": "\\(\\sqrt{2}\\) is\nright", "score": "0.8"},]}',
+        '[{"Reason": "a \\"b\\"", "Score": 0.8}]',
+    ],
+)
+def test_a_verdict_is_read_among_prose_and_formulas_and_is_asked_for_again(said, recipe_with, tmp_path):
+    answers = iter(["Hmm.", said])
+    with judge_server(lambda request: next(answers)) as url:
+        assert play(recipe_with(judge_at(url)), tmp_path, [0])[0].outcome == 0.8
+
+
+def test_a_judge_that_scores_out_of_ten_stops_the_run(recipe_with, tmp_path):
+    with judge_server(lambda request: '{"score": 8}') as url, pytest.raises(spa_rl.UserError, match="from 0 to 1"):
+        play(recipe_with(judge_at(url)), tmp_path, [0])
+
+
+def test_a_dropped_connection_may_pass_and_a_bad_address_may_not():
+    assert is_outage(httpx.RemoteProtocolError("Server disconnected")) and is_outage(httpx.ReadTimeout(""))
+    assert not is_outage(httpx.UnsupportedProtocol(""))
 
 
 def test_a_wrong_key_stops_the_run(recipe_with, tmp_path):

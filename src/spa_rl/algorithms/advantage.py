@@ -95,7 +95,10 @@ def _items(part: Part, entry: Any, episode: Episode, may_repeat: bool) -> list[A
     n_turns = len(episode.turns)
     items = list(map(_plain, entry)) if isinstance(entry, Iterable) else [entry] * (n_turns if may_repeat else 1)
     if len(items) != n_turns:
-        raise _not_finite(part, entry, episode)
+        nesting = ", or a list for each turn with a number for each of its tokens" if part.kind == "advantage" else ""
+        raise part.mistake(
+            f"gave {entry!r:.80} for an episode of {n_turns} turns. Give a finite number for each turn{nesting}"
+        )
     return items
 
 

@@ -37,8 +37,8 @@ class LossInputs:
     teacher_logprobs: Tensor | None = None
     # The episodes, in the order of their tokens.
     episodes: list[Episode] = field(default_factory=list)
-    # The episodes in each group. Empty unless the loss has asked for whole groups.
-    group_sizes: list[int] = field(default_factory=list)
+    # The number of episodes in each group. None unless the loss has `needs_groups = True`.
+    group_sizes: list[int] | None = None
 
     @property
     def advantages(self) -> Tensor:

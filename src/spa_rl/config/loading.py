@@ -123,8 +123,10 @@ def _require_what_the_method_needs(recipe: Recipe) -> None:
         raise UserError("Distillation needs a teacher. Set teacher.model to a model, a vLLM server's address, or self.")
     if recipe.source_key == "agent" and (recipe.teacher.model == "self" or ppo.add_experts):
         raise UserError("An agent program writes its own prompts, so it can have neither a hint nor an expert added.")
-    if ppo.add_experts and not (recipe.has_experts and ppo.needs_groups and ppo.part("loss").says("supervised")):
-        raise UserError("ppo.add_experts needs expert episodes (sft.data), and a method such as algorithm=eto or rft.")
+    if ppo.add_experts and not recipe.has_experts:
+        raise UserError("algorithm=eto, and ppo.add_experts, need expert episodes. Set sft.data, or use algorithm=dpo.")
+    if ppo.add_experts and not (ppo.needs_groups and ppo.part("loss").says("supervised")):
+        raise UserError("ppo.add_experts, which algorithm=eto sets, needs groups and a loss such as dpo or sft.")
     if ppo.add_experts and recipe.judge.groups:
         raise UserError("An expert's episode is judged alone, so ppo.add_experts needs judge.groups=false.")
 

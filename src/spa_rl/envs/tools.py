@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
@@ -76,6 +75,13 @@ def is_about_arguments(error: BaseException) -> bool:
     return isinstance(error, _ERRORS_OF_A_PATH) or getattr(error, "errno", None) == ENAMETOOLONG
 
 
+# The errors of Python, httpx and aiohttp. They go by name, since a user may have any of these clients or none.
+_LOST_CONNECTIONS = {
+    *("ConnectionError", "TimeoutError", "gaierror"),
+    *("TimeoutException", "NetworkError", "RemoteProtocolError", "ClientConnectionError"),
+}
+
+
 def is_outage(error: BaseException) -> bool:
     """Whether the machine or a server failed. Clients such as httpx wrap that in errors which are no `OSError`."""
     if isinstance(error, OSError) or _status_of(error):
@@ -86,7 +92,8 @@ def is_outage(error: BaseException) -> bool:
     while cause is not None and cause not in causes:
         causes.append(cause)
         cause = cause.__cause__ or cause.__context__
-    return any(isinstance(one, ConnectionError | TimeoutError | socket.gaierror) for one in causes)
+    names = {kind.__name__ for one in causes for kind in type(one).__mro__}
+    return bool(names & _LOST_CONNECTIONS)
 
 
 def _status_of(error: BaseException) -> int | None:

@@ -2,12 +2,14 @@
 
 import json
 import random
+import re
 import threading
 from collections.abc import Sequence
-from typing import Annotated, Any
+from contextlib import suppress
+from typing import Any
 
 import openai
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, FiniteFloat
 
 from spa_rl.config.tasks import JudgeConfig
 from spa_rl.data.episode import Episode
@@ -32,14 +34,13 @@ Answer with JSON alone, with one entry for each episode, and a score from 0 (wor
 {{"verdicts": [{{"id": 1, "reason": "one or two sentences", "score": 0.5}}]}}"""
 
 
+_MOST_ASKS = 3
+
+
 class Verdict(BaseModel):
-    id: int
-    reason: str = ""
-    score: Annotated[float, Field(ge=0, le=1)]
-
-
-class _Answer(BaseModel):
-    verdicts: list[Verdict]
+    id: int = 1
+    reason: str | None = None
+    score: FiniteFloat
 
 
 class Judge:
@@ -66,7 +67,7 @@ class Judge:
         order = random.Random(derive_seed(transcripts)).sample(range(len(episodes)), len(episodes))
         data: dict[str, Any] = {"reference": episodes[0].hint} if episodes[0].hint else {}
         data["episodes"] = [{"id": shown, "messages": transcripts[number]} for shown, number in enumerate(order, 1)]
-        verdicts = _read_verdicts(self._ask(json.dumps(data, ensure_ascii=False, indent=1)), len(episodes))
+        verdicts = self._verdicts_on(json.dumps(data, ensure_ascii=False, indent=1), len(episodes))
         return [verdicts[order.index(number)] for number in range(len(episodes))]
 
     def close(self) -> None:
@@ -80,6 +81,22 @@ class Judge:
         if episode.last_observation:
             said.append(("user", episode.last_observation))
         return [{"from": "agent" if role == "assistant" else "environment", "text": text} for role, text in said]
+
+    def _verdicts_on(self, data: str, n_episodes: int) -> list[Verdict]:
+        n_off_the_scale = 0
+        for _ in range(_MOST_ASKS):
+            text = _text_of(self._ask(data))
+            verdicts = sorted(_verdicts_in(text), key=lambda verdict: verdict.id)
+            if any(not 0 <= verdict.score <= 1 for verdict in verdicts):
+                n_off_the_scale += 1
+            elif [verdict.id for verdict in verdicts] == list(range(1, n_episodes + 1)):
+                return verdicts
+        if n_off_the_scale == _MOST_ASKS:
+            # On a scale from 1 to 10, only the worst episodes could be read, and they would earn the full reward.
+            raise UserError(
+                f"The judge's scores are not from 0 to 1. Use that scale in judge.rubric. It said: {text:.300}"
+            )
+        raise OSError(f"The judge gave no JSON verdict for each of {n_episodes} episode(s). It said: {text:.500}")
 
     def _ask(self, data: str) -> Any:
         messages = [
@@ -99,14 +116,22 @@ class Judge:
             raise OSError(f"The judge failed: {error.__cause__ or error!s:.300}") from error
 
 
-def _read_verdicts(completion: Any, n_episodes: int) -> list[Verdict]:
+def _text_of(completion: Any) -> str:
     try:
-        text = without_thinking(completion["choices"][0]["message"]["content"])
-        # Models often put a code fence or a sentence around their JSON.
-        answer = _Answer.model_validate_json(text[text.index("{") : text.rindex("}") + 1])
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise OSError(f"The judge's answer is not the JSON that it was asked for: {completion!s:.500}") from error
-    verdicts = sorted(answer.verdicts, key=lambda verdict: verdict.id)
-    if [verdict.id for verdict in verdicts] != list(range(1, n_episodes + 1)):
-        raise OSError(f"The judge did not give one verdict for each of {n_episodes} episode(s): {text:.500}")
+        return without_thinking(completion["choices"][0]["message"]["content"] or "")
+    except (LookupError, TypeError) as error:
+        raise OSError(f"The judge's answer is not a chat completion: {completion!s:.500}") from error
+
+
+def _verdicts_in(text: str) -> list[Verdict]:
+    """Find each JSON object that has a score. Models put fences, prose and formulas around and inside their JSON."""
+    # A backslash that starts no escape of JSON is LaTeX.
+    text = re.sub(r'\\(["\\/n]|u[0-9a-fA-F]{4})|\\', lambda found: found[0] if found[1] else r"\\", text)
+    verdicts = []
+    for opening in re.finditer(r'\{\s*"', text):
+        with suppress(ValueError, RecursionError):
+            fields, _ = json.JSONDecoder(strict=False).raw_decode(text, opening.start())
+            verdict = Verdict.model_validate({key.lower(): value for key, value in fields.items()})
+            if verdict not in verdicts:
+                verdicts.append(verdict)
     return verdicts

@@ -295,10 +295,7 @@ def ending_metrics(episodes: Sequence[Episode]) -> Metrics:
     if count := endings.get("context_full"):
         warn(f"{count} episodes outgrew model.max_context. Each ended there, with what it had earned so far.")
     if errors := [episode.error for episode in episodes if episode.error]:
-        warn(
-            f"{len(errors)} episodes met a harness error that retries did not cure, and have no reward. "
-            f"First: {errors[0]}"
-        )
+        warn(f"{len(errors)} episodes met a harness error, and have no reward. First: {errors[0]}")
     n_crashes = sum(episode.crash is not None for episode in episodes)
     crashed = f", and the agent crashed in {n_crashes}" if n_crashes else ""
     if not any(episode.outcome for episode in episodes):

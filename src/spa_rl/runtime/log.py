@@ -50,6 +50,7 @@ def describe_round(line: Metrics) -> str:
     """Put a round's main figures into words. KL is not computed for online rounds at a KL weight of 0."""
     names = {"outcome": "reward", "kl": "KL", "entropy": "entropy"}
     figures = [f"{name} {line[key]:.3f}" if key in line else f"{name} not measured" for key, name in names.items()]
+    figures += [f"KL to the teacher {line['teacher_kl']:.3f}"] if "teacher_kl" in line else []
     offline = " (offline)" if line.get("source") == "stored" else ""
     return f"round {line['round']}{offline}: {', '.join(figures)}"
 

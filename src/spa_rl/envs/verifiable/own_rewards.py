@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -154,7 +155,11 @@ class _Loaded:
         self._function = user_code.load(name)
         # One loop for all calls, since a client that the function keeps is bound to it. `user_code.awaited`
         # would run the function outside the main thread, where signals, and so math-verify, fail.
-        self._await: Any = user_code.awaited if is_shared else asyncio.new_event_loop().run_until_complete
+        self._await: Any = user_code.awaited
+        if not is_shared:
+            loop = asyncio.new_event_loop()
+            weakref.finalize(self, loop.close)
+            self._await = loop.run_until_complete
 
     def parameters(self) -> tuple[set[str], list[str], bool]:
         """Return the function's named parameters, its required ones, and whether it takes `**kwargs`."""

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from spa_rl.data.episode import Episode, read_episodes, write_episodes
-from spa_rl.data.renderer import Prompt
+from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.eval.metrics import headline, write_metrics
+from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.rendering import build_prompt, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.journal import Journal
@@ -23,15 +24,18 @@ PLAYED_BEFORE = "played_before"
 
 
 def evaluate_baseline(run: Run, out: Path) -> Metrics:
-    return _evaluate_model(run, run.baseline_model, out)
+    # SFT uses the recipe's prompt. The model before SFT must get it too, even if it has saved another.
+    return _evaluate_model(run, run.baseline_model, out, build_prompt(run) if run.recipe.stop_after_sft else None)
 
 
 def evaluate_final(run: Run, out: Path) -> Metrics:
     return _evaluate_model(run, run.path("merged"), out)
 
 
-def _evaluate_model(run: Run, model: Path, out: Path) -> Metrics:
+def _evaluate_model(run: Run, model: Path, out: Path, prompt: Prompt | None = None) -> Metrics:
     rollouts = replace(rollouts_of(run, model), recipe=run.recipe.for_evaluation())
+    if prompt:
+        rollouts = replace(rollouts, renderer=Renderer.load(model, prompt, load_vision(model, run.recipe.model)))
     with rollouts.workers(out) as workers:
         return _evaluate(run, out, workers, run.model_label or _label(run, model), rollouts.renderer.prompt)
 

@@ -229,7 +229,7 @@ class Learner:
             token_ids=of_each_token([turn.reply_ids for turn in turns]),
             teacher_logprobs=of_each_token([turn.teacher_logprobs for turn in turns]) if self.teacher else None,
             episodes=episodes,
-            group_sizes=list(Counter(one.group for one in micro_batch).values()) if self._needs_groups else [],
+            group_sizes=list(Counter(one.group for one in micro_batch).values()) if self._needs_groups else None,
         )
 
         def in_units(of_tokens: Tensor) -> Tensor:
