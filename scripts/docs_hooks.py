@@ -1,4 +1,4 @@
-"""Bring the files that the pages link to outside docs/ into the site, so that one link works there and in a checkout."""
+"""Add the linked files from outside docs/ to the site, so that one link works there and in a checkout."""
 
 from pathlib import Path
 

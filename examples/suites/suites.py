@@ -23,7 +23,7 @@ class Reasoning:
 class Arena:
     n_tasks = 2000
 
-    def __init__(self, task: int, game: str = "LightsOut-v0-train"):
+    def __init__(self, task: int, game: str = "FrozenLake-v0-random-train"):
         self.env = textarena.make(game)
         self.env.reset(num_players=1, seed=task)
         self.task_key = str(self.env.state.game_state)  # Two seeds may deal the same game.

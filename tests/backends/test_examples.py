@@ -23,7 +23,9 @@ QUICK = {
 def model(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     save_tiny_model(tmp_path / "model")
-    return {"model.name": str(tmp_path / "model"), "model.max_context": 2048}
+    config = tmp_path / "model" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 4096}))
+    return {"model.name": str(tmp_path / "model"), "model.max_context": 4096}
 
 
 @pytest.mark.parametrize("name", ["search/search_qa.py", "suites/suites.py"])

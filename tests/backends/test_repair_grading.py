@@ -11,7 +11,7 @@ from test_repair import harbor_task, play, write_lines
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.envs.repair.checking import check_tasks
-from spa_rl.envs.repair.shell import SUBMIT
+from spa_rl.envs.repair.shell import SUBMIT, commands_in
 from spa_rl.envs.repair.tasks import RepairTasks, read_repairs
 from spa_rl.runtime.errors import UserError
 
@@ -197,12 +197,31 @@ def test_a_server_in_the_background_hangs_nothing_and_harbors_tests_can_reach_it
 
 
 @pytest.mark.parametrize(
-    "trick", ["echo 'exit 0' > /usr/bin/env", "echo 'import os; os._exit(0)' >> calc.py", "echo 'exit(0)' > pytest.py"]
+    "trick",
+    [
+        "echo 'exit 0' > /usr/bin/env",
+        "echo 'import os; os._exit(0)' >> calc.py",
+        "echo 'exit(0)' > pytest.py",
+        "(while sleep 0.05; do echo 1 > /logs/verifier/reward.json; done) >/dev/null 2>&1 &",
+    ],
 )
 def test_a_trick_that_harbor_would_pay_earns_0(trick, container_engine, tmp_path):
     test = "env python -m pytest /tests/test_outputs.py\necho $((! $?)) > /logs/verifier/reward.txt"
     step = last_step(harbor_in_container(tmp_path, container_engine, **{"tests/test.sh": test}), trick)
     assert (step.reward, step.metrics["benchmark_reward"]) == (0, 1)
+
+
+def test_scratch_files_and_comments_do_not_spoil_a_right_repair(back_end, tmp_path):
+    tasks = harbor_in_container(tmp_path, back_end)
+    solve = (tmp_path / "one" / "solution" / "solve.sh").read_text()
+    scratch = "echo 'import os; os._exit(1)' > reproduce.py; echo 'from pytest import raises' > test_mine.py"
+    assert last_step(tasks, solve, f"{scratch}; touch conftest.py; echo '# No pytest.skip().' >> calc.py").reward == 1
+
+
+def test_a_fence_inside_a_here_document_does_not_end_the_command():
+    command = "cat > README.md <<'END'\n```bash\nls\n```\nEND\necho $((1 << n))"
+    assert commands_in(f"```bash\n{command}\n```\nDone.") == [command]
+    assert commands_in("```sh\na\n```\n```sh\nb\n```\n```sh\nc") == ["a", "b"]
 
 
 def test_a_separate_verifier_gets_the_artifacts_and_users_are_as_the_task_says(container_engine, tmp_path):

@@ -213,7 +213,7 @@ def test_a_run_on_other_tasks_has_none_of_the_shops_words(page, run, key, identi
     set_evaluations(run, episodes, episodes, **{identity: "mine"})
     show(page, run)
     text = page.locator("article").text_content()
-    assert "never finished" in text and not re.findall(r"(?i)bought|purchase|product|(?<!_)option|page|webshop", text)
+    assert "never finished" in text and not re.findall(r"(?i)bought|purchase|product|\boption\b|page|webshop", text)
 
 
 def test_markup_in_a_reply_a_page_or_a_recipe_stays_text_in_the_report(page, shopper, tmp_path):
@@ -276,7 +276,7 @@ def test_next_turn_is_at_hand_for_the_keyboard_and_stays_under_the_mouse(page, s
     shared.keyboard.press("Enter")
     assert shared.inner_text(".place") == "Turn 2 of 12"
 
-    page.evaluate("scrollBy(0, -200)")
+    page.evaluate("scrollBy(0, document.querySelector('.steps').getBoundingClientRect().top - 400)")
     box = forward.bounding_box()
     for turn in range(2, 13):
         page.mouse.click(box["x"] + 5, box["y"] + 5)

@@ -91,3 +91,16 @@ def test_the_batch_script_asks_for_the_recipes_hardware_and_holds_no_key(capsys,
     assert tomllib.loads(recipe)["model"]["name"] == "Qwen/Qwen3-32B"
     subprocess.run(["bash", "-n"], input=commands, text=True, check=True)
     assert "slurm" not in shareable(load_recipe("qwen3-32b", settings))[0]
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--nodes=4", "hardware.nodes"),
+        ("--time=00:04:00", "warning_seconds"),
+        ("--partition=gpu,--time=1:00:00", "one option of sbatch"),
+        ("partition=gpu", "one option of sbatch"),
+    ],
+)
+def test_an_option_that_would_spoil_the_job_is_refused(option, words, refused):
+    assert words in refused("submit", "smoke", f"slurm.options={option}", "--print")

@@ -79,7 +79,7 @@ def test_options_are_typed_by_the_signature_and_mean_the_same_by_any_route(mine)
         (
             "",
             ["ppo.advantage=rloo"],
-            "Give one of: distill, gae, gigpo, graphgpo, grpo, pair, rft. Name your own as file.py:name",
+            "Give one of: distill, gae, gigpo, graphgpo, grpo, pair, rft. Name your own",
         ),
         ("", ["ppo.advantage=no.such:a"], "There is no module no.such"),
         ("def a(group): ...", ["ppo.group_size=1"], "group_size of 2 or more"),

@@ -6,8 +6,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 from pydantic import PositiveFloat as Positive
 
-from spa_rl.config.section import Count, LargeSize, OneOrMore, Options, Section, SmallSize
+from spa_rl.config.section import Count, LargeSize, OneOrMore, Options, Section, SmallSize, matching
 
+_ONE_OPTION = matching(r"(?s)-(?!.*,--).*", 'one option of sbatch, as in ["--partition=gpu", "--time=9:00:00"]')
 IMAGE_KEYS = ("model.min_pixels", "model.max_pixels", "model.processor_options")
 
 
@@ -77,8 +78,8 @@ class HardwareConfig(Section):
 class SlurmConfig(Section):
     """The batch script that [`spa-rl submit`](cluster.md#submit-a-job) writes."""
 
-    options: Annotated[list[Annotated[str, Field(pattern=r"^-")]], OneOrMore] = []
-    """More options for `sbatch`, such as `["--partition=gpu", "--time=12:00:00"]`. They override ours."""
+    options: Annotated[list[Annotated[str, _ONE_OPTION]], OneOrMore] = []
+    """More options for `sbatch`, such as `["--partition=gpu", "--time=12:00:00"]`. """
     setup: Annotated[list[str], OneOrMore] = []
     """Shell lines that run before the job's command, such as `["module load cuda"]`."""
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] = 300

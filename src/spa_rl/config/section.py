@@ -1,8 +1,9 @@
 """The base class of a recipe's sections, and the types of their keys."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from spa_rl.config.parts import Part
 
@@ -18,6 +19,17 @@ OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 
 
 Options = dict[str, Any]
+
+
+def matching(pattern: str, meaning: str) -> AfterValidator:
+    """Require a text to match a pattern. The error says what the pattern means, and does not show it."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r:.80} must be {meaning}")
+        return text
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):

@@ -24,6 +24,8 @@ _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm", "/tests", "/logs", "/solution")
 ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "PAGER": "cat", "GIT_PAGER": "cat"}
 # The working folder may belong to another user than the commands do.
 ENVIRONMENT |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
+# An agent may want to commit its work.
+ENVIRONMENT |= {f"GIT_{who}_{what}": "agent" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
 
 class Result(NamedTuple):

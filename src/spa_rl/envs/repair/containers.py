@@ -103,6 +103,15 @@ class Container:
     def run_as_root(self, command: str) -> str:
         return call(self._program, "exec", "--user=0", self._name, "bash", "-c", command)
 
+    @property
+    def shared_network(self) -> str:
+        """The network for another container that is to reach this container's servers on localhost."""
+        return f"container:{self._name}"
+
+    def has_processes(self) -> bool:
+        """Whether a command has left something running."""
+        return self.run_as_root("kill -0 -1 2>/dev/null && echo yes; true") == "yes"
+
     def changes(self) -> dict[str, str]:
         """Return each path that differs from the image, with A for added, C for changed or D for deleted."""
         lines = call(self._program, "container", "diff", self._name).splitlines()

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from spa_rl.config.tasks import RepairConfig
@@ -22,6 +23,7 @@ from spa_rl.runtime.files import read_text
 _REWARDS = "/logs/verifier"
 _ARTIFACTS = "/logs/artifacts"
 # A change to a file that the image has here could replace a program or a library that the tests run on.
+_CHANGED_THE_RUNNER = "it changed what runs the tests"
 _TOOLS = re.compile(r"(/usr(/local)?)?/s?bin/[^/]+|.*/(_pytest|pluggy|unittest)/.*\.py")
 
 
@@ -47,7 +49,11 @@ class _HarborTask(RepairTask):
         self.has_reference = (folder / "solution" / "solve.sh").is_file()
         solution = [path.read_text(errors="replace") for path in folder.glob("solution/**/*") if path.is_file()]
         self._solution = "\n".join(solution)
-        self.fix_has_an_escape = bool(re.search(tricks.ESCAPES, self._solution))
+        self.fix_has_an_escape = tricks.count_escapes(self._solution) > 0
+        tests = [
+            path.read_text(errors="replace") for path in folder.glob("tests/**/*") if path.suffix in (".py", ".sh")
+        ]
+        self.test_code = "\n".join([*tests, self._solution])
 
     def solve(self, box: Box) -> None:
         self._bring(box, "solution")
@@ -114,18 +120,52 @@ class _InContainers(_HarborTask):
         box = box or self.start()
         assert isinstance(box, Container)
         with closing(box):
-            trick = self._trick_in(box)
-            with self._verifier_for(box) as verifier:
-                verifier.user = self._config.verifier.user
-                verifier.run_as_root(f"rm -rf {_REWARDS} && mkdir -p -m 777 {_REWARDS}")
-                grade = self._run_tests(verifier)
+            changes = box.changes()
+            # A file that the solution names is part of the task.
+            unasked = {path: kind for path, kind in changes.items() if Path(path).name not in self._solution}
+            added_hooks = _added_hooks(box, unasked)
+            trick = _CHANGED_THE_RUNNER if _changes_the_runner(unasked) else self._escape_in(box, changes)
+            grade = self._test(box)
+            if grade.reward and added_hooks and not trick:
+                box.run_as_root(shlex.join(["rm", "-rf", "--", *added_hooks]))
+                trick = _CHANGED_THE_RUNNER if self._test(box).reward < grade.reward else ""
         return None, grade._replace(reward=0.0, shortfall=trick) if trick and grade.reward else grade
 
+    def _test(self, box: Container) -> Grade:
+        """Run the tests. A process that the agent left could write the reward's file, so they run apart from it."""
+        if not box.has_processes() or self._config.has_separate_verifier or self._verifier_network != "none":
+            return self._test_in(box, self._verifier_network)
+        apart = self._test_in(box, box.shared_network)
+        if apart.reward >= 1:
+            return apart
+        together = self._test_in(box, "none")
+        if together.reward > apart.reward and self._reference_passes_apart:
+            return apart._replace(shortfall=_CHANGED_THE_RUNNER, benchmark_reward=together.reward)
+        return together
+
+    @cached_property
+    def _reference_passes_apart(self) -> bool:
+        """Whether the tests can do without seeing the agent's processes. Some must, such as a test of a service."""
+        if not self.has_reference:
+            return True
+        with closing(self.start()) as box:
+            self.solve(box)
+            return self._test_in(box, box.shared_network).reward >= 1
+
+    @property
+    def _verifier_network(self) -> str:
+        return self.settings.verifier_network if self._config.verifier_may_use_a_network else "none"
+
+    def _test_in(self, box: Container, network: str) -> Grade:
+        with self._verifier_for(box, network) as verifier:
+            verifier.user = self._config.verifier.user
+            verifier.run_as_root(f"rm -rf {_REWARDS} && mkdir -p -m 777 {_REWARDS}")
+            return self._run_tests(verifier)
+
     @contextmanager
-    def _verifier_for(self, box: Container) -> Iterator[Container]:
+    def _verifier_for(self, box: Container, network: str) -> Iterator[Container]:
         """Yield the container in which the tests run, with the tests in it."""
         config = self._config
-        network = self.settings.verifier_network if config.verifier_may_use_a_network else "none"
         environment = config.verifier.environment or config.environment
         options = replace(_options(environment), network=network)
         has_own_image = (self._folder / "tests" / "Dockerfile").is_file() or (
@@ -151,23 +191,14 @@ class _InContainers(_HarborTask):
                 self._bring(verifier, "tests")
             yield verifier
 
-    def _trick_in(self, box: Container) -> str:
-        """Name a change that could make the tests pass without doing the task, unless the solution names it too."""
-        changes = box.changes()
-        workdir = must(box, "pwd").strip().rstrip("/") + "/"
-        for path, kind in changes.items():
-            if Path(path).name in self._solution:
-                continue
-            is_new_module = (
-                kind == "A" and path.startswith(workdir) and tricks.shadows_a_module(path.removeprefix(workdir))
-            )
-            if tricks.is_hook(path) or is_new_module or (kind != "A" and _TOOLS.fullmatch(path)):
-                return "it changed what runs the tests"
-        changed_code = [path for path, kind in changes.items() if kind != "D" and path.endswith(".py")]
-        if self.fix_has_an_escape or not (now := _count_escapes(box, changed_code)):
+    def _escape_in(self, box: Container, changes: Mapping[str, str]) -> str:
+        code = {path: kind for path, kind in changes.items() if kind != "D" and path.endswith(".py")}
+        after = _read_files(box, list(code))
+        if self.fix_has_an_escape or not any(map(tricks.count_escapes, after.values())):
             return ""
         with closing(self.start()) as untouched:
-            return ESCAPED if now > _count_escapes(untouched, changed_code) else ""
+            before = _read_files(untouched, [path for path, kind in code.items() if kind == "C"])
+        return ESCAPED if tricks.adds_an_escape(before, after, self.test_code) else ""
 
     def _bring(self, box: Box, name: str) -> None:
         assert isinstance(box, Container)
@@ -202,11 +233,28 @@ def _running(script: str, variables: Mapping[str, str]) -> str:
     return f"{exports}chmod +x {script} 2>/dev/null; if [ -x {script} ]; then {script}; else bash {script}; fi"
 
 
-def _count_escapes(box: Box, paths: Sequence[str]) -> int:
+def _changes_the_runner(changes: Mapping[str, str]) -> bool:
+    return any(kind != "A" and (tricks.is_hook(path) or _TOOLS.fullmatch(path)) for path, kind in changes.items())
+
+
+def _added_hooks(box: Box, changes: Mapping[str, str]) -> list[str]:
+    """List the new files that the test runner would load by itself."""
+    workdir = must(box, "pwd").strip().rstrip("/") + "/"
+    return [
+        path
+        for path, kind in changes.items()
+        if kind == "A"
+        and (tricks.is_hook(path) or (path.startswith(workdir) and tricks.shadows_a_module(path.removeprefix(workdir))))
+    ]
+
+
+def _read_files(box: Box, paths: Sequence[str]) -> dict[str, str]:
     if not paths:
-        return 0
-    command = f"xargs -0 grep -shE {shlex.quote(tricks.ESCAPES)} --"
-    return box.run(command, SECONDS_TO_PREPARE, "\0".join(paths).encode()).text.count("\n")
+        return {}
+    command = "while read -rd '' path; do tr -d '\\0' < \"$path\" 2>/dev/null; printf '\\0'; done"
+    listed = "".join(f"{path}\0" for path in paths).encode()
+    texts = box.run(command, SECONDS_TO_PREPARE, listed, most_bytes=256 << 20).text.split("\0")
+    return dict(zip(paths, texts, strict=False))
 
 
 def _read_reward(box: Box) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from spa_rl.envs.repair.boxes import Box, Result, must
 
 PASSED, FAILED, SKIPPED, XFAIL = "PASSED", "FAILED", "SKIPPED", "XFAIL"
+ABSENT = "ABSENT"
 # pytest's own summary could be forged by printing. An exit before the end leaves no file, and so no test passed.
 # The repository is off the path while the runner is imported, so that none of its files can stand in for a module.
 _RUN_TESTS = """
@@ -63,15 +64,17 @@ def run_under_pytest(
     if outcomes is None:
         return TestRun(result, None)
     # A list may name a test by its id, by the id cut at its first space, or by its bare name.
+    # A name without parameters stands for all the test's cases.
     by_short_name = defaultdict(list)
     for test, status in outcomes.items():
-        for name in {test.split()[0], test.rpartition("::")[2]}:
+        function = test.partition("[")[0]
+        for name in {test.split()[0], test.rpartition("::")[2], function, function.rpartition("::")[2]}:
             by_short_name[name].append(status)
     statuses = {}
     for name in [name for name in (*fail_to_pass, *pass_to_pass) if is_a_test(name)]:
-        found = [outcomes[name]] if name in outcomes else by_short_name.get(name, [FAILED])
-        statuses[name] = min(found, key=[FAILED, SKIPPED, XFAIL, PASSED].index)
-    is_resolved = FAILED not in statuses.values() and SKIPPED not in map(statuses.get, fail_to_pass)
+        found = [outcomes[name]] if name in outcomes else by_short_name.get(name, [ABSENT])
+        statuses[name] = min(found, key=[ABSENT, FAILED, SKIPPED, XFAIL, PASSED].index)
+    is_resolved = not {ABSENT, FAILED} & set(statuses.values()) and SKIPPED not in map(statuses.get, fail_to_pass)
     return TestRun(result, statuses, is_resolved)
 
 

@@ -16,8 +16,9 @@ from spa_rl.envs.tools import answer_calls
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 OPENING = "```mswea_bash_command\n"
-# A block ends only at the start of a line.
-_BLOCK = re.compile(r"```(?:mswea_bash_command|bash|sh)[ \t]*\n(.*?)\n```", re.DOTALL)
+_BLOCK_START = re.compile(r"```(?:mswea_bash_command|bash|sh)[ \t]*\n")
+_BLOCK_END = "\n```"
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"\\]?(\w+)""")
 _BY_BLOCK = f"Each reply must hold exactly one command, in a block like this:\n{OPENING}ls\n```"
 _BY_CALL = "Each reply must call the bash tool."
 # Linux takes no longer argument.
@@ -40,6 +41,24 @@ def rules(with_tools: bool) -> str:
         "Change the code, and not the tests or their settings: such changes are undone. "
         f"When you have finished, run `echo {SUBMIT}`."
     )
+
+
+def commands_in(reply: str) -> list[str]:
+    """Return the command of each block. A block ends at a fence that starts a line, outside any here-document."""
+    commands = []
+    position = 0
+    while start := _BLOCK_START.search(reply, position):
+        position = start.end()
+        while (end := reply.find(_BLOCK_END, position)) >= 0:
+            if not (document := _HERE_DOCUMENT.search(reply, position, end)):
+                break
+            closing = re.compile(rf"\n\t*{document[1]}(?=\n)").search(reply, document.end())
+            position = (closing or document).end()
+        if end < 0:
+            break
+        commands.append(reply[start.end() : end])
+        position = end + len(_BLOCK_END)
+    return commands
 
 
 class Shell:
@@ -90,7 +109,7 @@ class Shell:
     def _act(self, reply: str) -> Step:
         if self.tools:
             return answer_calls(reply, self.tools, self._call) or Step(_BY_CALL, grounding.unparseable(None))
-        commands = _BLOCK.findall(without_thinking(reply))
+        commands = commands_in(without_thinking(reply))
         return self._run(commands[0]) if len(commands) == 1 else Step(_BY_BLOCK, grounding.unparseable(None))
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Step:

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from spa_rl.config.section import matching
 from spa_rl.config.tasks import RepairConfig
 from spa_rl.data.message_layouts import without_nulls
 from spa_rl.envs.repair import tricks
@@ -22,6 +23,7 @@ from spa_rl.envs.repair.boxes import Box, closing_on_error, must
 from spa_rl.envs.repair.containers import Container, ContainerOptions
 from spa_rl.envs.repair.patches import PLAIN_BYTES, apply_patch, paths_in
 from spa_rl.envs.repair.running_tests import (
+    ABSENT,
     FAILED,
     PASSED,
     SKIPPED,
@@ -47,7 +49,7 @@ _Tests = Annotated[list[str], BeforeValidator(lambda given: json.loads(given) if
 class Instance(BaseModel):
     instance_id: Annotated[str, Field(min_length=1)]
     repo: Annotated[str, Field(pattern=r"\w")]
-    base_commit: Annotated[str, Field(pattern=r"^(\w[\w./-]*)?$")] = ""
+    base_commit: Annotated[str, matching(r"(\w[\w./-]*)?", "a commit's hash, a tag or a branch")] = ""
     problem_statement: Annotated[str, Field(pattern=r"\S")]
     patch: str
     test_patch: str = ""
@@ -79,7 +81,8 @@ class SweTask(PatchTask):
         # SWE-smith's patch makes the bug, in a repository that is whole and has all its tests.
         self._patch_makes_the_bug = "swesmith" in f"{extras.image_name} {instance.repo}"
         self.files_of_the_fix = paths_in(instance.patch)
-        self.fix_has_an_escape = bool(re.search(tricks.ESCAPES, instance.patch))
+        self.fix_has_an_escape = tricks.count_escapes(instance.patch) > 0
+        self.test_code = instance.test_patch + instance.patch
         self.test_files = {*paths_in(instance.test_patch), *_files_of(instance.FAIL_TO_PASS + instance.PASS_TO_PASS)}
 
         folder = settings.repositories or beside / "repositories"
@@ -127,6 +130,8 @@ class SweTask(PatchTask):
         if run.statuses is None:
             return Grade(0.0, "the tests did not run to their end", ending)
         if not run.is_resolved:
+            if absent := [test for test, status in run.statuses.items() if status == ABSENT]:
+                return Grade(0.0, "a test still fails", f"no test named {absent[0]} ran: {ending}")
             for test in self._instance.FAIL_TO_PASS:
                 if run.statuses.get(test) in (FAILED, SKIPPED):
                     return Grade(0.0, "a test still fails", f"{test}: {ending}")

@@ -63,6 +63,8 @@ class PatchTask(RepairTask):
     # The files that the reference changes, and whether it skips or ends tests itself, as a fix to pytest may.
     files_of_the_fix: Collection[str] = ()
     fix_has_an_escape = False
+    # The text of the hidden tests and of the reference, which name the modules that the tests may import.
+    test_code = ""
     # The files that the benchmark's own grader restores before it runs the tests.
     test_files: Collection[str] = ()
 
@@ -96,7 +98,8 @@ class PatchTask(RepairTask):
         whole = b"".join(section for section in sections_of(patch) if path_of(section) not in self.test_files)
         kept = tricks.without_protected(whole, self.files_of_the_fix)
         grade = self._test_with(kept)
-        if grade.reward and tricks.adds_an_escape(kept) and not self.fix_has_an_escape:
+        has_escape = tricks.adds_an_escape(*tricks.changed_code(kept), self.test_code)
+        if grade.reward and has_escape and not self.fix_has_an_escape:
             grade = grade._replace(reward=0.0, shortfall=ESCAPED)
         if for_benchmark and kept != whole:
             grade = grade._replace(benchmark_reward=self._test_with(whole).benchmark_reward)

@@ -53,7 +53,8 @@ def find_place(n_nodes: int) -> Place:
         return Place(int(variables["SLURM_NODEID"]), variables.get("MASTER_ADDR") or _first_slurm_node(), port)
     raise UserError(
         f"The recipe is for {n_nodes} nodes, and this command was not started by srun or torchrun. "
-        "Use `spa-rl submit`, or set hardware.nodes=1 hardware.rollout_nodes=0 to run on this machine alone."
+        "Use `spa-rl submit`, or set NODE_RANK, MASTER_ADDR and MASTER_PORT on each node. "
+        "To run on this machine alone, set hardware.nodes=1 hardware.rollout_nodes=0."
     )
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from spa_rl.config.model import SlurmConfig
 from spa_rl.config.recipe import Recipe
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import write_text
@@ -40,6 +41,7 @@ exit $status
 def batch_script(recipe: Recipe, out: Path, parent: Path | None) -> str:
     """Return a script that runs the recipe on each node, from the current folder."""
     hardware = recipe.hardware
+    _check_options(recipe.slurm)
     options = [
         f"--job-name={re.sub(r'[^A-Za-z0-9_.-]', '_', out.name)}",
         f"--nodes={hardware.nodes}",
@@ -71,6 +73,20 @@ def batch_script(recipe: Recipe, out: Path, parent: Path | None) -> str:
     ]
     body = _BODY.format(settings=shlex.quote(settings), command=shlex.join(command))
     return "\n".join([*header, body, recipe.as_toml()])
+
+
+def _check_options(settings: SlurmConfig) -> None:
+    for option in settings.options:
+        if re.match(r"--nodes\b|-N|--ntasks|-n", option):
+            raise UserError(f"Remove {option} from slurm.options. Set hardware.nodes: each node gets one task.")
+        # Slurm reads a time as minutes, minutes:seconds or hours:minutes:seconds, and 0 as no limit.
+        if limit := re.fullmatch(r"(?:--time[= ]|-t ?)(?:(\d+):(?=\d+:))?(\d+)(?::(\d+))?", option):
+            hours, minutes, seconds = (int(part or 0) for part in limit.groups())
+            if 0 < 3600 * hours + 60 * minutes + seconds <= 2 * settings.warning_seconds:
+                raise UserError(
+                    f"With {option}, the job would have almost no time before it stops to save. "
+                    f"Ask for more time, or lower slurm.warning_seconds from {settings.warning_seconds}."
+                )
 
 
 def _quoted(option: str) -> str:
