@@ -79,7 +79,7 @@ class SlurmConfig(Section):
     """The batch script that [`spa-rl submit`](cluster.md#submit-a-job) writes."""
 
     options: Annotated[list[Annotated[str, _ONE_OPTION]], OneOrMore] = []
-    """More options for `sbatch`, such as `["--partition=gpu", "--time=12:00:00"]`. """
+    """More options for `sbatch`, such as `["--partition=gpu", "--time=12:00:00"]`."""
     setup: Annotated[list[str], OneOrMore] = []
     """Shell lines that run before the job's command, such as `["module load cuda"]`."""
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] = 300
