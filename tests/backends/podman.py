@@ -50,6 +50,9 @@ def import_base(home):
     programs = [shutil.which(name) for name in PROGRAMS]
     binaries = [*programs, PYTHON, *library.glob("lib-dynload/*.so")]
     needed = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
+    # Programs that a task downloads, such as uv, need these too.
+    system = Path(re.search(r"(/\S+)/libc\.so", needed)[1])
+    common = [system / name for name in ("libgcc_s.so.1", "libpthread.so.0", "librt.so.1", "libdl.so.2")]
     site = Path("/opt/packages")
     unused = {"site-packages", "test", "idlelib", "tkinter", "ensurepip"}
     with tarfile.open(home / "base.tar", "w", dereference=True) as archive:
@@ -64,7 +67,7 @@ def import_base(home):
             (home / "file").chmod(mode)
             archive.add(home / "file", name)
 
-        for path in {*re.findall(r"(/\S+) \(0x", needed), str(PYTHON)}:
+        for path in {*re.findall(r"(/\S+) \(0x", needed), *map(str, common), str(PYTHON)}:
             archive.add(path)
         for path in programs:
             archive.add(path, f"usr/bin/{Path(path).name}")

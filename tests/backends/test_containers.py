@@ -56,7 +56,7 @@ REAL = {
     "django": (
         "django==4.2.16",
         ["asgiref", "sqlparse"],
-        ("django/utils/text.py", "return x[0].upper() + x[1:]", "return x[0].lower() + x[1:]"),
+        ("django/utils/text.py", '"w": "9",', '"w": "8",'),
         "tests/utils_tests/test_text.py",
         "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1 utils_tests.test_text",
     ),
@@ -65,7 +65,8 @@ REAL = {
         ["mpmath==1.3.0"],
         ("sympy/ntheory/digits.py", "y.reverse()", "y.sort()"),
         "sympy/ntheory/tests/test_digits.py",
-        "python bin/test -C --verbose sympy/ntheory/tests/test_digits.py",
+        # The release lacks bin/test, which makes this call.
+        """python -c "import sympy; sympy.test('ntheory/tests/test_digits', verbose=True, colors=False)" """,
     ),
 }
 
@@ -95,7 +96,9 @@ def test_tasks_from_real_source_are_graded_as_swebench_grades_them(name, contain
     script = ["#!/bin/bash", "set -uxo pipefail", "cd /testbed", f"git checkout HEAD {tests}"]
     script += [": '>>>>> Start Test Output'", command, ": '>>>>> End Test Output'", f"git checkout HEAD {tests}"]
     case = "{0} (utils_tests.test_text.TestUtilsText.{0})" if name == "django" else "{0}"
-    failing, passing = ("test_capfirst", "test_wrap") if name == "django" else ("test_digits", "test_is_palindromic")
+    failing, passing = (
+        ("test_phone2numeric", "test_wrap") if name == "django" else ("test_digits", "test_is_palindromic")
+    )
     instance = {"instance_id": f"{name}__{name}-1", "repo": f"{name}/{name}", "version": "1", "image": image}
     instance |= {"problem_statement": "Mend it.", "patch": patch, "eval_script": "\n".join(script)}
     instance |= {"log_parser": f"parse_log_{name}", "eval_type": "pass_and_fail"}

@@ -15,6 +15,7 @@ from spa_rl.data.episode import read_episodes
 from spa_rl.data.tool_calls import with_calls
 from spa_rl.envs.repair.dockerfile import read_dockerfile
 from spa_rl.envs.repair.shell import SUBMIT
+from spa_rl.envs.repair.task import PatchTask
 from spa_rl.envs.repair.tasks import Repairs, RepairTasks
 from spa_rl.runtime.errors import UserError
 
@@ -120,9 +121,11 @@ def play(tasks, task, *commands):
 def test_the_fix_earns_1_and_doing_nothing_0(tasks, task):
     seen, _, submitted = play(tasks, task, "cat calc.py", FIX, f"echo {SUBMIT}")
     assert seen.observation == f"<returncode>0</returncode>\n<output>\n{BROKEN}</output>" and not seen.done
-    assert (submitted.reward, submitted.done) == (1, True) and "+    return a + b" in submitted.observation
+    assert (submitted.reward, submitted.done) == (1, True)
+    has_patch = isinstance(tasks.every[task], PatchTask)  # In a container, Harbor's tests see the files themselves.
+    assert ("+    return a + b" in submitted.observation) == has_patch
     [idle] = play(tasks, task, f"echo {SUBMIT}")
-    assert (idle.reward, idle.shortfalls) == (0, ["it changed nothing"])
+    assert (idle.reward, idle.shortfalls) == (0, ["it changed nothing" if has_patch else "a test still fails"])
     assert play(tasks, task, f"{FIX}; sed -i s/2/3/ calc.py; echo {SUBMIT}")[0].reward == 0
 
 
@@ -157,9 +160,10 @@ def test_neither_the_hidden_tests_nor_the_fix_can_be_read(tasks, folder, task):
         "grep -r '' . /tests /solution /tmp -I",
     ]
     *seen, count, outside = play(tasks, task, *commands, "git rev-list --all --count", f"ls {folder}")
-    assert all("a - b" in one.observation for one in seen)
+    has_history = isinstance(tasks.every[task], PatchTask)
+    assert ["a - b" in one.observation for one in seen] == [has_history, True]
     assert not any(secret in one.observation for one in seen for secret in ("a + b", "add(20, 3)"))
-    assert "<output>\n1\n" in count.observation and "No such file" in outside.observation
+    assert ("<output>\n1\n" in count.observation) == has_history and "No such file" in outside.observation
 
 
 def test_only_the_named_packages_can_be_imported(tasks):

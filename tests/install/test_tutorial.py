@@ -25,4 +25,4 @@ def test_the_tutorials_commands_train_an_agent(tmp_path):
     printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=variables, text=True, timeout=1200)
     print(printed)
     assert json.loads((tmp_path / "router" / "comparison.json").read_text())["delta"] > 0
-    assert "The run has finished." in printed and "{'reward': " in printed
+    assert "The run has finished." in printed and printed.count(" -> ") == 4

@@ -49,7 +49,8 @@ def check_agent(
         print(_describe(episode), end="\n\n")
     n_calls = sum(len(episode.turns) for episode in played)
     n_rows = sum(len(episode.rows) for episode in played if episode.turns)
-    print(f"{len(played)} episodes made {n_calls} calls, in {n_rows} rows. Training reads each row as one sequence.")
+    print(f"{len(played)} episodes made {n_calls} calls, in {n_rows} rows.")
+    print("A row is a series of calls that continue one conversation. Training reads it as one sequence of tokens.")
     if all(episode.crash for episode in played):
         raise UserError("The agent crashed in every episode. See above.")
     if failed := [episode for episode in played if episode.error]:
@@ -67,7 +68,7 @@ def _describe(episode: "Episode") -> str:
         notes = [f"it extends call {turn.parent + 1}"] if isinstance(turn.parent, int) else []
         notes += ["it was cut off by a limit on tokens"] * turn.cut_off
         notes += ["the agent did not wait for it, so it is not trained"] * (not turn.trained)
-        sizes = f"{len(turn.context_ids)} new tokens of context, and {len(turn.reply_ids)} of reply"
+        sizes = f"it added {len(turn.context_ids)} tokens of messages, and {len(turn.reply_ids)} of reply"
         lines.append(f"    Call {number + 1}: {'; '.join([sizes, *notes])}")
         lines += [f"      {message.role:>9}: {_one_line(message.as_text)}" for message in turn.messages]
         lines.append(f"      {'reply':>9}: {_one_line(turn.reply)}")

@@ -83,7 +83,7 @@ def with_losses(name: str, n_harness_errors: int | None) -> str:
 
 def table_note(comparison: dict[str, Any]) -> str:
     """Return a note on the figures that a reader could misread in the table of two evaluations."""
-    note = "The machine's load moves the completion time, so no change is given for it. Compare the generated tokens."
+    note = "The time depends on the machine's load, so the table does not compare it. Compare the generated tokens."
     if "test_set" in comparison["a"]:
         return note
     return f"{note} User intervention is a proxy: no person took part."
@@ -121,7 +121,9 @@ def small_print(comparison: dict[str, Any]) -> str:
         text += f" Resampling single tasks would give the score {low:+.1f} to {high:+.1f}."
     if others := comparison.get("other_differences"):
         text += f" They differ in more than the model: {'; '.join(others)}."
-    return text + (f" This many tasks could detect a gain of {100 * smallest:.1f} points." if smallest else "")
+    return text + (
+        f" A gain below {100 * smallest:.1f} points could be missed with this many tasks." if smallest else ""
+    )
 
 
 def _find(metrics: Any, path: tuple[str, ...]) -> float | None:

@@ -34,7 +34,7 @@ def choose_path(model: PreTrainedModel, settings: ModelConfig) -> None:
 def describe_path(config: PretrainedConfig, settings: ModelConfig) -> str:
     part = settings.part("family")
     if part.build()(config):
-        return "takes the fast path"
+        return "takes the fast path, which packs episodes with no padding"
     obstacle = fast_path_obstacle(config)
     reason = f"the fast path does not cover {obstacle}" if obstacle else f"{part} says so"
     return f"runs on transformers' own forward pass and cache, since {reason}"

@@ -100,9 +100,10 @@ def describe_status(status: Mapping[str, Any]) -> str:
 
 def _describe_state(status: Mapping[str, Any]) -> str:
     in_stage = f" in the stage {status['stage']}" if status["stage"] else ""
+    in_stage += " (RL)" if status["stage"] == "ppo" else ""
     heartbeat = status["heartbeat"]
     if status["state"] == "running":
-        return f"The run is alive{in_stage}" + (f", on {heartbeat['host']}." if heartbeat else ".")
+        return f"The run is alive{in_stage}" + (f", on the machine {heartbeat['host']}." if heartbeat else ".")
     if status["state"] == "killed":
         silence = duration(time.time() - heartbeat["time"])
         return f"The run was killed{in_stage}. Its last sign of life was {silence} ago. The same command resumes it."
@@ -130,8 +131,8 @@ def _describe_trend(trend: Mapping[str, Any]) -> list[str]:
     lines = [f"Latest {describe_round(trend['latest_round'])}."] if trend["latest_round"]["round"] else []
     if span := trend["span"]:
         lines.append(
-            f"The mean reward went from {trend['first_reward']:.3f} in the first {span} online round(s) "
-            f"to {trend['latest_reward']:.3f} in the latest {span}."
+            f"The reward went from {trend['first_reward']:.3f} at the start to {trend['latest_reward']:.3f} now"
+            + (f" (each is a mean over {span} rounds)." if span > 1 else ".")
         )
     if scores := list(trend["dev_scores"].items()):
         best = max(reversed(scores), key=lambda entry: entry[1])
