@@ -15,8 +15,8 @@ from spa_rl.envs.verifiable.code.sandbox import PYTHON
 BASE = "localhost/base"
 # The names under which tasks ask for an image. No registry is ever asked.
 ALIASES = ("docker.io/library/python:3.12-slim", "docker.io/library/ubuntu:24.04", "localhost/own/image:1")
-PROGRAMS = """bash sh cat chmod comm cp curl date env find git grep head id ls mkdir mv rm sed seq sleep sort tar
-    timeout touch tr xargs""".split()
+PROGRAMS = """bash sh cat chmod comm cp curl date dirname env find git grep head id ls mkdir mv realpath rm sed seq
+    sleep sort tar timeout touch tr xargs""".split()
 # crun and the usual limits do not work inside every CI machine's own container.
 SETTINGS = """
 [containers]

@@ -88,7 +88,8 @@ def test_tasks_from_real_source_are_graded_as_swebench_grades_them(name, contain
     whole = (source / module).read_text()
     assert whole.count(right) == 1
     (source / module).write_text(whole.replace(right, wrong))
-    run(["sh", "-c", "git init -q && git add -A && git -c user.name=a -c user.email=a commit -qm a"], cwd=source)
+    commit = "git -c gc.auto=0 -c maintenance.auto=false -c user.name=a -c user.email=a commit -qm a"
+    run(["sh", "-c", f"git init -q && git add -A && {commit}"], cwd=source)
     image = podman.image_with(source, name, "ENV PYTHONPATH=/testbed:/testbed/vendor")
     (source / module).write_text(whole)
     patch = run(["git", "diff"], cwd=source)
@@ -96,9 +97,7 @@ def test_tasks_from_real_source_are_graded_as_swebench_grades_them(name, contain
     script = ["#!/bin/bash", "set -uxo pipefail", "cd /testbed", f"git checkout HEAD {tests}"]
     script += [": '>>>>> Start Test Output'", command, ": '>>>>> End Test Output'", f"git checkout HEAD {tests}"]
     case = "{0} (utils_tests.test_text.TestUtilsText.{0})" if name == "django" else "{0}"
-    failing, passing = (
-        ("test_phone2numeric", "test_wrap") if name == "django" else ("test_digits", "test_is_palindromic")
-    )
+    failing, passing = ("test_phone2numeric", "test_wrap") if name == "django" else ("test_digits", "test_count_digits")
     instance = {"instance_id": f"{name}__{name}-1", "repo": f"{name}/{name}", "version": "1", "image": image}
     instance |= {"problem_statement": "Mend it.", "patch": patch, "eval_script": "\n".join(script)}
     instance |= {"log_parser": f"parse_log_{name}", "eval_type": "pass_and_fail"}
@@ -160,7 +159,8 @@ def test_harbors_own_templates_earn_1_with_their_solutions(container_engine, tmp
     (served / "bin" / "uv").chmod(0o755)
     run("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -keyout key.pem -out key.pem".split(), cwd=tmp_path)
     (tmp_path / "curlrc").write_text("insecure\nconnect-to = astral.sh:443:127.0.0.1:443\n")
-    offline = "ENV UV_NO_INDEX=1 UV_FIND_LINKS=/wheels UV_PYTHON_DOWNLOADS=never"
+    (tmp_path / "uv.toml").write_text("no-index = true")
+    offline = "COPY uv.toml /etc/uv/uv.toml\nENV UV_FIND_LINKS=/wheels UV_PYTHON_DOWNLOADS=never"
     images = {
         podman.ALIASES[1]: f"COPY curlrc /root/.curlrc\n{offline}\nENV UV_FIND_LINKS=http://127.0.0.1/wheels/",
         # An image is built with its dependencies at hand, and has uv's programs where it expects them.

@@ -84,7 +84,8 @@ def describe_algorithm(values: Mapping[str, Any]) -> str:
     changes = ", ".join(as_overrides({key: values[key]}) or f"{key} unset" for key in changed)
     options = [key for key in values if key.startswith(tuple(f"{part}_options." for part in _PARTS))]
     listed = {key: values[key] for key in (*_SPA, *options) if key in METHOD_KEYS or values[key] is not False}
-    return f"Algorithm: {name}{f' (changed: {changes})' if changes else ''}\n  It stands for these keys (see docs/settings.md): {as_overrides(listed)}"
+    heading = f"Algorithm: {name} (changed: {changes})" if changes else f"Algorithm: {name}"
+    return f"{heading}\n  It stands for these keys (see docs/settings.md): {as_overrides(listed)}"
 
 
 def as_overrides(values: Mapping[str, Any]) -> str:
