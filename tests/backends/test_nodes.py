@@ -123,6 +123,7 @@ def test_a_lost_rollout_node_stops_nothing_and_comes_back_with_the_newest_weight
     (tmp_path / "hold-2").unlink()  # A node that is only cut off finishes its episodes, and delivers them too late.
     wait_until(lambda: "round 1:" in log.read_text(), log)
     (tmp_path / "hold-1").touch()
+    wait_until(lambda: "A sampler on node 2 has been silent" in log.read_text(), log)
     if loss == "cut":
         run([*prefixes[2], "ip", "link", "set", "wire", "up"])
     else:
@@ -131,7 +132,6 @@ def test_a_lost_rollout_node_stops_nothing_and_comes_back_with_the_newest_weight
     (tmp_path / "hold-1").unlink()
     assert [node.wait(600) for node in nodes] == [0, 0, 0], log.read_text()
 
-    assert "A sampler on node 2 has been silent" in log.read_text()
     lines = assert_every_episode_counts_once(tmp_path / "run")
     assert lines[0]["env/node"] == 1 and max(line["staleness"] for line in lines) <= 1
     late = [one for one in read_episodes(tmp_path / "run" / "ppo") if one.metrics["node"] == 2]
