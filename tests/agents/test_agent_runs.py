@@ -139,6 +139,7 @@ def test_the_server_refuses_other_hosts_and_needs_a_key_beyond_loopback(served, 
     assert "SPA_RL_SERVE_KEY" in refused("serve", adder_run, "--host", "0.0.0.0")
 
 
+@pytest.mark.slow
 def test_an_endpoint_plays_the_agent_as_a_teacher_whose_episodes_sft_reads(adder_run, served, tmp_path):
     recipe = str(adder_run / "recipe.toml")
     main(
@@ -227,6 +228,7 @@ def test_an_edit_to_the_agents_script_outdates_its_results(tmp_path):
     assert len(set(seen)) == 3
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_trains_each_group_once(adder_run, tmp_path):
     command = ["ppo", str(adder_run / "recipe.toml"), "--from", str(adder_run), "algorithm=grpo", *CHECKPOINTS]
     command += ["ppo.live_rounds=4", "ppo.dev_every=1"]

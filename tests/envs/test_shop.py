@@ -197,6 +197,7 @@ def test_search_over_many_products_ranks_by_score_and_then_by_asin(copied):
     assert shop.search("unheard") == []
 
 
+@pytest.mark.slow
 def test_a_killed_import_leaves_no_shop_and_can_be_run_again(tmp_path):
     arguments = ["shop", "generate", "--out", str(tmp_path / "out"), "--products", "300"]
     with subprocess.Popen([sys.executable, "-m", "spa_rl", *arguments]) as importer:

@@ -184,6 +184,7 @@ def test_idle_sessions_expire_and_make_room_for_new_ones(shop, monkeypatch):
     assert (step(used), step(idle), api.post("/api/reset", json={"task": 0}).status_code) == (200, 404, 200)
 
 
+@pytest.mark.slow
 def test_finished_and_closed_sessions_leave_nothing_on_the_server(shop):
     api = create_app(shop, None, 3600, None).test_client()
 

@@ -197,6 +197,7 @@ def test_the_shops_demonstrations_become_calls_that_buy_the_same(shop, tasks, ex
     assert not as_tools.open(0).step("Action: search[shirt]").grounding.valid
 
 
+@pytest.mark.slow
 def test_a_run_plays_the_shop_by_tools(model, qwen3_tokenizer, shop_folder, tmp_path):
     model.save_pretrained(tmp_path / "model")
     qwen3_tokenizer.save_pretrained(tmp_path / "model")

@@ -205,6 +205,7 @@ def example(tmp_path, monkeypatch):
     return tmp_path / "guess.py"
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs_passes_the_checker_and_trains(example, named_model, capsys):
     main(["check-env", "guess.py:Guess"])
     assert "kept to the protocol" in capsys.readouterr().out

@@ -127,6 +127,7 @@ def test_the_plan_has_room_for_deepspeeds_norm_of_the_embeddings_gradient():
     assert A100S.need(load_recipe("qwen3-8b", short), "prm").gpu > shape.weights(False) + 2 * GIB + 10 * shape.embedding
 
 
+@pytest.mark.slow
 def test_hours_stand_beside_memory_and_follow_the_card(doctor, gpus, tmp_path, capsys):
     Qwen3Config(**QWEN3_8B).save_pretrained(tmp_path)
     arguments = ["qwen3-8b", f"model.name={tmp_path}"]

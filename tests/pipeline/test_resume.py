@@ -43,6 +43,7 @@ def test_a_run_that_is_killed_in_each_trainer_ends_with_the_same_weights_and_log
     assert_same_run(tmp_path, folder)
 
 
+@pytest.mark.slow
 def test_with_staleness_a_killed_run_loses_no_group_and_trains_none_twice(unbroken, tmp_path):
     """Which groups make a round depends on their timing, so the weights differ from run to run."""
     stale = [*COMMAND[1:], "ppo.staleness=2", "ppo.dev_every=1", "--from", str(unbroken[0])]
@@ -78,6 +79,7 @@ def test_a_signal_saves_and_stops(unbroken, tmp_path, stage, number):
     assert_same_run(tmp_path, unbroken[0])
 
 
+@pytest.mark.slow
 def test_a_stopped_stage_keeps_its_checkpoint_after_a_change_unless_it_may_be_overwritten(tmp_path, capsys, refused):
     run_until([*COMMAND, *CHECKPOINTS], tmp_path, "sft", 40)
     checkpoints = sorted(tmp_path.glob("sft.partial/resume/step-*"))

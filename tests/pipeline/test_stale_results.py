@@ -103,6 +103,7 @@ def test_a_repeated_run_plays_the_episodes_that_its_evaluations_lost(quiz_run, t
     assert (tmp_path / "run" / "ppo" / "stage.json").read_bytes() == trained
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_imported_module_outdates_an_audit(quiz_run, tmp_path):
     main(quiz_run)
     for pay in (0.25, 1.0):
@@ -147,6 +148,7 @@ def test_no_estimator_is_fitted_that_could_change_no_advantage(refused):
     assert "rewards.credit=outcome" in refused("run", "smoke", "ppo.advantage=graphgpo", "--dry-run")
 
 
+@pytest.mark.slow
 def test_a_users_loss_gets_the_usual_clip_and_cannot_replace_a_metric(shopper, tmp_path, refused):
     (tmp_path / "mine.py").write_text(
         "import numpy\n"
