@@ -49,8 +49,7 @@ def measure(folder: Path, contest: str, name: str, n_episodes: int) -> dict[str,
 def tokens_in_each_mode(folder: Path) -> dict[str, int]:
     renderer, episodes = Renderer.load(folder, Prompt.saved_in(folder)), read_episodes(folder)
     whole = sum(renderer.tokenize(episode).n_tokens for episode in episodes)
-    for episode in episodes:
-        compact_turns(episode.turns)
+    episodes = [episode.changed(turns=compact_turns(episode.turns)) for episode in episodes]
     return {"text": whole, "compact": sum(renderer.tokenize(episode).n_tokens for episode in episodes)}
 
 

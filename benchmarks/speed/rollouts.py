@@ -1,6 +1,7 @@
 """Four ways to play the workload. Each returns, for each episode, its turns as they were sampled."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -9,6 +10,7 @@ from spa_rl.config.rollout import RolloutConfig
 from spa_rl.data.episode import Episode
 from spa_rl.envs.grounding import well_formed
 from spa_rl.envs.protocol import Step
+from spa_rl.rollout.attempt import Attempt
 from spa_rl.rollout.engines.local.engine import LocalEngine
 from spa_rl.rollout.worker import RolloutWorker, in_task_order, new_episodes
 from speed.workload import CONTEXT, Workload
@@ -41,14 +43,16 @@ def ours(work: Workload) -> list[Episode]:
         def open(self, task: int) -> _Replay:
             return _Replay(work.episodes[task])
 
-    class Engine(LocalEngine):
-        def submit(self, request):
-            episode = request.key.episode
-            super().submit(replace(request, max_tokens=work.reply_length(episode.task, len(episode.turns))))
+    usual_request = Attempt.request
 
-    engine = Engine(work.model, min(AT_ONCE, len(work.episodes)))
+    def request(attempt, *arguments):
+        length = work.reply_length(attempt.episode.task, len(attempt.episode.turns))
+        return replace(usual_request(attempt, *arguments), max_tokens=length)
+
+    engine = LocalEngine(work.model, min(AT_ONCE, len(work.episodes)))
     worker = RolloutWorker(engine, work.renderer, Tasks(), RolloutConfig(max_turns=99), CONTEXT)
-    return in_task_order(worker.rollout(new_episodes(range(len(work.episodes)), 1.0), 0))
+    with patch.object(Attempt, "request", request):
+        return in_task_order(worker.rollout(new_episodes(range(len(work.episodes)), 1.0), 0))
 
 
 def one_at_a_time(work: Workload) -> list[Episode]:

@@ -55,6 +55,9 @@ def redone_before(stage: str, folders: Mapping[str, Path]) -> str | None:
     """A stage that this one descends from, and that has been made again since. `folders` are the run's."""
     record = read_record(folders[stage]) if stage in folders else None
     made_from = record.made_from if record else {}
+    if record and (folders[stage].parent / "recipe.toml").is_file():
+        # A stage that is borrowed from another run descends from that run's stages.
+        folders = {**folders, **stage_folders(folders[stage].parent)}
     for name, folder in folders.items():
         if (used := made_from.get(f"the {name} stage")) and (now := read_record(folder)):
             if now.id != used:
