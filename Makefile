@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The models are too small to gain from a second thread, so two files run at a time.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SPA_RL_TEST_DATA ?= ../shared/data
 export SPA_RL_TEST_DATA
 MICROMAMBA := $(shell command -v micromamba)
@@ -38,7 +38,7 @@ docs: install .venv/.docs
 	NO_MKDOCS_2_WARNING=1 .venv/docs/bin/mkdocs build --strict
 
 test-install: install
-	$(PYTEST) --dist load tests/install
+	$(PYTEST) -m "not slow" tests/install
 
 test-backends: .venv/.clients .venv/.backends .venv/.java taggers
 	$(PYTEST) -m "not slow" tests/backends
@@ -54,7 +54,7 @@ test-floors: install .venv/.floors
 		"tests/models/test_families.py::test_the_model_is_accepted_and_its_path_is_said[qwen3.5 with vision]"
 
 test-slow: .venv/.clients .venv/.more-clients .venv/.backends .venv/.java taggers test-floors
-	$(PYTEST) -m slow tests tests/backends
+	$(PYTEST) -m slow tests tests/backends tests/install
 
 bench: install
 	PYTHONPATH=benchmarks $(BIN)/python -m speed $(SPA_RL_TEST_DATA)/webshop-1k

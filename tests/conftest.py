@@ -19,8 +19,12 @@ from spa_rl.data.experts import DEMONSTRATIONS_FILE, read_experts
 from spa_rl.envs.webshop.shop import Shop
 from spa_rl.envs.webshop.tasks import WebShopTasks
 
+# These files take longest, so they start first. Otherwise one process would finish them while the other is idle.
+LONGEST = ("test_tutorial", "test_resume", "test_slurm", "test_ranks", "test_scripts", "test_nodes")
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     for item in items:
         if {"smoke_run", "shopper", "adder_run", "unbroken", "data"} & set(item.fixturenames):
             item.add_marker("integration")

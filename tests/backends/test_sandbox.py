@@ -37,7 +37,7 @@ def grade(code, tests, **settings):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_right_program_earns_1_and_a_wrong_one_0(kind):
     assert grade("import sys; print('noise', file=sys.stderr)\n" + RIGHT, KINDS[kind]).reward == 1
-    assert grade(RIGHT.replace("a + b", "3"), KINDS[kind])[::2] == (0, "wrong answer")
+    assert grade(RIGHT.replace("a + b", "3"), KINDS[kind])[:3:2] == (0, "wrong answer")
 
 
 def test_methods_arguments_as_text_and_floats_are_understood():
@@ -73,7 +73,7 @@ os._exit(0)
 )
 def test_a_program_that_misbehaves_fails_though_it_could_answer(kind, prelude, failure):
     seconds = 0.5 if failure == "time limit" else 30
-    assert grade(prelude + RIGHT, KINDS[kind], code_seconds=seconds)[::2] == (0, failure)
+    assert grade(prelude + RIGHT, KINDS[kind], code_seconds=seconds)[:3:2] == (0, failure)
 
 
 @pytest.mark.parametrize("kind", ["calls", "checker"])
@@ -89,7 +89,7 @@ def test_the_users_files_servers_and_variables_are_out_of_reach(tmp_path, monkey
             f"open({str(tmp_path / 'answers')!r}).read()\n",
             f"import socket; socket.create_connection({server.getsockname()}, 5).close()\n",
         ):
-            assert grade(prelude + RIGHT, KINDS["calls"])[::2] == (0, "error")
+            assert grade(prelude + RIGHT, KINDS["calls"])[:3:2] == (0, "error")
             assert grade(prelude + RIGHT, KINDS["calls"], sandbox="none").reward == 1
     monkeypatch.setenv("A_SECRET", "1")
     assert grade("import os; os.environ['A_SECRET']\n" + RIGHT, KINDS["calls"]).reward == 0

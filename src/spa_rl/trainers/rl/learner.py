@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -33,7 +33,9 @@ from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.log import apart_from_ours
 from spa_rl.runtime.ranks import DEVICE
 from spa_rl.trainers.rl.experience import Experience, Reading, count_units, recorded_logprobs, trained_lengths
-from spa_rl.trainers.rl.teacher import Teacher
+
+if TYPE_CHECKING:  # That module brings in the servers, which the GPU benchmark does without.
+    from spa_rl.trainers.rl.teacher import Teacher
 
 # In each pass, where entropy is only logged. That keeps its cost to a fraction of the head's.
 _TOKENS_FOR_ENTROPY = 128
