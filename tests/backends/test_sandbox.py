@@ -73,7 +73,9 @@ os._exit(0)
 )
 def test_a_program_that_misbehaves_fails_though_it_could_answer(kind, prelude, failure):
     seconds = 0.5 if failure == "time limit" else 30
-    assert grade(prelude + RIGHT, KINDS[kind], code_seconds=seconds)[:3:2] == (0, failure)
+    result = grade(prelude + RIGHT, KINDS[kind], code_seconds=seconds)
+    # The faker may exit before its first call is sent, which is an error too.
+    assert result.reward == 0 and result.shortfall in ({failure, "error"} if prelude == FAKES else {failure})
 
 
 @pytest.mark.parametrize("kind", ["calls", "checker"])

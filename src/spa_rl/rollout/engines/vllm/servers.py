@@ -19,7 +19,7 @@ from spa_rl.models.vision import family_of
 from spa_rl.rollout.engine import EngineSetup
 from spa_rl.runtime import world
 from spa_rl.runtime.console import say, warn
-from spa_rl.runtime.errors import UserError
+from spa_rl.runtime.errors import STOP_ASKED, UserError
 from spa_rl.runtime.processes import Child
 from spa_rl.runtime.secrets import expand
 
@@ -155,6 +155,7 @@ class OwnServer(Server):
 def open_servers(setup: EngineSetup) -> Iterator[list[Server]]:
     """Healthy servers of the model: those of `vllm.urls`, or else new ones on the setup's GPUs."""
     settings = setup.recipe.vllm
+    was_stop_asked = STOP_ASKED.is_set()
     with ExitStack() as stack:
         servers = [Server(url, settings) for url in settings.urls]
         for server in servers:
@@ -171,6 +172,9 @@ def open_servers(setup: EngineSetup) -> Iterator[list[Server]]:
         while waiting := [server for server in servers if not server.check_health()]:
             if failed := [server for server in waiting if server.lost or time.monotonic() > deadline]:
                 raise UserError(failed[0].describe_failure())
+            # Python drops a signal's exception if it is raised inside a finalizer.
+            if STOP_ASKED.is_set() and not was_stop_asked:
+                raise KeyboardInterrupt
             time.sleep(0.25)
         for server in servers:
             server.identify(setup.model, setup.recipe.model.max_context)
