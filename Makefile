@@ -20,9 +20,9 @@ demo: install
 rehearse: .venv/.deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" SPA_CONDA=none bash scripts/rehearse.sh
 
-# Only the tests on real data need spaCy's models.
+# Only the tests on real data need spaCy's models. A third process uses the time in which the others wait.
 test: install $(if $(wildcard $(SPA_RL_TEST_DATA)/webshop-1k),taggers)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --numprocesses 3 -m "not slow"
 
 test-unit: install
 	$(PYTEST) -m "not slow and not integration"
