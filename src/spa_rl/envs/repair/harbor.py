@@ -22,8 +22,8 @@ from spa_rl.runtime.files import read_text
 
 _REWARDS = "/logs/verifier"
 _ARTIFACTS = "/logs/artifacts"
-# A change to a file that the image has here could replace a program or a library that the tests run on.
 _CHANGED_THE_RUNNER = "it changed what runs the tests"
+# A change to a file that the image has here could replace a program or a library that the tests run on.
 _TOOLS = re.compile(r"(/usr(/local)?)?/s?bin/[^/]+|.*/(_pytest|pluggy|unittest)/.*\.py")
 
 

@@ -7,7 +7,7 @@ from spa_rl.pipeline.cluster.node import Node
 from spa_rl.pipeline.doctor.needs import Planner, planned_stages
 from spa_rl.pipeline.layout import TRAINERS
 from spa_rl.pipeline.run import Run
-from spa_rl.runtime.log import read_log
+from spa_rl.runtime.log import read_stage_log
 
 _ROUNDS_TO_JUDGE = 10
 
@@ -49,8 +49,7 @@ def _trainers_fit(recipe: Recipe, planner: Planner, n_training: int) -> bool:
 
 
 def _balance(run: Run) -> str:
-    folders = [run.folder / "ppo.partial", run.path("ppo")]
-    lines = next((read_log(folder) for folder in folders if (folder / "log.jsonl").is_file()), [])
+    lines = read_stage_log(run.path("ppo"))
     lines = [line for line in lines if "rollouts_waited_seconds" in line][-_ROUNDS_TO_JUDGE:]
     if not lines:
         return "After a few rounds of RL, run the doctor again with the run's --out, to see which side waits."
