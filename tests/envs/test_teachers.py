@@ -94,6 +94,22 @@ def test_browse_says_what_it_saw_but_leaves_as_often_either_way(tmp_path):
     assert all(0.17 < sum(left) / len(left) < 0.33 for left in leaves.values())
 
 
+@pytest.mark.parametrize("max_turns", [10, 15])
+def test_skim_returns_to_the_first_product_after_the_third_and_never_leaves_it_again(shop, max_turns):
+    rng, routes = random.Random(0), set()
+    for _ in range(400):
+        play = play_agent("skim", shop.visit(0), max_turns, rng)
+        assert play.session.page.done
+        session = shop.visit(0)
+        session.act(play.turns[0].grounding.action)
+        ranks = {f"click[{listing.asin.lower()}]": rank for rank, listing in enumerate(session.listings, 1)}
+        opened = [(at, ranks[action]) for at, action in enumerate(actions_of(play)) if action in ranks]
+        routes.add(tuple(rank for _, rank in opened))
+        last_tries = [at for at, turn in enumerate(play.turns) if "last try" in turn.reply]
+        assert last_tries == (list(range(opened[-1][0], len(play.turns))) if len(opened) == 4 else [])
+    assert routes == ({(1,), (1, 2), (1, 2, 3), (1, 2, 3, 1)} if max_turns == 15 else {(1,), (1, 2)})
+
+
 def test_adverts_mislead_copy_and_leave_the_tasks_as_they_were(shop, tmp_path):
     generate_shop(tmp_path, 60, 0, n_adverts=6)
     advertised, rng = Shop(tmp_path), random.Random(0)

@@ -54,6 +54,8 @@ def comparison_rows(
         rows.append([label, *cells[:2], "-" if delta is None else f"{scale * delta:+.{digits}f}", interval, *cells[2:]])
 
     for key, (label, scale) in labels.items():
+        if labels is _ONE_TURN_ROWS and all(side.get(key) is None for side in sides):
+            continue  # For example, an agent program reads its own answers, so none is counted as readable.
         add("Purchases %" if key == "finish_rate" and "environment" not in sides[0] else label, (key,), scale)
     if any(side.get("n_harness_errors") for side in sides):
         add("Episodes left out, for harness errors", ("n_harness_errors",), scale=1, digits=0)

@@ -137,7 +137,7 @@ def _describe_trend(trend: Mapping[str, Any]) -> list[str]:
     if scores := list(trend["dev_scores"].items()):
         best = max(reversed(scores), key=lambda entry: entry[1])
         shown = sorted({scores[0], best, *scores[-3:]})
-        lines.append(f"Dev score: {', '.join(f'{score:.3f} at round {number}' for number, score in shown)}.")
+        lines.append(f"Dev score, of 100: {', '.join(f'{100 * score:.1f} at round {at}' for at, score in shown)}.")
     if trend["guards"]:
         lines.append(f"Guards that went off: {', '.join(trend['guards'])}. The report explains them.")
     return lines

@@ -2,8 +2,8 @@
 
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from spa_rl.envs.webshop.actions import search_for
 from spa_rl.envs.webshop.goals import without_price
@@ -14,11 +14,22 @@ from spa_rl.envs.webshop.transcript import Move
 _STATED_VALUE = re.compile(r"[a-z]: (.+?)(?=, and [^:,]+: |$)")
 # Well under a half, so that a model that imitates `browse` stays with the first result when it is greedy.
 _CHANCE_OF_LEAVING = 0.25
-# For each product that `skim` opens. It often reaches the last one, and always buys there. A model that had never seen
-# that would learn from RL to leave every product that lacks an option, and would run out of turns.
-_CHANCES_OF_SKIM = (0.25, 0.45, 0.0)
+# For the first three results. The later chances are higher, so that demonstrations often reach the end of the route.
+_CHANCES_OF_SKIM = (0.25, 0.45, 0.45)
+# Every reply at the end of `skim`'s route has this remark. So RL's lesson, to leave after "missing", stops there.
+_LAST_REMARK = "last try."
 # To go back, open a product, choose three options and buy.
 _TURNS_FOR_ANOTHER = 6
+
+
+class _Stop(NamedTuple):
+    """A product on a teacher's route."""
+
+    product: str
+    chance_of_leaving: float
+    # Given whether the clicked value was offered, and whether the teacher now leaves.
+    remark_on: Callable[[bool, bool], str]
+    opening_remark: str | None = None
 
 
 def copy(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
@@ -39,15 +50,23 @@ def browse(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
     It searches as `copy` does, and clicks each `name: value` of the instruction, offered or not. It remarks on
     whether that worked and then, at random and whatever it saw, may leave the product for the next result.
     """
-    return _leave_at_random(visit, max_turns, rng, repeat(_CHANCE_OF_LEAVING), _full_remark)
+    yield None, search_for(without_price(visit.page.instruction))
+    route = [_Stop(product, _CHANCE_OF_LEAVING, _full_remark) for product in visit.page.products]
+    yield from _leave_at_random(visit, route, max_turns - 1, rng)
 
 
 def skim(visit: Visit, max_turns: int, rng: random.Random) -> Iterator[Move]:
-    """Shop as `browse` does, but open at most three products, and say in a short remark when leaving one.
+    """Shop as `browse` does, but after leaving the third product, go back to the first one and buy it.
 
-    A model that imitates it decides whether to leave in the token right after the word that says what it saw.
+    The first result is usually the best near miss, so with this route a needless search costs little. The remarks
+    are short, and a model that imitates them decides whether to leave in the token right after it says what it saw.
     """
-    return _leave_at_random(visit, max_turns, rng, _CHANCES_OF_SKIM, _short_remark)
+    yield None, search_for(without_price(visit.page.instruction))
+    products = visit.page.products
+    route = [_Stop(product, chance, _short_remark) for product, chance in zip(products, _CHANCES_OF_SKIM, strict=False)]
+    if len(route) > 1:
+        route.append(_Stop(products[0], 0.0, lambda was_offered, leaves: _LAST_REMARK, opening_remark=_LAST_REMARK))
+    yield from _leave_at_random(visit, route, max_turns - 1, rng)
 
 
 def _full_remark(was_offered: bool, leaves: bool) -> str:
@@ -58,24 +77,20 @@ def _short_remark(was_offered: bool, leaves: bool) -> str:
     return ("chosen" if was_offered else "missing") + (", next product." if leaves else ".")
 
 
-def _leave_at_random(
-    visit: Visit, max_turns: int, rng: random.Random, chances: Iterable[float], remark_on: Callable[[bool, bool], str]
-) -> Iterator[Move]:
-    wanted = without_price(visit.page.instruction)
-    yield None, search_for(wanted)
-    turns_left = max_turns - 1
-    results = visit.page.products
-    for result, chance in zip(results, chances, strict=False):
-        yield None, f"click[{result}]"
+def _leave_at_random(visit: Visit, route: list[_Stop], turns_left: int, rng: random.Random) -> Iterator[Move]:
+    values = _STATED_VALUE.findall(without_price(visit.page.instruction))
+    for stop in route:
+        remark = stop.opening_remark
+        yield remark, f"click[{stop.product}]"
         turns_left -= 1
-        remark = None
-        for value in _STATED_VALUE.findall(wanted)[: max(turns_left - 1, 0)]:
+        for value in values[: max(turns_left - 1, 0)]:
             is_offered = visit.page.offers(value.lower())
             yield remark, f"click[{value}]"
             turns_left -= 1
-            leaves = turns_left >= _TURNS_FOR_ANOTHER and result != results[-1] and rng.random() < chance
+            may_leave = turns_left >= _TURNS_FOR_ANOTHER and stop is not route[-1]
+            leaves = may_leave and rng.random() < stop.chance_of_leaving
             # A small model learns to ignore what no reply depends on, and RL could not then make use of it.
-            remark = remark_on(is_offered, leaves)
+            remark = stop.remark_on(is_offered, leaves)
             if leaves:
                 yield remark, "click[< Prev]"
                 turns_left -= 1

@@ -85,7 +85,7 @@ class RoundLog:
             first = self._lines[0]
             first |= self._dev_metrics
             share = f", and {first['gradient_share']:.0%} of groups gave a gradient" if first["round"] else ""
-            say(f"  round {first['round']}: dev score {first['dev_score']:.3f}{share}")
+            say(f"  round {first['round']}: dev score {100 * first['dev_score']:.1f} of 100{share}")
         for line in self._lines:
             log_metrics(self._out, **line)
         self._lines = []
