@@ -117,7 +117,8 @@ def qwen3_tokenizer(experts, tasks):
 def renderer(qwen3_tokenizer):
     from helpers import PREAMBLE
 
-    from spa_rl.data.renderer import Prompt, Renderer
+    from spa_rl.data.chat_template import Prompt
+    from spa_rl.data.renderer import Renderer
 
     return Renderer(qwen3_tokenizer, Prompt(preamble=PREAMBLE))
 

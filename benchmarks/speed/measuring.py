@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import read_episodes
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.renderer import Renderer
 from spa_rl.envs.webshop.tasks import compact_turns
 from speed import rollouts, training
 from speed.workload import Workload

@@ -12,10 +12,11 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, Qwen3ForCausalLM
 
 from spa_rl.config.training import PretrainConfig
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, Message, read_episodes, write_episodes
 from spa_rl.data.experts import read_experts
 from spa_rl.data.records import read_records
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.renderer import Renderer
 from spa_rl.envs.webshop.dialogue import read_dialogue
 from spa_rl.models.hubs import fetch_model
 from spa_rl.models.loading import load_model

@@ -11,8 +11,9 @@ from agent_helpers import ADD
 from spa_rl.chat import chat_completions, messages, responses
 from spa_rl.config.model import PromptConfig
 from spa_rl.data.chat import ChatRequest
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, Turn
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.renderer import Renderer
 from spa_rl.data.tool_formats import HERMES, TOOL_FORMATS
 from spa_rl.envs.protocol import Step
 from spa_rl.envs.replies import Reply

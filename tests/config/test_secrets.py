@@ -12,7 +12,7 @@ import pytest
 from spa_rl import load_recipe
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.sharing import shareable
-from spa_rl.data.renderer import Prompt
+from spa_rl.data.chat_template import Prompt
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.endpoint import ChatEndpoint
 from spa_rl.runtime.errors import UserError

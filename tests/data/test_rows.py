@@ -10,9 +10,11 @@ from pydantic import ValidationError
 
 from spa_rl.config.rl import PpoConfig
 from spa_rl.config.training import LoraConfig
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.group import episodes_in, groups_by_task
-from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
+from spa_rl.data.renderer import Renderer
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.models.estimator import new_estimator, turn_progress
 from spa_rl.models.forward import trained_logprobs
 from spa_rl.models.policy import Policy

@@ -8,8 +8,10 @@ from datasets import Dataset
 from helpers import PREAMBLE, make_worker, play
 from trl import SFTConfig, SFTTrainer
 
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, Turn
-from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
+from spa_rl.data.renderer import Renderer
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.models.packing import Pack
 from spa_rl.runtime.errors import UserError
 from spa_rl.trainers.sft.packed import PackedTrainer

@@ -8,7 +8,7 @@ from helpers import make_worker, play
 
 from spa_rl.cli import main
 from spa_rl.config.recipe import Recipe
-from spa_rl.data.renderer import tokenize_fitting
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.envs.alfworld.rules import read_rules
 from spa_rl.eval.metrics import compute_metrics
 from spa_rl.pipeline.run import Run

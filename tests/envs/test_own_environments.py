@@ -13,7 +13,8 @@ from helpers import load, make_worker, play, ppo_log
 from spa_rl.cli import main
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.credit.methods.outcome import outcome as credit_by_outcome
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.chat_template import Prompt
+from spa_rl.data.renderer import Renderer
 from spa_rl.envs.custom import CustomTasks
 from spa_rl.eval.metrics import compute_metrics
 from spa_rl.runtime.errors import UserError

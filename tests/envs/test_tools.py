@@ -10,9 +10,10 @@ import spa_rl
 from spa_rl.config.rollout import RolloutConfig
 from spa_rl.config.tasks import TaskConfig
 from spa_rl.data.chat import ChatMessage
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import read_episodes, write_episodes
 from spa_rl.data.experts import plain_dialogue, read_experts
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.renderer import Renderer
 from spa_rl.data.tool_calls import with_calls
 from spa_rl.data.tool_formats import HERMES
 from spa_rl.envs.custom import CustomSource, CustomTasks

@@ -18,9 +18,10 @@ from vision_models import VISION_FAMILIES, noise, save_vision_model
 import spa_rl
 from spa_rl.config.model import ModelConfig
 from spa_rl.config.rollout import RolloutConfig
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import content_of
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.renderer import Renderer
 from spa_rl.envs import grounding
 from spa_rl.envs.protocol import Step
 from spa_rl.models import forward

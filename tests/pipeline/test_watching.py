@@ -75,6 +75,8 @@ def test_status_tells_a_live_run_from_a_killed_and_a_finished_one(shopper, tmp_p
     status = json.loads(capsys.readouterr().out)
     assert (status["state"], status["alive"]) == ("finished", False)
     assert status["result"]["delta"] == load(run / "comparison.json")["delta"]
+    before, after = (100 * load(run / stage / "metrics.json")["avg_reward"] for stage in ("eval_baseline", "eval"))
+    assert f"went from {before:.1f} to {after:.1f}" in describe_status(status)
 
     command = [sys.executable, "-m", "spa_rl", "ppo", shopper.recipe, f"--out={run}", "ppo.live_rounds=5000"]
     with subprocess.Popen(command) as process:
@@ -86,11 +88,11 @@ def test_status_tells_a_live_run_from_a_killed_and_a_finished_one(shopper, tmp_p
         finally:
             process.send_signal(signal.SIGKILL)
     assert (status["state"], status["stage"], status["heartbeat"]["pid"]) == ("running", "ppo", process.pid)
-    assert all(words in describe_status(status) for words in ("is alive", "should end in", "reward went", "Dev score"))
+    assert all(words in describe_status(status) for words in ("is alive", "should end in", "mean reward", "Dev score"))
     assert "was killed in the stage ppo" in describe_status(read_status(run))
     (run / "ppo.partial" / ".heartbeat.json").unlink()
     assert read_status(run)["state"] == "stopped"
-    assert "not a run's folder" in refused("status", tmp_path / "other")
+    assert "There is no run in" in refused("status", tmp_path / "other")
 
 
 @pytest.mark.parametrize(("age", "state"), [(5, "running"), (500, "killed")])

@@ -195,6 +195,13 @@ def test_a_run_that_stops_after_sft_compares_it_with_the_model_before(shopper, t
     assert (tmp_path / "run" / "comparison.json").is_file() and (tmp_path / "run" / "report.html").is_file()
 
 
+def test_the_model_before_sft_is_evaluated_under_the_prompt_of_sft_and_not_the_one_that_it_saved(shopper, tmp_path):
+    settings = [f"model.name={shopper.folder / 'sft_merged'}", "prompt.system=Shop well.", "sft.max_episodes=4"]
+    main(["run", shopper.recipe, "algorithm=sft", *settings, "eval.tasks=2", "--out", str(tmp_path)])
+    before, after = (spa_rl.read_episodes(tmp_path / stage)[0].turns[0] for stage in ("eval_baseline", "eval"))
+    assert before.context_ids == after.context_ids
+
+
 STUDY = """
 seeds = [1]
 settings = { ppo.live_rounds = 1 }

@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 from spa_rl.config.model import ModelConfig
 from spa_rl.config.rl import PpoConfig
 from spa_rl.config.training import LoraConfig
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.group import groups_by_task
-from spa_rl.data.renderer import Prompt
 from spa_rl.models.loading import prepare_for_training
 from spa_rl.models.merging import folded, merge
 from spa_rl.models.policy import Policy

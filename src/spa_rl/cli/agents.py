@@ -45,12 +45,12 @@ def check_agent(
     from spa_rl.pipeline.requests import sample_model
 
     played = sample_model(model, settings, episodes, 1, settings.ppo.temperature, settings.seed)
+    print("A row is a series of calls that continue one conversation. Training reads it as one sequence of tokens.\n")
     for episode in played:
         print(_describe(episode), end="\n\n")
     n_calls = sum(len(episode.turns) for episode in played)
     n_rows = sum(len(episode.rows) for episode in played if episode.turns)
     print(f"{len(played)} episodes made {n_calls} calls, in {n_rows} rows.")
-    print("A row is a series of calls that continue one conversation. Training reads it as one sequence of tokens.")
     if all(episode.crash for episode in played):
         raise UserError("The agent crashed in every episode. See above.")
     if failed := [episode for episode in played if episode.error]:
@@ -68,7 +68,7 @@ def _describe(episode: "Episode") -> str:
         notes = [f"it extends call {turn.parent + 1}"] if isinstance(turn.parent, int) else []
         notes += ["it was cut off by a limit on tokens"] * turn.cut_off
         notes += ["the agent did not wait for it, so it is not trained"] * (not turn.trained)
-        sizes = f"it added {len(turn.context_ids)} tokens of messages, and {len(turn.reply_ids)} of reply"
+        sizes = f"{len(turn.context_ids)} new input tokens, {len(turn.reply_ids)} reply tokens"
         lines.append(f"    Call {number + 1}: {'; '.join([sizes, *notes])}")
         lines += [f"      {message.role:>9}: {_one_line(message.as_text)}" for message in turn.messages]
         lines.append(f"      {'reply':>9}: {_one_line(turn.reply)}")

@@ -6,57 +6,26 @@ then built by appending alone, and a turn is trained in the very context that it
 """
 
 import json
-import re
-import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import cycle
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
-from jinja2 import TemplateError
-from pydantic import BaseModel, Field
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from spa_rl.data.chat import ChatMessage, ChatRequest
+from spa_rl.data.chat_template import FIRST_PAGE, NEXT_PAGE, REPLY, ChatTemplate, Prompt, placeholder
 from spa_rl.data.context import chat_ids, next_context
 from spa_rl.data.episode import Episode, Message, Turn
 from spa_rl.data.images import MARK, Content, Image, Images, images_in
 from spa_rl.data.tool_calls import Schema
-from spa_rl.data.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
-from spa_rl.runtime.console import track, warn
+from spa_rl.data.tool_formats import HERMES, ToolFormat
 from spa_rl.runtime.errors import UserError
-from spa_rl.runtime.files import read_json, validate, write_json
 
-_PROMPT_FILE = "prompt.json"
-# The share of episodes that may be left out for their length, without the user asking for that.
-_MOST_TOO_LONG = 0.1
-# They have a random part, so that no user's text can hold one.
-_FIRST_PAGE, _REPLY, _FENCE, _NEXT_PAGE = (f"\ue000{secrets.token_hex(8)}\ue000" for _ in range(4))
-
-
-class Prompt(BaseModel):
-    """The messages before the first observation. They are saved with the model, so evaluation uses the same ones."""
-
-    version: Literal[1] = 1
-    preamble: list[Message]
-    thinking: bool = False
-    # True for a mixture of environments. Each episode then opens with its own rules, and `preamble` has none.
-    rules_in_episodes: bool = False
-    # It takes the place of the model's own template, and is saved with the tokenizer.
-    chat_template: str | None = Field(default=None, exclude=True)
-
-    def followed_by(self, messages: Sequence[Message]) -> list[Message]:
-        """A task's own system message takes the place of ours."""
-        own_system = [message for message in messages if message.role == "system"]
-        system = own_system or [message for message in self.preamble if message.role == "system"]
-        return system + [message for message in (*self.preamble, *messages) if message.role != "system"]
-
-    @classmethod
-    def saved_in(cls, folder: Path) -> "Prompt | None":
-        path = folder / _PROMPT_FILE
-        return validate(cls, read_json(path), str(path)) if path.is_file() else None
+# It marks off the special tokens in a task's own messages.
+_FENCE = placeholder()
 
 
 class Sight(Protocol):
@@ -74,9 +43,7 @@ class Sight(Protocol):
 
 class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, vision: Sight | None = None) -> None:
-        tokenizer.chat_template = prompt.chat_template or tokenizer.chat_template
-        if not tokenizer.chat_template:
-            raise UserError(f"{tokenizer.name_or_path} has no chat template. Use a chat model.")
+        self._template = ChatTemplate(tokenizer, prompt, content_as_parts=vision is not None)
         self.tokenizer = tokenizer
         self.prompt = prompt
         self.vision = vision
@@ -85,15 +52,13 @@ class Renderer:
         self._special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
         self._around_first = lru_cache(1024)(self._markup_around_first)
-        self._around_messages = lru_cache(64)(self._markup_around_messages)
-        self.keeps_reasoning = lru_cache(2)(self._keeps_reasoning)
         self._encode_opening = lru_cache(1024)(self._encode_fenced)
-        first = Message(role="user", content=_FIRST_PAGE)
-        two_turns = self._render(
-            first, Message(role="assistant", content=_REPLY), Message(role="user", content=_NEXT_PAGE)
+        first = Message(role="user", content=FIRST_PAGE)
+        two_turns = self._template.render(
+            first, Message(role="assistant", content=REPLY), Message(role="user", content=NEXT_PAGE)
         )
-        before_reply, after_reply = two_turns.split(_REPLY)
-        before_next, after_next = after_reply.split(_NEXT_PAGE)
+        before_reply, after_reply = two_turns.split(REPLY)
+        before_next, after_next = after_reply.split(NEXT_PAGE)
         # SmolVLM's template has `User: text`, whose space goes with the first word, and `User:<image>`.
         self._page_gap = " " * bool(vision and before_next.endswith(" "))
         self._reply_gap = " " * bool(vision and before_reply.endswith(" ") and not after_next.endswith(" "))
@@ -106,7 +71,7 @@ class Renderer:
             )
         self.has_thinking_switch = "enable_thinking" in str(tokenizer.chat_template)
         # Qwen3's template opens a reply with an empty think block, and leaves that out of the earlier replies.
-        in_history = before_reply.split(_FIRST_PAGE)[1]
+        in_history = before_reply.split(FIRST_PAGE)[1]
         self.opening_that_the_template_drops = (
             after_next[len(in_history) :] if after_next.startswith(in_history) else ""
         )
@@ -130,7 +95,7 @@ class Renderer:
         self.tokenizer.save_pretrained(folder)
         if self.vision:
             self.vision.save(folder)
-        write_json(folder / _PROMPT_FILE, self.prompt.model_dump())
+        self.prompt.save(folder)
 
     def context_ids(
         self,
@@ -173,19 +138,12 @@ class Renderer:
             text = f"\n</think>\n\n{text}"
         return text, self._encode_reply(text) if text else []
 
-    @cached_property
+    @property
     def tool_format(self) -> ToolFormat:
-        """The format in which the chat template writes a call."""
-        call = {"type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
-        more = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": _NEXT_PAGE}]
-        text = self._render(Message(role="user", content=_FIRST_PAGE), more=more)
-        for tool_format in TOOL_FORMATS:
-            if tool_format.write_call("look", {"at": "it"}) in text and _NEXT_PAGE in text:
-                return tool_format
-        raise UserError(
-            f"The tasks have tools, and the chat template of {self.tokenizer.name_or_path or 'the model'} "
-            "writes no calls that we can read. Use a Qwen or Llama model, or set prompt.chat_template=chatml-tools."
-        )
+        return self._template.tool_format
+
+    def keeps_reasoning(self, before_user: bool) -> bool:
+        return self._template.keeps_reasoning(before_user)
 
     def as_input(self, reply_ids: list[int]) -> list[int]:
         return self.vision.as_input(reply_ids) if self.vision else reply_ids
@@ -253,7 +211,9 @@ class Renderer:
         texts = [self._as_result(said.content) if said.role == "tool" else said.content for said in messages]
         token_ids: list[int] = []
         text = ""
-        for markup, after in zip(self._around_messages(*(said.role for said in messages)), [*texts, ""], strict=True):
+        for markup, after in zip(
+            self._template.around_messages(*(said.role for said in messages)), [*texts, ""], strict=True
+        ):
             for piece in markup:
                 if isinstance(piece, str):
                     text += piece
@@ -264,53 +224,16 @@ class Renderer:
         return token_ids + self._with_images(text, images, self._encode_page)
 
     def _as_result(self, result: str) -> str:
-        return json.dumps(result, ensure_ascii=False)[1:-1] if self._quotes_results else result
-
-    @cached_property
-    def _quotes_results(self) -> bool:
-        """Llama's template writes a tool's result as a JSON string."""
-        return f'{_NEXT_PAGE}\\"' in self._after_a_reply({"role": "tool", "content": f'{_NEXT_PAGE}"'})
-
-    def _keeps_reasoning(self, before_user: bool) -> bool:
-        reply = {"role": "assistant", "content": "Yes.", "reasoning_content": _REPLY}
-        more = [reply, {"role": "user" if before_user else "tool", "content": _NEXT_PAGE}]
-        return _REPLY in self._render(Message(role="user", content=_FIRST_PAGE), more=more)
-
-    def _after_a_reply(self, *messages: dict[str, str]) -> str:
-        more = [{"role": "assistant", "content": _REPLY}, *messages]
-        return self._render(Message(role="user", content=_FIRST_PAGE), more=more).split(_REPLY)[1]
-
-    def _markup_around_messages(self, *roles: str) -> list[list[str | int]]:
-        """Return the template's text and control tokens before, between and after messages, from a reply's end marker
-        on.
-        """
-        if "system" in roles and not self._shows_a_late_system_message():
-            roles = tuple("user" if role == "system" else role for role in roles)
-        text = self._after_a_reply(*({"role": role, "content": _NEXT_PAGE} for role in roles))
-        if text.count(_NEXT_PAGE) != len(roles):
-            raise UserError(
-                f"The chat template of {self.tokenizer.name_or_path} leaves out one of these messages: "
-                f"{', '.join(roles)}. Give it another template with prompt.chat_template."
-            )
-        added = self.tokenizer.get_added_vocab()
-        markers = re.compile(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True)))})")
-        pieces = [[added.get(one, one) for one in markers.split(markup) if one] for markup in text.split(_NEXT_PAGE)]
-        return [pieces[0][1:], *pieces[1:]]
-
-    def _shows_a_late_system_message(self) -> bool:
-        try:
-            return _NEXT_PAGE in self._after_a_reply({"role": "system", "content": _NEXT_PAGE})
-        except UserError:
-            return False
+        return json.dumps(result, ensure_ascii=False)[1:-1] if self._template.quotes_results else result
 
     def _markup_around_first(self, tools: str, *preamble: Message) -> tuple[str, list[int]]:
         """Return the template's markup around the first observation. The `tools` are JSON, which a cache can hold."""
         if tools:
             assert self.tool_format  # It refuses a template that cannot write calls.
             tools = self._fence_special_tokens(tools)
-        first = Message(role="user", content=_FIRST_PAGE)
+        first = Message(role="user", content=FIRST_PAGE)
         fenced = [Message(role=said.role, content=self._fence_special_tokens(said.content)) for said in preamble]
-        before, after = self._render(*fenced, first, tools=json.loads(tools or "null")).split(_FIRST_PAGE)
+        before, after = self._template.render(*fenced, first, tools=json.loads(tools or "null")).split(FIRST_PAGE)
         return before.removesuffix(self._page_gap), self._encode_markup(after)
 
     def _fence_special_tokens(self, text: str) -> str:
@@ -323,59 +246,12 @@ class Renderer:
         encoders = cycle((self._encode_markup, self._encode_page))
         return [token for piece, encode in zip(text.split(_FENCE), encoders, strict=False) for token in encode(piece)]
 
-    def _render(self, *messages: Message, more: Sequence[Any] = (), tools: list[Schema] | None = None) -> str:
-        dialogue = [*(message.model_dump() for message in self.prompt.followed_by(messages)), *more]
-        for message in dialogue if self.vision else ():
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        try:
-            text = self.tokenizer.apply_chat_template(
-                dialogue, tools=tools, tokenize=False, add_generation_prompt=True, enable_thinking=self.prompt.thinking
-            )
-        except TemplateError as error:
-            has_system = dialogue[0]["role"] == "system"
-            remedy = (
-                "Unset prompt.system, and move any task's system message into its question, or use"
-                if has_system
-                else "Use"
-            )
-            raise UserError(
-                f"The chat template of {self.tokenizer.name_or_path} refuses the dialogue: {error}. "
-                f"{remedy} another model."
-            ) from error
-        return str(text)
-
     def _encode_markup(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 
 def sees_no_images(model: str) -> UserError:
     return UserError(f"The tasks have images, and {model} is shown none. Name a Qwen2.5-VL, Qwen3-VL or SmolVLM model.")
-
-
-def tokenize_fitting(
-    episodes: list[Episode],
-    renderer: Renderer,
-    max_context: int,
-    skip_bad: bool = False,
-    history_turns: int | None = None,
-) -> list[Episode]:
-    """The episodes that fit the context, whole. A few may be left out with a warning, but none is ever cut."""
-    if empty := [episode.task for episode in episodes if not episode.turns]:
-        raise UserError(f"The record for task {empty[0]} has no token to train on. Remove it.")
-    tokenized = [renderer.tokenize(episode, history_turns) for episode in track(episodes, "tokenising")]
-    fitting = [episode for episode in tokenized if episode.longest_row <= max_context]
-    if len(fitting) < len(tokenized):
-        problem = (
-            f"{len(tokenized) - len(fitting)} of {len(tokenized)} episodes are longer than "
-            f"model.max_context ({max_context} tokens)"
-        )
-        remedy = f"Raise it to {max(episode.longest_row for episode in tokenized)} to keep all."
-        if not fitting:
-            raise UserError(f"{problem}. {remedy}")
-        if len(tokenized) - len(fitting) > _MOST_TOO_LONG * len(tokenized) and not skip_bad:
-            raise UserError(f"{problem}. {remedy} To train on the short ones alone, set skip_bad_records=true.")
-        warn(f"{problem} and are left out. {remedy}")
-    return fitting
 
 
 def _copy_of(tokenizer: PreTrainedTokenizerBase, **changes: Any) -> Tokenizer:

@@ -14,6 +14,7 @@ from spa_rl.runtime.migrations import episodes_counted_in
 
 RECORD_FILE = "stage.json"
 PLACES_FILE = "places.json"
+COMPARISON_FILE = "comparison.json"
 # The folder of `spa-rl audit`, which is no stage.
 CREDIT_AUDIT = "credit_audit"
 

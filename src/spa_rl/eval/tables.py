@@ -124,7 +124,7 @@ def small_print(comparison: dict[str, Any]) -> str:
     if others := comparison.get("other_differences"):
         text += f" They differ in more than the model: {'; '.join(others)}."
     return text + (
-        f" A gain below {100 * smallest:.1f} points could be missed with this many tasks." if smallest else ""
+        f" These tasks would probably detect a true gain of {100 * smallest:.1f} points or more." if smallest else ""
     )
 
 

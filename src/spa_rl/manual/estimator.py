@@ -7,7 +7,7 @@ from typing import Any
 from spa_rl.credit.validation import regression_errors, split_by_task
 from spa_rl.data.dialogues import turn_list
 from spa_rl.data.episode import Episode
-from spa_rl.data.renderer import tokenize_fitting
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import Dialogue, extras, messages_of, read_dialogues
 from spa_rl.manual.steps import command_on, require_replaceable, run_stage, training_episodes, with_summary_file

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from spa_rl.data.episode import Episode
 from spa_rl.data.records import EPISODES_FILE
-from spa_rl.data.renderer import tokenize_fitting
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.manual import workspace
 from spa_rl.manual.formats import read_dialogues, read_training_file
 from spa_rl.manual.ppo_folders import choose_run_folder

@@ -14,7 +14,7 @@ from typing import Any
 from spa_rl.algorithms.shaping import why_credit_is_idle
 from spa_rl.config.presets import describe_algorithm
 from spa_rl.config.recipe import Recipe
-from spa_rl.data.stage_records import StageRecord
+from spa_rl.data.stage_records import COMPARISON_FILE, StageRecord
 from spa_rl.eval.compare import compare
 from spa_rl.eval.metrics import METRICS_FILE
 from spa_rl.optim.checkpoints import LAST, resume_from_last
@@ -35,7 +35,6 @@ from spa_rl.runtime.integrity import lengths_in
 from spa_rl.runtime.log import Metrics
 
 RECIPE_FILE = "recipe.toml"
-_COMPARISON_FILE = "comparison.json"
 _SECONDS_BETWEEN_REPORTS = 60
 _MOST_SHARE_FOR_REPORTS = 0.02
 _RATE_OF_A_LORA = 1e-5
@@ -104,11 +103,11 @@ class StageExecutor:
         if (run.path(stage.name) / METRICS_FILE).is_file():
             shutil.copytree(run.path(stage.name), self._earlier / stage.name, dirs_exist_ok=True)
         self._keep_earlier_report()
-        self._move_to_earlier(_COMPARISON_FILE)
+        self._move_to_earlier(COMPARISON_FILE)
 
     def _keep_earlier_report(self) -> None:
         """Keep the report of a finished run. A report that was written on the way is simply replaced."""
-        if (self.run.folder / _COMPARISON_FILE).exists() and not (self._earlier / REPORT_FILE).exists():
+        if (self.run.folder / COMPARISON_FILE).exists() and not (self._earlier / REPORT_FILE).exists():
             self._move_to_earlier(REPORT_FILE)
 
     def _move_to_earlier(self, name: str) -> None:
@@ -138,7 +137,7 @@ def announce_algorithm(recipe: Recipe) -> None:
 def conclude(run: Run) -> dict[str, Any]:
     """Compare the two evaluations, and write the report."""
     comparison = compare(run.path("eval_baseline"), run.path("eval"))
-    write_json(run.folder / _COMPARISON_FILE, comparison)
+    write_json(run.folder / COMPARISON_FILE, comparison)
     write_report([run.folder], run.folder / REPORT_FILE)
     say(f"Wrote {run.folder / REPORT_FILE}")
     return comparison

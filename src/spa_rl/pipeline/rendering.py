@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from spa_rl.config.recipe import Recipe
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Message
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.renderer import Renderer
 from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.factory import RolloutFactory
@@ -50,5 +51,10 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
     return Renderer.load(model, prompt or build_prompt(run), load_vision(model, run.recipe.model))
 
 
-def rollouts_of(run: Run, model: Path) -> RolloutFactory:
-    return RolloutFactory(run.recipe, run.source, model, load_renderer(run, model))
+def rollouts_of(run: Run, model: Path, prompt: Prompt | None = None) -> RolloutFactory:
+    """Prepare to sample a model, under the prompt that it has saved unless another is given."""
+    if prompt:
+        renderer = Renderer.load(model, prompt, load_vision(model, run.recipe.model))
+    else:
+        renderer = load_renderer(run, model)
+    return RolloutFactory(run.recipe, run.source, model, renderer)

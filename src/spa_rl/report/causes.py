@@ -27,7 +27,7 @@ def causes_of(episode: Episode, on_shop: bool) -> list[str]:
         causes.append("never bought" if on_shop else "never finished")
     if any(turn.grounding and not turn.grounding.parseable for turn in episode.turns):
         causes.append("malformed reply")
-    return list(dict.fromkeys(causes)) or ["other"]
+    return list(dict.fromkeys(causes)) or ["finished without the full reward"]
 
 
 def count_causes(sides: Mapping[str, Sequence[Episode]], on_shop: bool) -> list[Cause]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from spa_rl.data.stage_records import StageRecord, finished_stages, stage_folders
+from spa_rl.data.stage_records import COMPARISON_FILE, StageRecord, finished_stages, stage_folders
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json
 from spa_rl.runtime.folders import is_locked, unfinished_folder
@@ -27,7 +27,10 @@ def read_status(folder: Path) -> dict[str, Any]:
     unfinished = {name: place for name, own in stages.items() if (place := unfinished_folder(own)).is_dir()}
     is_held = is_locked(folder)
     if not (finished or unfinished or is_held or (folder / "job.sbatch").is_file()):
-        raise UserError(f"{folder} is not a run's folder. Name the --out of `spa-rl run`.")
+        raise UserError(
+            f"There is no run in {folder}. Name the --out of `spa-rl run`. "
+            "If you have only just started the run, try again in a minute."
+        )
     running = running_stage(stages)
     stage = running or max(unfinished, key=lambda name: unfinished[name].stat().st_mtime, default=None)
     heartbeat = read_heartbeat(unfinished[stage]) if stage in unfinished else None
@@ -36,9 +39,9 @@ def read_status(folder: Path) -> dict[str, Any]:
     elif heartbeat:
         state = "killed"
     else:
-        state = "finished" if not stage and (folder / "comparison.json").is_file() else "stopped"
+        state = "finished" if not stage and (folder / COMPARISON_FILE).is_file() else "stopped"
     seconds_left = _seconds_left(heartbeat, finished) if heartbeat and running else None
-    comparison = read_json(folder / "comparison.json") if state == "finished" else None
+    comparison = read_json(folder / COMPARISON_FILE) if state == "finished" else None
     return {
         "version": 1,
         "state": state,
@@ -48,8 +51,13 @@ def read_status(folder: Path) -> dict[str, Any]:
         "heartbeat": heartbeat and heartbeat.model_dump(),
         "seconds_left": seconds_left,
         "trend": _trend(read_stage_log(stages.get("ppo"))),
-        "result": comparison and {key: comparison[key] for key in ("delta", "ci_low", "ci_high")},
+        "result": comparison and _result(comparison),
     }
+
+
+def _result(comparison: Mapping[str, Any]) -> dict[str, float]:
+    scores = {"baseline": comparison["a"]["avg_reward"], "final": comparison["b"]["avg_reward"]}
+    return scores | {key: comparison[key] for key in ("delta", "ci_low", "ci_high")}
 
 
 def running_stage(stages: Mapping[str, Path]) -> str | None:
@@ -93,8 +101,11 @@ def describe_status(status: Mapping[str, Any]) -> str:
     if trend := status["trend"]:
         lines += _describe_trend(trend)
     if result := status["result"]:
-        delta, low, high = (100 * result[key] for key in ("delta", "ci_low", "ci_high"))
-        lines.append(f"The score changed by {delta:+.1f} points, with a 95% interval of {low:+.1f} to {high:+.1f}.")
+        points = {key: 100 * value for key, value in result.items()}
+        lines.append(
+            "In the final evaluation, the score went from {baseline:.1f} to {final:.1f}. "
+            "The change is {delta:+.1f}, with a 95% interval of {ci_low:+.1f} to {ci_high:+.1f}.".format_map(points)
+        )
     return "\n".join(lines)
 
 
@@ -108,7 +119,7 @@ def _describe_state(status: Mapping[str, Any]) -> str:
         silence = duration(time.time() - heartbeat["time"])
         return f"The run was killed{in_stage}. Its last sign of life was {silence} ago. The same command resumes it."
     if status["state"] == "finished":
-        return "The run has finished."
+        return "The run has finished. Its folder has report.html, with the details."
     return (
         f"The run has stopped{in_stage}. The output of its command says why, and the same command resumes it. "
         "If it is a Slurm job, it may be waiting in the queue."
@@ -128,12 +139,11 @@ def _describe_time(status: Mapping[str, Any]) -> str:
 
 
 def _describe_trend(trend: Mapping[str, Any]) -> list[str]:
-    lines = [f"Latest {describe_round(trend['latest_round'])}."] if trend["latest_round"]["round"] else []
+    lines = [f"The latest was {describe_round(trend['latest_round'])}."] if trend["latest_round"]["round"] else []
     if span := trend["span"]:
-        lines.append(
-            f"The reward went from {trend['first_reward']:.3f} at the start to {trend['latest_reward']:.3f} now"
-            + (f" (each is a mean over {span} rounds)." if span > 1 else ".")
-        )
+        rounds = f"{span} rounds" if span > 1 else "round"
+        first, latest = trend["first_reward"], trend["latest_reward"]
+        lines.append(f"The mean reward was {first:.3f} in the first {rounds}, and {latest:.3f} in the latest {rounds}.")
     if scores := list(trend["dev_scores"].items()):
         best = max(reversed(scores), key=lambda entry: entry[1])
         shown = sorted({scores[0], best, *scores[-3:]})

@@ -13,9 +13,9 @@ import openai
 
 from spa_rl.chat.chat_completions import write_message
 from spa_rl.data.chat import ChatMessage, ChatRequest
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Message, Turn
 from spa_rl.data.images import MARK, Images
-from spa_rl.data.renderer import Prompt
 from spa_rl.data.tool_calls import Schema
 from spa_rl.data.tool_formats import HERMES
 from spa_rl.rollout.engine import Answer, Completion, ContextFull, Request

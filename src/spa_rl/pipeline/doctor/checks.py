@@ -11,7 +11,8 @@ import torch
 from transformers import AutoTokenizer
 
 from spa_rl.algorithms.shaping import require_groups_for_credit, require_useful_estimator
-from spa_rl.data.renderer import Prompt, Renderer
+from spa_rl.data.chat_template import Prompt
+from spa_rl.data.renderer import Renderer
 from spa_rl.models.checks import examine_model, require_sight
 from spa_rl.models.hubs import MODELSCOPE_PREFIX, fetch_model
 from spa_rl.pipeline.doctor.memory import GIB

@@ -4,10 +4,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, read_episodes, write_episodes
-from spa_rl.data.renderer import Prompt, Renderer
 from spa_rl.eval.metrics import headline, write_metrics
-from spa_rl.models.vision import load_vision
 from spa_rl.pipeline.rendering import build_prompt, rollouts_of
 from spa_rl.pipeline.run import Run
 from spa_rl.rollout.journal import Journal
@@ -33,9 +32,7 @@ def evaluate_final(run: Run, out: Path) -> Metrics:
 
 
 def _evaluate_model(run: Run, model: Path, out: Path, prompt: Prompt | None = None) -> Metrics:
-    rollouts = replace(rollouts_of(run, model), recipe=run.recipe.for_evaluation())
-    if prompt:
-        rollouts = replace(rollouts, renderer=Renderer.load(model, prompt, load_vision(model, run.recipe.model)))
+    rollouts = replace(rollouts_of(run, model, prompt), recipe=run.recipe.for_evaluation())
     with rollouts.workers(out) as workers:
         return _evaluate(run, out, workers, run.model_label or _label(run, model), rollouts.renderer.prompt)
 

@@ -19,9 +19,11 @@ from transformers import PreTrainedModel, Qwen3Config, Qwen3ForCausalLM, set_see
 
 from spa_rl.config.recipe import Recipe
 from spa_rl.config.training import PretrainConfig
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode, rows_of
 from spa_rl.data.images import MARK
-from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
+from spa_rl.data.renderer import Renderer
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.envs.protocol import TaskSet
 from spa_rl.models.batches import micro_batches, shuffled_batches
 from spa_rl.models.family import takes_fast_path

@@ -11,8 +11,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import SFTConfig
 
 from spa_rl.config.recipe import Recipe
+from spa_rl.data.chat_template import Prompt
 from spa_rl.data.episode import Episode
-from spa_rl.data.renderer import Prompt, Renderer, tokenize_fitting
+from spa_rl.data.renderer import Renderer
+from spa_rl.data.tokenizing import tokenize_fitting
 from spa_rl.models.loading import (
     CHECKPOINTING,
     compute_dtype,
