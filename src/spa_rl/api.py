@@ -92,5 +92,5 @@ def _recipe_for(model: str | Path, recipe: AnyRecipe | None) -> Recipe:
     if recipe is not None:
         return load_for_evaluation(recipe)
     if not (run := enclosing_run(model)):
-        raise UserError(f"{model} lies in no run, so its tasks are not known. Give a recipe.")
+        raise UserError(f"{model} is not inside a run's folder, so its tasks are not known. Give a recipe.")
     return run.recipe

@@ -20,5 +20,5 @@ def test_a_teacher_on_a_server_scores_as_its_folder_does(serve, model_folder, mo
         ours([episodes[0].changed(temperature=0.7)])
     student = copy.deepcopy(renderer.tokenizer)
     student.add_tokens(["<new>"])
-    with pytest.raises(UserError, match="another vocabulary"):
+    with pytest.raises(UserError, match="a different vocabulary"):
         check_teacher(on_server, student)

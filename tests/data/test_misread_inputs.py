@@ -53,10 +53,13 @@ def test_max_episodes_keeps_groups_whole_and_an_idle_estimator_is_pointed_out(co
         {one.task for one in read_episodes(copied_run / "explore")}
     )
     main([*command, "ppo.advantage=gae"])
-    assert len(read_episodes(copied_run / "rewards")) == 7 and "can change no advantage" not in capsys.readouterr().err
+    assert (
+        len(read_episodes(copied_run / "rewards")) == 7
+        and "has no effect on any advantage" not in capsys.readouterr().err
+    )
     main([*command, "ppo.advantage=grpo", "rewards.match_outcome=true"])
     assert list(Counter(one.task for one in read_episodes(copied_run / "rewards")).values()) == [size] * (7 // size)
-    assert "The estimator can change no advantage" in capsys.readouterr().err
+    assert "The estimator has no effect on any advantage" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def test_a_tool_that_loses_its_connection_is_a_harness_error(desk, body):
     [
         ("def look(self): return 'Kettle', 19.99, 'in stock'", "Return a row of data as a list"),
         ("def look(self): return 'Right.', 1", "Return a row of data as a list"),
-        ("def look(self, hit: Hit): return 1", "JSON cannot give"),
+        ("def look(self, hit: Hit): return 1", "JSON cannot express"),
     ],
 )
 def test_a_tool_that_would_be_misread_is_refused(desk, method, message):
@@ -165,7 +165,7 @@ def test_check_env_calls_each_tool_and_a_dry_run_asks_the_template(desk, refused
     assert "raised NameError" in refused("check-env", desk("def look(self, side: Side, at: Point): return nothing"))
     settings = [f"tasks.environment={desk('def look(self): return 1')}", f"model.name={smoke_run[0] / 'merged'}"]
     settings += ["tasks.test_tasks=2", "tasks.dev_tasks=2", "tasks.check_overlap=false"]
-    assert "writes no calls that we can read" in refused("run", "smoke", *settings, "--dry-run")
+    assert "has no supported format for tool calls" in refused("run", "smoke", *settings, "--dry-run")
 
 
 def test_a_call_in_a_thought_that_is_never_closed_is_not_made():

@@ -183,7 +183,7 @@ def test_an_environments_tools_are_shown_with_no_setting(tmp_path):
 
 def test_a_template_without_tools_is_refused():
     renderer = Renderer(train_tokenizer(["A page"], [], 300), Prompt(preamble=[]))
-    with pytest.raises(UserError, match="writes no calls that we can read"):
+    with pytest.raises(UserError, match="has no supported format for tool calls"):
         renderer.context_ids([], "A page", tools=TOOLS)
 
 

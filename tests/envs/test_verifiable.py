@@ -219,7 +219,7 @@ def test_the_example_in_the_docs_passes_the_checker_and_trains(example, named_mo
     [
         ("n_tasks = None", "needs n_tasks"),
         ("def reset(self): return 5", "as the observation of reset"),
-        ("def reset(self): return str(random.random())", "in two ways"),
+        ("def reset(self): return str(random.random())", "different results for the same replies"),
         ("def step(self, reply): return 'ok'", "Return (observation, reward, done)"),
         ("def step(self, reply): return 'ok', 'good', True", "as a reward"),
         ("def step(self, reply): return 'ok', 0, False, {'metrics': {'a': 'b'}}", "as its metrics"),

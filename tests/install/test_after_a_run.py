@@ -151,7 +151,9 @@ def test_runs_that_move_together_still_open(page, tmp_path, refused):
     base = load(moved / "slower" / "ppo" / "adapter_config.json")["base_model_name_or_path"]
     assert (moved / "slower" / "ppo" / base).resolve() == moved / "smoke" / "sft_merged"
     (moved / "smoke").rename(moved / "renamed")
-    assert "Give --from" in refused("run", moved / "slower" / "recipe.toml", "--out", moved / "slower")
+    assert "give its new folder with --from" in refused(
+        "run", moved / "slower" / "recipe.toml", "--out", moved / "slower"
+    )
     assert spa_rl.train(moved / "slower" / "recipe.toml", moved / "slower", parent=moved / "renamed")["n_tasks"] == 8
 
 

@@ -230,7 +230,7 @@ def test_the_doctor_counts_image_tokens_and_a_run_refuses_what_cannot_see(tmp_pa
     assert large["workload"]["image_tokens"] > 4 * small["workload"]["image_tokens"] > 0
     with pytest.raises(spa_rl.UserError, match="estimator reads only text"):
         spa_rl.train(recipe.changed({"algorithm": "spa", "rewards.match_outcome": False}), tmp_path / "spa")
-    with pytest.raises(spa_rl.UserError, match="is shown none"):
+    with pytest.raises(spa_rl.UserError, match="cannot read images"):
         spa_rl.train(recipe.changed({"model.name": str(save_tiny_model("qwen3", tmp_path / "text"))}), tmp_path / "a")
 
 

@@ -155,7 +155,7 @@ def test_a_branch_repeats_the_turns_before_it_and_samples_the_rest(model, render
     assert len({str(one.turns[2].reply_ids) for one in (first, branches[0], branches[2])}) == 3
     assert branches[3].token_ids == second.token_ids != branches[1].token_ids
     edited = with_turn(first, 1, observation="Another page")
-    with pytest.raises(UserError, match="in two ways"):
+    with pytest.raises(UserError, match="different results for the same replies"):
         list(worker.rollout(branches_of([(edited, 2)], 1.0), seed=5))
 
 

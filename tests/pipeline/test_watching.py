@@ -92,7 +92,7 @@ def test_status_tells_a_live_run_from_a_killed_and_a_finished_one(shopper, tmp_p
     assert "was killed in the stage ppo" in describe_status(read_status(run))
     (run / "ppo.partial" / ".heartbeat.json").unlink()
     assert read_status(run)["state"] == "stopped"
-    assert "There is no run in" in refused("status", tmp_path / "other")
+    assert "No run was found in" in refused("status", tmp_path / "other")
 
 
 @pytest.mark.parametrize(("age", "state"), [(5, "running"), (500, "killed")])

@@ -119,7 +119,7 @@ def test_an_episode_that_outgrows_the_context_ends_and_is_reported(model, render
     assert (episode.ending, episode.outcome, len(episode.turns)) == ("context_full", 0, 1)
     assert episode.n_reply_tokens == 2
     assert ending_metrics([episode])["endings"] == {"context_full": 1}
-    assert "1 episodes outgrew model.max_context" in capsys.readouterr().err
+    assert "1 episodes reached model.max_context" in capsys.readouterr().err
 
 
 class Unreliable:

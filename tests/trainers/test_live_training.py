@@ -176,7 +176,7 @@ variants.spa.settings = {{ explore.used_episodes = 16, ppo.live_rounds = 2 }}
     main(command)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("stage.json")}
     (tmp_path / "study.toml").write_text(design + "variants.odd.settings.sft.epochs = 2")
-    assert "sft.epochs shapes what the variants share" in refused(*command)
+    assert "sft.epochs affects a stage that all variants share" in refused(*command)
 
 
 @contextmanager

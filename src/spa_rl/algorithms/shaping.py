@@ -73,7 +73,7 @@ def require_useful_estimator(recipe: Recipe) -> None:
     """Refuse to explore and to fit an estimator whose credit can change no advantage."""
     if recipe.fits_credit and (reason := why_credit_is_idle(recipe)):
         raise UserError(
-            f"The run would fit an estimator that can change no advantage: {reason}. "
+            f"The run would fit an estimator that has no effect on any advantage: {reason}. "
             "Set rewards.credit=outcome to train without it, or ppo.credit_weight=1 to use its credit."
         )
 

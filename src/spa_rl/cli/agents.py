@@ -45,7 +45,7 @@ def check_agent(
     from spa_rl.pipeline.requests import sample_model
 
     played = sample_model(model, settings, episodes, 1, settings.ppo.temperature, settings.seed)
-    print("A row is a series of calls that continue one conversation. Training reads it as one sequence of tokens.\n")
+    print('Each episode lists its calls of the model. Calls that continue one conversation form a "row".\n')
     for episode in played:
         print(_describe(episode), end="\n\n")
     n_calls = sum(len(episode.turns) for episode in played)
@@ -55,6 +55,7 @@ def check_agent(
         raise UserError("The agent crashed in every episode. See above.")
     if failed := [episode for episode in played if episode.error]:
         raise UserError(f"{len(failed)} of the episodes have no reward, and could not be trained on. See above.")
+    print("Every episode has a reward, so this agent can be trained.")
 
 
 def _describe(episode: "Episode") -> str:

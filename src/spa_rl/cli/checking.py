@@ -69,7 +69,10 @@ def check_file(path: Path, skip_bad: bool, shop: Storefront | None, settings: Ta
         warn(no_reward_for(source))
     for kind in ("tasks", "episodes"):
         if 0 < counts[kind] < counts["records"]:
-            warn(f"Only {counts[kind]} of {counts['records']} records are {kind}. A run refuses a mixture.")
+            warn(
+                f"Only {counts[kind]} of {counts['records']} records are {kind}. "
+                "All the records of a file must be of one kind."
+            )
     metrics: dict[str, Any] = {**counts, "records": counts["records"] + len(skipped), "dropped": len(skipped)}
     if shop:
         metrics |= {"not_matching_shop": counts["not_matching_shop"], "mismatches": mismatches}

@@ -113,7 +113,10 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
     questions = read_tasks([tasks], settings=recipe.tasks)
     answers = list(read_records(replies, _reply))
     if len(questions) != len(answers):
-        raise UserError(f"{tasks} has {len(questions)} tasks, and {replies} has {len(answers)} replies. Give one each.")
+        raise UserError(
+            f"{tasks} has {len(questions)} tasks, and {replies} has {len(answers)} replies. "
+            "Give one reply for each task."
+        )
     if "prompt.thinking" not in dict(override_layer(overrides)):
         _require_plain_thinking(answers, replies)
     grader = Grader(questions, recipe.tasks)
@@ -124,7 +127,7 @@ def grade(tasks: Path, replies: Path, /, *overrides: str) -> None:
         except OSError as error:
             if isinstance(error, BrokenPipeError):
                 return
-            raise UserError(f"Reply {number + 1} could not be graded, through no fault of its own: {error}") from error
+            raise UserError(f"Reply {number + 1} could not be graded, because the grader failed: {error}") from error
         if reward < 1:
             why = ": ".join(filter(None, ["format error" if answer is None else shortfall, detail]))
             say(f"Reply {number + 1} earned {reward:g}: {why}")
@@ -148,7 +151,9 @@ def check_env(
     try:
         print(f"{environment} has {len(tasks)} tasks, and kept to the protocol in {tasks.check(max_turns)} steps.")
     except OSError as error:
-        raise UserError(f"{environment} raised {error!r}, which a run would count as a harness error.") from error
+        raise UserError(
+            f"{environment} raised {error!r}, so a run would give this episode no reward (a harness error)."
+        ) from error
 
 
 def check_tasks(path: Path, /, *overrides: str, json: Flag = False) -> None:

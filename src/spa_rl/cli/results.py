@@ -46,7 +46,7 @@ def evaluate(
     """
     settings = load_for_evaluation(recipe, overrides)
     if model.startswith(("http://", "https://")) != bool(name):
-        raise UserError("An address and --model go together. Give both, or neither.")
+        raise UserError("An endpoint's address needs --model, and --model needs an address. Give both, or neither.")
 
     from spa_rl.eval.metrics import headline
     from spa_rl.pipeline.requests import evaluate_at_address, evaluate_model

@@ -122,7 +122,9 @@ def _require_what_the_method_needs(recipe: Recipe) -> None:
     if ppo.needs_teacher and not recipe.teacher.model:
         raise UserError("Distillation needs a teacher. Set teacher.model to a model, a vLLM server's address, or self.")
     if recipe.source_key == "agent" and (recipe.teacher.model == "self" or ppo.add_experts):
-        raise UserError("An agent program writes its own prompts, so it can have neither a hint nor an expert added.")
+        raise UserError(
+            "An agent program writes its own prompts, so a hint or an expert's episode cannot be added to them."
+        )
     if ppo.add_experts and not recipe.has_experts:
         raise UserError("algorithm=eto, and ppo.add_experts, need expert episodes. Set sft.data, or use algorithm=dpo.")
     if ppo.add_experts and not (ppo.needs_groups and ppo.part("loss").says("supervised")):
@@ -190,7 +192,10 @@ def _require_known(key: str, source: str) -> None:
         of_sections = [known for known in keys if known.partition(".")[0] in EnvironmentConfig.model_fields]
         keys = [f"{table}.{own}" for own in (*EnvironmentConfig.model_fields, *of_sections)]
     if key == "ppo.spare_groups":
-        raise UserError(f"{source} sets {key}, which is gone. Set ppo.staleness=2, so that slow groups carry over.")
+        raise UserError(
+            f"{source} sets {key}, which no longer exists. Set ppo.staleness=2, "
+            "so that slow groups continue in later rounds."
+        )
     is_option = any(known.endswith("_options") and key.startswith(f"{known}.") for known in keys)
     if not is_option and not any(f"{known}.".startswith(f"{key}.") for known in keys):
         raise UserError(f"{source} has an unknown recipe key, {key}. {_suggestion(key, keys)}")

@@ -58,7 +58,7 @@ def preset(name: object) -> dict[str, Any]:
     if not isinstance(name, str) or name.lower() not in PRESETS:
         raise UserError(
             f"There is no algorithm {name!r}. Give one of: {', '.join(PRESETS)}. "
-            f"A part of your own goes under one of: {', '.join(_PARTS)}."
+            f"To use your own code, name it in one of these keys: {', '.join(_PARTS)}."
         )
     return PRESETS[name.lower()] | {f"{key}_options": None for key in _PARTS}
 

@@ -67,7 +67,10 @@ class EstimatedCredit(ABC):
         read = optimizer.read(lambda batch: [own.tolist() for own in self.credit(model, batch)], held_out, "validating")
         errors = self._errors(list(chain(*held_out)), list(chain(*read)))
         if errors["r2"] is None or errors["r2"] <= 0:
-            warn("On held-out tasks the estimator does no better than a constant. Explore more, or train it longer.")
+            warn(
+                "On held-out tasks, the estimator predicts no better than a constant. "
+                "Raise explore.tasks or prm.epochs."
+            )
 
         with whole_weights(model.parameters()):
             if context.is_main:

@@ -99,7 +99,8 @@ class ChatTemplate:
                 return tool_format
         raise UserError(
             f"The tasks have tools, and the chat template of {self._tokenizer.name_or_path or 'the model'} "
-            "writes no calls that we can read. Use a Qwen or Llama model, or set prompt.chat_template=chatml-tools."
+            "has no supported format for tool calls. Use a Qwen or Llama model, "
+            "or set prompt.chat_template=chatml-tools."
         )
 
     @cached_property

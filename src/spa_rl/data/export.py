@@ -21,7 +21,9 @@ def export_episodes(source: Path, out: Path, skipped: list[str] | None) -> int:
 
     def row(value: dict[str, Any], column: ImageColumn) -> dict[str, Any]:
         if is_agents_episode(value):
-            raise UserError(f"An agent program played {source}, so its calls make no single dialogue to export.")
+            raise UserError(
+                f"An agent program played {source}, and its calls of the model cannot be exported as one dialogue."
+            )
         record, images = read_recorded(value, column)
         if images and out.suffix == ".parquet":
             raise UserError(f"{source} has images, which are exported only as JSON. Give a file that ends in .jsonl.")

@@ -60,7 +60,10 @@ class ImageColumn:
         self._has_images = True
         if self._first_bare:
             # No `ValueError`, which `skip_bad_records` would hold against this record.
-            raise UserError(f"{self._file}, record {self._first_bare}: it has no images for its marks. Correct it.")
+            raise UserError(
+                f"{self._file}, record {self._first_bare}: its text has marks for images, but it has no images. "
+                "Correct it."
+            )
         images = [self._read(entry, number) for number, entry in enumerate(entries, 1)]
         marks = (image.mark for image in images)
         filled = [with_marks(text, marks) for text in texts]

@@ -251,7 +251,9 @@ class Renderer:
 
 
 def sees_no_images(model: str) -> UserError:
-    return UserError(f"The tasks have images, and {model} is shown none. Name a Qwen2.5-VL, Qwen3-VL or SmolVLM model.")
+    return UserError(
+        f"The tasks have images, and {model} cannot read images. Name a Qwen2.5-VL, Qwen3-VL or SmolVLM model."
+    )
 
 
 def _copy_of(tokenizer: PreTrainedTokenizerBase, **changes: Any) -> Tokenizer:

@@ -131,7 +131,7 @@ class CustomTasks:
                 once, again = (self._trace(task, first, max_turns) for _ in range(2))
                 if once != again:
                     raise UserError(
-                        f"{self._name} answered the same replies to task {task} in two ways. "
+                        f"{self._name} gave different results for the same replies on task {task}. "
                         "Seed its randomness with the task, and keep no state in the class."
                     )
                 n_steps += 2 * (len(once) - 1)
@@ -198,7 +198,8 @@ class _CustomEnv:
                 validator_of(tool)
         except PydanticUserError as error:
             raise UserError(
-                f"{self._who} has a tool with a parameter that JSON cannot give ({str(error).partition('. ')[0]}). "
+                f"{self._who} has a tool with a parameter whose type JSON cannot express "
+                f"({str(error).partition('. ')[0]}). "
                 "Use text, numbers, lists, dictionaries, enums or dataclasses."
             ) from error
         except (ValueError, TypeError, NameError, AttributeError) as error:

@@ -85,7 +85,7 @@ class Overlap:
             return list(track(resets, "comparing the tasks (tasks.check_overlap)", len(numbers)))
         except OSError as error:
             raise UserError(
-                f"{self._name} failed three times while its tasks were compared: {error!r}. Mend that. {_SKIP}"
+                f"{self._name} failed three times while its tasks were compared: {error!r}. Fix that. {_SKIP}"
             ) from error
         finally:
             threads.shutdown(cancel_futures=True)

@@ -130,7 +130,9 @@ class TaskSource(ABC):
     def expert_file(self) -> Path:
         path = self.recipe.sft.data or self.own_expert_file
         if path is None:
-            raise UserError("Name a model with model.name, or give a tiny one episodes to learn from with sft.data.")
+            raise UserError(
+                "The recipe names no model. Set model.name, or set sft.data to train a tiny model from scratch."
+            )
         if not path.exists():
             remedy = "Name yours with sft.data=FILE" + (", or set teacher.agent" if self.own_expert_file else "")
             raise NotHereError(f"There is no file of expert episodes at {path}. {remedy}.")

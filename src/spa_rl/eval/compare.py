@@ -75,12 +75,16 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> dict[str, Any]:
     refusal = f"{a.folder} and {b.folder} cannot be compared"
     key = differing_key(a, b)
     if key and a.identified and b.identified:
-        raise UserError(f"{refusal}: {key} is {a.metrics.get(key)} and {b.metrics.get(key)}. Evaluate both alike.")
+        raise UserError(
+            f"{refusal}: {key} is {a.metrics.get(key)} and {b.metrics.get(key)}. "
+            "Evaluate both models with the same settings."
+        )
     if outdated := _outdated(a, b):
         raise UserError(f"{refusal}: {outdated}. Finish the run with `spa-rl run` and --overwrite.")
     if odd := a.tasks ^ b.tasks:
         raise UserError(
-            f"{refusal}: {len(odd)} tasks are in only one, such as {min(odd, key=str)}. Evaluate the same tasks."
+            f"{refusal}: {len(odd)} tasks are in only one of the evaluations, such as {min(odd, key=str)}. "
+            "Evaluate the same tasks."
         )
     groups_a, groups_b = (by_task(one for one in side.episodes if one.outcome is not None) for side in (a, b))
     if not (tasks := sorted(groups_a.keys() & groups_b.keys(), key=str)):

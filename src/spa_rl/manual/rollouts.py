@@ -74,7 +74,7 @@ def _report(run: Run) -> None:
         try:
             conclude(run)
         except UserError as error:
-            warn(f"The evaluation is whole, but there is no report: {error}")
+            warn(f"The evaluation is complete, but its report could not be written: {error}")
 
 
 def explore() -> None:

@@ -61,7 +61,9 @@ def train_sft() -> None:
     workspace.note_unused(unused, "docs/manual.md says why.")
 
     if "deepspeed" in options and not (config := Path(str(options["deepspeed"]))).is_file():
-        raise UserError(f"There is no file {config.absolute()}. Paths start from SPA_WORK, so give a full one.")
+        raise UserError(
+            f"There is no file {config.absolute()}. A relative path starts from SPA_WORK, so give an absolute path."
+        )
     run.sft_options = options
     lead(lambda: _fine_tune(run, flags.output_dir))
 

@@ -19,7 +19,7 @@ from spa_rl.runtime.ranks import DEVICE
 def estimator_is_blind() -> UserError:
     return UserError(
         "The tasks have images, and an estimator reads only text. "
-        "Choose a method that needs none, such as algorithm=gigpo or rewards.credit=graph_value."
+        "Choose a method with no estimator, such as algorithm=gigpo or rewards.credit=graph_value."
     )
 
 

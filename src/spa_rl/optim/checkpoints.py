@@ -115,7 +115,7 @@ class Checkpoints:
             kept = f"{self.latest} is unharmed" if self.latest else "There is no earlier one"
             if ranks.is_loss_of_a_rank(error):
                 raise UserError(
-                    f"Another rank ended while a checkpoint was being written, most often for want of RAM. {kept}. "
+                    f"Another rank ended while a checkpoint was being written, probably because RAM ran out. {kept}. "
                     "Run the same command again."
                 ) from error
             raise UserError(
@@ -140,7 +140,7 @@ class Checkpoints:
         if record and record.ranks != world.SIZE:
             raise UserError(
                 f"{saved[-1]} was saved by {record.ranks} ranks, and there are {world.SIZE} now. "
-                f"Use as many as then, or delete {self._out} to start the stage again."
+                f"Use {record.ranks} ranks, or delete {self._out} to start the stage again."
             )
         for spent in (*saved[:-1], self._out / RESUME / "draft"):
             shutil.rmtree(spent, ignore_errors=True)

@@ -87,7 +87,7 @@ class Optimizer:
             raise UserError(f"{_MOST_SKIPPED_IN_A_ROW} steps in a row had no finite loss or gradient. {_IF_NOT_FINITE}")
         if not applied:
             self.skipped_steps += 1
-            warn("A loss or gradient was not finite, so that step left the weights alone.")
+            warn("A loss or gradient was not finite, so that step did not change the weights.")
         by_rank = ranks.gather(own)
         sums = {name: sum(metrics[name] for metrics in by_rank) for name in own}
         norm = {"grad_norm": self._main.grad_norm} if applied else {}

@@ -19,7 +19,8 @@ def borrow_stages(run: Run, parent: Path | None, redo: Collection[str]) -> None:
     for path in offered.values():
         if not path.is_dir() and not parent:
             raise UserError(
-                f"{run.folder} takes a stage from {path}, which is missing. Give --from that run's new place."
+                f"{run.folder} takes a stage from {path}, which is missing. If that run has moved, "
+                "give its new folder with --from."
             )
     if parent:
         if parent.resolve() == run.folder.resolve():

@@ -125,7 +125,9 @@ def _branch(run: Run, out: Path, n_episodes: int, n_branches: int) -> dict[str, 
         episodes = [episode for episode in sampled if episode.trainable]
         audited = [episodes.index(group[0]) for group in by_task(episodes).values()]
         if len(audited) < 2:
-            raise UserError("Fewer than two tasks gave an episode to audit. Look for harness errors in an evaluation.")
+            raise UserError(
+                "Fewer than two tasks have an episode that can be audited. Look for harness errors in an evaluation."
+            )
         say(f"  {n_branches * sum(len(episodes[number].turns) for number in audited):,} branches to sample.")
         outcomes = []
         for number in track(audited, "branching"):

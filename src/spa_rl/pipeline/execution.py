@@ -128,10 +128,13 @@ def announce_algorithm(recipe: Recipe) -> None:
         warn("These rewards pay for any valid step, so live rounds learn to idle. Set rewards.grounding_baseline=1.")
     if recipe.ppo.full_weights and recipe.model.name and recipe.ppo.learning_rate >= _RATE_OF_A_LORA:
         rate = recipe.ppo.learning_rate
-        warn(f"A rate of {rate:g} suits a LoRA, and may wreck all the weights. The usual is ppo.learning_rate=1e-6.")
+        warn(
+            f"A rate of {rate:g} suits a LoRA, and is probably too high for training all the weights. "
+            "A usual value is ppo.learning_rate=1e-6."
+        )
     if reason := why_credit_is_idle(recipe):
         method = "The estimator" if recipe.rewards.credit == "progress" else str(recipe.rewards.part("credit"))
-        warn(f"{method} can change no advantage: {reason}. To save its cost, set rewards.credit=outcome.")
+        warn(f"{method} has no effect on any advantage: {reason}. To save its cost, set rewards.credit=outcome.")
 
 
 def conclude(run: Run) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def on_new_ranks(order: StageOrder, node: Node | None) -> Metrics:
         if node and node.number == 0 and order.recipe.hardware.training_nodes > 1:
             time.sleep(10 * TICK_SECONDS)  # If another node failed first, its message is the useful one.
             node.require_training_nodes()
-        cause = "It was killed, most often for want of RAM" if failed == -9 else "Its own message is above"
+        cause = "It was killed, probably because RAM ran out" if failed == -9 else "Its own message is above"
         raise UserError(
             f"Rank {statuses.index(failed)} of the {order.stage} stage ended with status {failed}. {cause}. "
             "`spa-rl doctor` shows the memory that each stage needs. The same command resumes the run."

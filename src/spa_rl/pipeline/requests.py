@@ -102,6 +102,8 @@ def credit_episodes(episodes: Sequence[Episode], folder: Path, overrides: Overri
     method = run.recipe.rewards.part("credit")
     method.check()
     if run.recipe.fits_credit and (method.name != fitted_for or not run.path("prm").is_dir()):
-        raise UserError(f"{method} must be fitted first, and {folder} has not done that. Train a run with it.")
+        raise UserError(
+            f"{method} must be fitted first, and the run {folder} has not fitted it. Train a run with that method."
+        )
     with tempfile.TemporaryDirectory() as scratch, open_credit(run, Path(scratch)) as credit:
         return credit.with_rewards(episodes)[0]

@@ -69,7 +69,7 @@ def stages_of_command(recipe: Recipe, command: str | None) -> list[str]:
     wanted = [stage.name for stage in plan(recipe) if command in (None, stage.command)]
     if not wanted:
         commands = ", ".join(dict.fromkeys(stage.command for stage in plan(recipe)))
-        raise UserError(f"This recipe has no use for `spa-rl {command}`. Its commands are: {commands}.")
+        raise UserError(f"This recipe has no stage for `spa-rl {command}`. Its commands are: {commands}.")
     return wanted
 
 
@@ -197,7 +197,8 @@ def _require_stopped_work_to_fit(
         if stage.name in own and begun_with(folder) is not None and set(stage.needs) <= {*current, *own}:
             if not run.source.is_built:
                 raise UserError(
-                    f"{folder} was stopped, and its tasks would be made anew. Pass --overwrite to allow it."
+                    f"{folder} was stopped, and this command would create its tasks again. "
+                    "Pass --overwrite to allow that."
                 )
             fingerprint = stage_fingerprint(stage, run, dict.fromkeys(stage.needs, "not yet made") | current)
             require_resumable(folder, fingerprint, "pass --overwrite, or choose another --out")

@@ -28,7 +28,7 @@ def read_status(folder: Path) -> dict[str, Any]:
     is_held = is_locked(folder)
     if not (finished or unfinished or is_held or (folder / "job.sbatch").is_file()):
         raise UserError(
-            f"There is no run in {folder}. Name the --out of `spa-rl run`. "
+            f"No run was found in {folder}. Name the --out of `spa-rl run`. "
             "If you have only just started the run, try again in a minute."
         )
     running = running_stage(stages)
@@ -113,6 +113,8 @@ def _describe_state(status: Mapping[str, Any]) -> str:
     in_stage = f" in the stage {status['stage']}" if status["stage"] else ""
     in_stage += " (RL)" if status["stage"] == "ppo" else ""
     heartbeat = status["heartbeat"]
+    if status["state"] == "running" and not status["stage"]:
+        return "The run is alive, and is between two stages. Ask again in a moment to see the time left."
     if status["state"] == "running":
         return f"The run is alive{in_stage}" + (f", on the machine {heartbeat['host']}." if heartbeat else ".")
     if status["state"] == "killed":
@@ -139,7 +141,7 @@ def _describe_time(status: Mapping[str, Any]) -> str:
 
 
 def _describe_trend(trend: Mapping[str, Any]) -> list[str]:
-    lines = [f"The latest was {describe_round(trend['latest_round'])}."] if trend["latest_round"]["round"] else []
+    lines = [f"RL has reached {describe_round(trend['latest_round'])}."] if trend["latest_round"]["round"] else []
     if span := trend["span"]:
         rounds = f"{span} rounds" if span > 1 else "round"
         first, latest = trend["first_reward"], trend["latest_reward"]

@@ -67,7 +67,8 @@ class Attempt:
                 return
             if turn.observation != self._observation:
                 raise UserError(
-                    f"Task {self._start.task} answered the same replies in two ways. Seed it with the task."
+                    f"Task {self._start.task} gave different results for the same replies. "
+                    "Seed the environment's randomness with the task."
                 )
             self.step(Completion(turn.reply_ids, turn.logprobs), turn.policy_version)
 

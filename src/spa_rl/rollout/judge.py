@@ -61,7 +61,7 @@ class Judge:
     def judge(self, episodes: Sequence[Episode]) -> list[Verdict]:
         """Return a verdict for each episode, in order. A call that fails, or an unreadable answer, is an `OSError`."""
         if any(episode.images for episode in episodes):
-            raise UserError("The judge is shown no images, and these tasks have some. Use a reward of your own.")
+            raise UserError("These tasks have images, and a judge cannot be shown images. Use a reward of your own.")
         transcripts = list(map(self._transcript, episodes))
         # Judges favour some positions.
         order = random.Random(derive_seed(transcripts)).sample(range(len(episodes)), len(episodes))

@@ -293,7 +293,9 @@ def ending_metrics(episodes: Sequence[Episode]) -> Metrics:
     no_action = sum(turn.grounding.action is None for turn in turns if turn.grounding)
     cut_off = sum(turn.cut_off for turn in turns)
     if count := endings.get("context_full"):
-        warn(f"{count} episodes outgrew model.max_context. Each ended there, with what it had earned so far.")
+        warn(
+            f"{count} episodes reached model.max_context. Each ended there, with the reward that it had earned so far."
+        )
     if errors := [episode.error for episode in episodes if episode.error]:
         warn(f"{len(errors)} episodes met a harness error, and have no reward. First: {errors[0]}")
     n_crashes = sum(episode.crash is not None for episode in episodes)

@@ -57,7 +57,7 @@ def why_cuda_fails() -> str | None:
 @cache
 def warn_if_cuda_failed() -> None:
     if reason := why_cuda_fails():
-        warn(f'The CPU does the work. {reason} CUDA_VISIBLE_DEVICES="" chooses the CPU.')
+        warn(f'This run uses the CPU. {reason} If you want the CPU, set CUDA_VISIBLE_DEVICES="" to hide this warning.')
 
 
 def join(even_alone: bool = False) -> None:

@@ -141,7 +141,10 @@ def _split(reference: str) -> tuple[str, str]:
 @cache
 def _import(file: Path, content: str) -> ModuleType:
     if file in _importing:
-        raise UserError(f"{file} names itself as it is imported. Put that under `if __name__ == '__main__':`.")
+        raise UserError(
+            f"{file} loads itself while it is being imported. "
+            "Put the code that starts the run under `if __name__ == '__main__':`."
+        )
     spec = importlib.util.spec_from_file_location(f"_spa_rl_user_{content}", file)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

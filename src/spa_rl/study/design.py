@@ -87,7 +87,9 @@ class Study:
             for candidate in variant.candidates:
                 own = [known_layer(settings, f"{path}, variant {name},") for settings in (variant.settings, candidate)]
                 if shared := [key for layer in own for key, _ in layer if not key.startswith(_VARIABLE + _OF_SFT)]:
-                    raise UserError(f"{path}: {shared[0]} shapes what the variants share. Move it to [settings].")
+                    raise UserError(
+                        f"{path}: {shared[0]} affects a stage that all variants share. Move it to [settings]."
+                    )
                 study.run_of(name, candidate, study.recipe.seed)  # A bad variant is refused before any work.
         return study
 

@@ -89,7 +89,7 @@ def _each(runs: Sequence[Run], stages: Collection[str], jobs: int) -> None:
                     job.result()
         except BrokenProcessPool as error:
             raise UserError(
-                "A worker of the study was killed, most often for want of RAM. "
+                "A worker of the study was killed, probably because RAM ran out. "
                 "Lower --jobs, and run the same command again. It continues."
             ) from error
         except BaseException:

@@ -85,7 +85,9 @@ def _action_schema(url: str) -> dict[str, Any]:
         with client_for(url, "", _SECONDS_TO_CONNECT) as client:
             return dict(client.get(f"{url}/schema").raise_for_status().json()["action"])
     except (httpx.HTTPError, ValueError, KeyError) as error:
-        raise UserError(f"{url} is no OpenEnv server that answers ({error}). Start it, or correct the url.") from error
+        raise UserError(
+            f"{url} does not answer as an OpenEnv server ({error}). Start it, or correct the url."
+        ) from error
 
 
 def _as_text(observation: dict[str, Any]) -> str:

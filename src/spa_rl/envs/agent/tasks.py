@@ -238,5 +238,5 @@ def _require_three_parameters(reference: str) -> None:
         inspect.signature(user_code.load(reference)).bind("task", "base_url", "api_key")
     except TypeError as error:
         raise UserError(
-            f"agent.function is called as run(task, base_url, api_key), and {reference} cannot be."
+            f"agent.function is called as run(task, base_url, api_key), and {reference} does not take those arguments."
         ) from error

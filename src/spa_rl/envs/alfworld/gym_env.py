@@ -25,7 +25,7 @@ class AlfWorldGymEnv(gymnasium.Env[str, str]):
         task = (options or {}).get("task")
         self._task = int(self.np_random.integers(self.n_tasks) if task is None else task)
         if self._task not in range(self.n_tasks):
-            raise UserError(f"There is no task {task}. This split has those from 0 to {self.n_tasks - 1}.")
+            raise UserError(f"There is no task {task}. This split has tasks 0 to {self.n_tasks - 1}.")
         self._room = Room(read_game(self._paths[self._task]))
         return self._room.opening, self._info(self._room)
 

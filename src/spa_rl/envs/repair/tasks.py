@@ -165,7 +165,7 @@ def _kept(tasks: list[RepairTask], reports: Sequence[Path]) -> list[RepairTask]:
     if unchecked := [task.name for task in tasks if task.name not in verdicts]:
         raise UserError(f"{unchecked[0]} is in no report of repair.checked. Run `spa-rl check-tasks` on its file.")
     if not (kept := [task for task in tasks if verdicts[task.name] == "kept"]):
-        raise UserError(f"None of {len(tasks)} tasks, from {tasks[0].name} on, passed its check. Mend them first.")
+        raise UserError(f"None of {len(tasks)} tasks, from {tasks[0].name} on, passed its check. Fix them first.")
     if len(kept) < len(tasks):
         warn(f"{len(tasks) - len(kept)} of {len(tasks)} tasks are broken or flaky, and are left out.")
     return kept

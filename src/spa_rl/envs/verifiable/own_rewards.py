@@ -74,7 +74,7 @@ class OwnReward:
     def score(self, task: Task, replies: Sequence[str], where: str) -> list[Score]:
         """Score some replies in one call. There is more than one only for a function that takes lists."""
         if not isinstance(replies[0], Reply) and self._counts_tokens:
-            warn(f"No tokenizer is at hand, so {self._name} gets lengths in words. Name one with model.name.")
+            warn(f"There is no tokenizer, so {self._name} gets lengths in words. Set model.name to count tokens.")
             self._counts_tokens = False
         arguments, *others = (
             self._arguments(task, str(reply), reply.token_ids if isinstance(reply, Reply) else [0] * len(reply.split()))

@@ -51,7 +51,7 @@ def gather_named(targets: Sequence[Path], sources: Sequence[str]) -> None:
     try:
         problems = [problem for target in targets if (problem := _gather(target, sources))]
     except OSError as error:
-        raise UserError(f"Cannot gather the files in {out}: {error}. Mend that, and run this again.") from error
+        raise UserError(f"Cannot gather the files in {out}: {error}. Fix that, and run this again.") from error
     if problems:
         raise UserError(
             f"These files are missing. Put them in {out}, or name a folder, zip or address that has them with "

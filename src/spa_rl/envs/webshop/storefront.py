@@ -63,7 +63,9 @@ def open_storefront(place: str | Path, lucene_index: Path | None = None) -> Stor
 
         return Shop(Path(place), lucene_index)
     if lucene_index:
-        raise UserError(f"The server at {place} does its own searching. Give it the Lucene index instead.")
+        raise UserError(
+            f"The server at {place} does its own searching. Give the Lucene index to that server, and not to the run."
+        )
     from spa_rl.envs.webshop.remote import RemoteShop
 
     return RemoteShop(expand(str(place)))

@@ -239,10 +239,14 @@ def report_problem(node: Node, error: UserError) -> None:
 
 def _require_same(ours: _Welcome, theirs: _Welcome) -> None:
     if ours.version != theirs.version:
-        raise UserError(f"It has spa-rl {ours.version}, and node 0 has {theirs.version}. Install the same version.")
+        raise UserError(
+            f"This node has spa-rl {ours.version}, and node 0 has {theirs.version}. Install the same version."
+        )
     keys = ours.settings | theirs.settings
     if different := [key for key in keys if ours.settings.get(key) != theirs.settings.get(key)]:
-        raise UserError(f"Its settings differ from node 0's in {', '.join(different)}. Run the same command on each.")
+        raise UserError(
+            f"Its settings differ from node 0's in {', '.join(different)}. Run the same command on each node."
+        )
 
 
 def _seconds_of(work: Callable[[], object]) -> float:

@@ -60,7 +60,9 @@ def find_place(n_nodes: int) -> Place:
 
 def _require_one_on_each_node(wanted: int, n_nodes: int, n_processes: int, flag: str) -> None:
     if n_nodes != wanted:
-        raise UserError(f"hardware.nodes is {wanted}, and the command was started on {n_nodes} node(s). Change one.")
+        raise UserError(
+            f"hardware.nodes is {wanted}, and the command was started on {n_nodes} node(s). Make the two numbers equal."
+        )
     if n_processes != n_nodes:
         raise UserError(f"Start the command once on each node, with {flag}. It starts a rank for each GPU itself.")
 

@@ -92,7 +92,9 @@ class Supervisor:
         if self._may_restart and slot.n_crashes < _MOST_CRASHES:
             self._start(store, [slot])
         else:
-            cause = "It was killed, most often for want of RAM" if status == -9 else "Its message is in that node's log"
+            cause = (
+                "It was killed, probably because RAM ran out" if status == -9 else "Its message is in that node's log"
+            )
             error = f"A sampler on node {self._cluster.node} ended with status {status}. {cause}."
             messages.trainers_mailbox(store, self._order_id).send(messages.Failed(sampler=slot.name, error=error))
 

@@ -69,7 +69,7 @@ def check_cores(run: Run, stages: Stages) -> str:
     found = f"{cores} of the host's {os.cpu_count()}"
     if run.recipe.hardware.gpu_gib and cores < run.recipe.hardware.devices:
         raise UserError(
-            f"We may use {found}, and each of {run.recipe.hardware.devices} GPUs needs one to feed it. "
+            f"This process may use {found} cores, and each of {run.recipe.hardware.devices} GPUs needs at least one core. "
             "Raise the container's limit, or lower hardware.devices."
         )
     return found
@@ -167,7 +167,9 @@ def check_ports(run: Run, stages: Stages) -> str:
     try:
         socket.create_server(("127.0.0.1", 0)).close()
     except OSError as error:
-        raise UserError(f"No port can be opened on 127.0.0.1 ({error.strerror}). Bring the loopback up.") from error
+        raise UserError(
+            f"No port can be opened on 127.0.0.1 ({error.strerror}). Turn on the loopback network interface."
+        ) from error
     return "free"
 
 

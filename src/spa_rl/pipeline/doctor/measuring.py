@@ -76,7 +76,7 @@ def measure(run: Run, planner: Planner | None, work: Workload, trainers: list[st
         )
         try:
             if planner.need(recipe, stage).ram > planner.ram:
-                raise UserError("It was not tried, since by the plan it would exhaust the RAM.")
+                raise UserError("This step was not tried, because the memory plan says that RAM would run out.")
             outcomes[stage] = _on_ranks(trial.__name__, max(count_ranks(recipe, stage), 1), _SECONDS_FOR_A_TRIAL, job)
         except UserError as error:
             findings[f"Steps of {stage}"] = {"ok": False, "found": str(error)}
@@ -140,7 +140,7 @@ def _on_ranks(module: str, n_ranks: int, seconds: float, job: trial.Job | None =
 
 def _failure(rank: int, status: int, printed: str) -> str:
     if status == -9:
-        return f"Rank {rank} was killed, most often for want of RAM."
+        return f"Rank {rank} was killed, probably because RAM ran out."
     lines = printed.strip().splitlines()
     errors = [line for line in lines if "Error" in line] or lines or [""]
     return f"Rank {rank} ended with status {status}: {errors[-1]}" + f" {_CURE}" * ("NCCL error" in printed)

@@ -56,7 +56,7 @@ def _evaluate(run: Run, out: Path, workers: WorkerPool, model: str, prompt: Prom
     if all(episode.outcome is None for episode in episodes):
         raise UserError(
             f"All {len(episodes)} episodes met a harness error, so there is no score. The first: {episodes[0].error}. "
-            "Mend that, and run the same command again."
+            "Fix that, and run the same command again."
         )
     if recipe.agent.crash_reward is None and all(episode.crash for episode in episodes if episode.outcome is not None):
         ranks.run_on_rank_zero(lambda: Journal(out).clear())

@@ -62,7 +62,7 @@ def _good_enough(episodes: list[Episode], least: float | None, source: Path) -> 
     if least is None and (n_failed := sum(episode.success is False for episode in episodes)):
         raise UserError(
             f"{n_failed} of the {len(episodes)} episodes in {source} were sampled by a run and did not succeed. "
-            "SFT would imitate them too. Say which to keep, such as with sft.min_reward=1."
+            "SFT would imitate them too. Choose which episodes to keep, for example with sft.min_reward=1."
         )
     good = [one for one in episodes if least is None or (one.outcome is not None and round(one.outcome, 9) >= least)]
     if not good:

@@ -22,7 +22,9 @@ def explore(run: Run, out: Path) -> Metrics:
     ranks.run_on_rank_zero(lambda: write_episodes(out, episodes))
     mishaps = ending_metrics(episodes)
     if len({episode.task for episode in episodes if episode.trainable}) < 2:
-        raise UserError(f"Fewer than two tasks gave an episode to learn from: {mishaps['endings']}. See {out}.")
+        raise UserError(
+            f"Fewer than two tasks have an episode that can be trained on: {mishaps['endings']}. See {out}."
+        )
     return {
         "episodes": len(episodes),
         "untrainable": sum(not episode.trainable for episode in episodes),

@@ -63,7 +63,7 @@ def task_pool(run: Run, experts: Demonstrations | None = None) -> TaskPool:
     if experts:
         tasks = sorted(set(tasks).intersection(experts.tasks))
     if len(tasks) < settings.episodes_per_round // settings.rollouts_per_task:
-        warn(f"The pool has only {len(tasks)} tasks, so a round will repeat some.")
+        warn(f"RL has only {len(tasks)} training tasks, so a round will repeat some of them.")
     return run.source.pool_of(tasks)
 
 

@@ -78,7 +78,8 @@ def check_teacher(recipe: Recipe, student: PreTrainedTokenizerBase) -> None:
         is_same = student.get_vocab().items() <= theirs.items()
     if not is_same:
         raise UserError(
-            f"The teacher {name} has another vocabulary than the student, so it cannot score its tokens. {_USE_SFT}"
+            f"The teacher {name} has a different vocabulary from the student, "
+            f"so it cannot score the student's tokens. {_USE_SFT}"
         )
 
 
@@ -94,7 +95,7 @@ def _with_hint(episode: Episode) -> Episode:
 
 def _ask_server(recipe: Recipe, episodes: Sequence[Episode]) -> list[list[list[float]]]:
     if any(episode.images for episode in episodes):
-        raise UserError("A teacher on a server is shown no images. Name its folder in teacher.model.")
+        raise UserError("A teacher on a server cannot be shown images. Name the teacher's folder in teacher.model.")
     if odd := {episode.temperature for episode in episodes} - {0, 1}:
         raise UserError(
             f"A server scores tokens at temperature 1, and these were sampled at {min(odd):g}. "

@@ -61,7 +61,10 @@ def require_sandbox(settings: TaskConfig, packages: Packages) -> None:
             "tasks.sandbox=none runs the model's code with all your rights instead."
         )
     if broken := _failure_of(imports, roomy, packages.paths):
-        raise UserError(f"tasks.packages cannot be imported in the sandbox ({broken}). Name what they need there too.")
+        raise UserError(
+            f"tasks.packages cannot be imported in the sandbox ({broken}). "
+            "Add their dependencies to tasks.packages too."
+        )
     key = "code_seconds" if "time limit" in failure else "code_memory_mb"
     raise UserError(f"No program can even start with tasks.{key}={getattr(settings, key)} ({failure}). Raise it.")
 

@@ -86,7 +86,9 @@ class Server:
         for card in cards:
             if model.resolve() in (Path(card["id"]).resolve(), Path(card.get("root") or card["id"]).resolve()):
                 if (card.get("max_model_len") or max_context) < max_context:
-                    raise UserError(f"{self.url} reads too few tokens. Start it with --max-model-len {max_context}.")
+                    raise UserError(
+                        f"{self.url} has too short a context length. Start it with --max-model-len {max_context}."
+                    )
                 self.model_id = card["id"]
                 self.folder = Path(card.get("root") or card["id"])
                 return
@@ -187,7 +189,7 @@ def find_program(settings: VllmConfig) -> str:
     if program := shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
         return program
     raise UserError(
-        f"There is no program {name}. Use the SPA environment, name another's vLLM in vllm.command, "
+        f"There is no program {name}. Use the SPA environment, give the path of vLLM in vllm.command, "
         "attach to servers with vllm.urls, or set rollout.engine=local."
     )
 
