@@ -7,7 +7,8 @@ from spa_rl.config.recipe import Recipe
 from spa_rl.eval.reference_scores import REFERENCES
 
 _OF_TABLE = {
-    "Score": "The environment's reward for an episode, times 100. In this report, scores, rewards and credit all use this scale.",
+    "Score": "The environment's reward for an episode, times 100. "
+    "In this report, scores, rewards and credit all use this scale.",
     "Task completion": "The share of episodes that earned the full reward, or that the environment called a success.",
     "Finished": "The share of episodes that ended before the limits on turns and context.",
     "Action grounding": "The share of replies that the environment could use.",

@@ -69,7 +69,7 @@ def check_cores(run: Run, stages: Stages) -> str:
     found = f"{cores} of the host's {os.cpu_count()}"
     if run.recipe.hardware.gpu_gib and cores < run.recipe.hardware.devices:
         raise UserError(
-            f"This process may use {found} cores, and each of {run.recipe.hardware.devices} GPUs needs at least one core. "
+            f"This process may use {found} cores, and each of {run.recipe.hardware.devices} GPUs needs one. "
             "Raise the container's limit, or lower hardware.devices."
         )
     return found
