@@ -13,12 +13,12 @@ _OF_TABLE = {
     "Finished": "The share of episodes that ended before the limits on turns and context.",
     "Action grounding": "The share of replies that the environment could use.",
     "Mean completion time": "The seconds that a finished episode takes when it has the machine to itself. "
-    "It moves with the machine's load, so the table gives it no change.",
+    "Other programs on the machine can lengthen it, so the table gives it no change.",
     "User intervention": "A proxy, with no person involved: the share of episodes that had an invalid action, "
     "or never finished.",
     "Generated tokens": "The tokens that the model wrote in an episode. They do not depend on the machine.",
     "Readable answers": "The share of replies in which an answer was found, right or wrong.",
-    "pass@": "pass@k is the chance that at least one of k attempts at a task succeeds.",
+    "pass@k": "The chance that at least one of k attempts at a task succeeds.",
     "Purchases": "The share of episodes that bought anything.",
     "Replies cut off": "The share of replies that reached the limit on tokens.",
     "Turns": "The mean number of replies in an episode.",
@@ -65,7 +65,7 @@ def table_terms(labels: Iterable[str], on_shop: bool) -> dict[str, str]:
     """Return the terms that the rows' labels begin with."""
     terms = dict(_OF_COLUMNS)
     for label in labels:
-        terms |= {term: text for term, text in _OF_TABLE.items() if label.startswith(term)}
+        terms |= {term: text for term, text in _OF_TABLE.items() if label.startswith(term.replace("@k", "@"))}
         terms |= _NEW_PRODUCTS if "new products" in label else {}
     return _worded(terms, on_shop)
 
