@@ -193,7 +193,7 @@ def test_each_rollout_of_a_task_has_its_own_entry_and_address(page, run):
 
     set_evaluations(run, rollouts(0), rollouts(2))
     show(page, run)
-    assert "pass@3" in page.inner_text(".wide") and "pass@" in page.locator("dt").all_inner_texts()
+    assert "pass@3" in page.inner_text(".wide") and "pass@k" in page.locator("dt").all_inner_texts()
     page.select_option("[name=show]", "solved")
     assert listed(page) == [f"Task {task}, rollout {number}: 0 to 100" for task in (4, 9) for number in (1, 2)]
     other = page.context.new_page()
