@@ -156,7 +156,7 @@ def test_a_teacher_with_another_vocabulary_is_refused(renderer, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     student = copy.deepcopy(renderer.tokenizer)
     student.add_tokens(["<new>"])
-    with pytest.raises(spa_rl.UserError, match=r"another vocabulary.*SFT on its episodes"):
+    with pytest.raises(spa_rl.UserError, match=r"a different vocabulary.*SFT on its episodes"):
         check_teacher(Recipe().changed({"teacher.model": str(tmp_path)}), student)
 
 
