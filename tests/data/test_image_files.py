@@ -120,7 +120,7 @@ def test_a_bad_row_is_named(tmp_path, problem, images, message):
 def test_a_mark_is_text_only_in_a_file_with_no_image(tmp_path, saved):
     text = {"problem": "What does SVG's <image> do?", "answer": "2"}
     assert "<image>" in read_tasks([write_lines(tmp_path / "text.jsonl", [text])])[0].prompt[-1].content
-    with pytest.raises(UserError, match=r"record 1: .*it has no images"):
+    with pytest.raises(UserError, match="record 1: its text has marks for images, but it has no images"):
         read_tasks([write_lines(tmp_path / "mixed.jsonl", [text, *rows_with(saved)])], skip_bad=True)
 
 
