@@ -76,7 +76,7 @@ def test_a_recipe_or_a_study_whose_method_is_ambiguous_is_refused_with_the_line_
 def test_every_shipped_recipe_names_its_algorithm():
     for name in recipe_names():
         assert any(key == "algorithm" for layer in read_layers(name) for key, _ in layer), name
-    assert load_recipe("webshop-1k", "ppo.loss=episode").ppo.advantage == "gigpo"
+    assert load_recipe("webshop-1k", "ppo.loss=episode").ppo.advantage == "graphgpo"
 
 
 @pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"spa", "sft"}))
