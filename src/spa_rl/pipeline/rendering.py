@@ -48,13 +48,14 @@ def load_renderer(run: Run, model: Path, *other_homes: Path) -> Renderer:
         rules = [message for message in own.preamble if message.role != "system"]
         prompt = Prompt(preamble=system + rules, thinking=prompt.thinking, rules_in_episodes=own.rules_in_episodes)
     prompt = prompt and prompt.model_copy(update={"chat_template": chat_template_of(run.recipe)})
-    return Renderer.load(model, prompt or build_prompt(run), load_vision(model, run.recipe.model))
+    return _renderer_with(run, model, prompt or build_prompt(run))
 
 
 def rollouts_of(run: Run, model: Path, prompt: Prompt | None = None) -> RolloutFactory:
     """Prepare to sample a model, under the prompt that it has saved unless another is given."""
-    if prompt:
-        renderer = Renderer.load(model, prompt, load_vision(model, run.recipe.model))
-    else:
-        renderer = load_renderer(run, model)
+    renderer = _renderer_with(run, model, prompt) if prompt else load_renderer(run, model)
     return RolloutFactory(run.recipe, run.source, model, renderer)
+
+
+def _renderer_with(run: Run, model: Path, prompt: Prompt) -> Renderer:
+    return Renderer.load(model, prompt, load_vision(model, run.recipe.model))
