@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import spa_rl
 from spa_rl.algorithms.advantage import with_credit_advantages
 from spa_rl.algorithms.advantages.graphgpo import graphgpo
 from spa_rl.cli import main
+from spa_rl.credit.context import CreditContext
+from spa_rl.credit.methods.fitted_graph_credit import FittedGraphCredit
 from spa_rl.credit.methods.graph_value import graph_value
 from spa_rl.credit.truth import Truth
 from spa_rl.data.episode import Episode, Turn
@@ -109,6 +112,49 @@ def test_the_value_estimator_sees_what_a_turn_led_to(shopper, tmp_path):
     assert first.turns[0].credit != pytest.approx(second.turns[0].credit)
     starts = [each.outcome - sum(turn.credit for turn in each.turns) for each in (first, second)]
     assert starts[0] == pytest.approx(starts[1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cure"),
+    [
+        (["rewards.credit=graph_value", "ppo.stored_epochs=0"], "ppo.group_size=8"),
+        (["rewards.credit=graph_value", "ppo.live_rounds=0", "ppo.stored_epochs=1", "explore.rollouts=1"], "explore"),
+        (["rewards.credit=fitted_graph_credit", "explore.rollouts=1"], "explore.rollouts"),
+        (["rewards.credit=fitted_graph_credit", "ppo.estimator_learning_rate=1e-3"], "ppo.group_size=8"),
+    ],
+)
+def test_a_method_that_needs_groups_is_refused_where_it_would_get_single_episodes(settings, cure, refused, tmp_path):
+    message = refused("run", Path(__file__).parents[1] / "shopper.toml", *settings, "--out", tmp_path, "--dry-run")
+    assert "each task has one" in message and cure in message.split("each task has one")[1]
+
+
+def choice_and_luck(task, chose_well, is_lucky):
+    """The first reply is worth 0.5. The next observation then reveals another 0.5, which the task alone decides."""
+    outcome = 0.5 * chose_well + 0.5 * is_lucky
+    turns = [
+        Turn(observation="", reply="", state="start", context_ids=[10], reply_ids=[11 + chose_well], reward=0.0),
+        Turn(
+            observation="", reply="", state=str(chose_well), context_ids=[13 + is_lucky], reply_ids=[15], reward=outcome
+        ),
+    ]
+    return Episode(task=task, turns=turns, outcome=outcome)
+
+
+def test_the_estimator_of_graph_credit_pays_for_the_choice_and_not_for_luck_even_in_a_lone_episode(shopper, tmp_path):
+    settings = {"prm.epochs": 25, "prm.learning_rate": 1e-3, "ppo.estimator_learning_rate": 1e-3}
+    recipe = spa_rl.load_recipe(shopper.recipe, settings)
+    context = CreditContext(recipe, tmp_path, shopper.folder / "sft_merged", random.Random(0), None)
+    groups = [choice_and_luck(task, chose_well, task % 2) for task in range(20) for chose_well in (0, 1)]
+    context.held_out = groups[32:]
+    method = FittedGraphCredit()
+    assert method.fit(groups[:32], context)["r2"] > 0.9
+
+    context.online = True
+    method.setup(context)
+    alone = [choice_and_luck(50, chose_well=1, is_lucky=0), choice_and_luck(51, chose_well=0, is_lucky=1)]
+    assert np.array(method(alone, context)) == pytest.approx(np.array([[0.25, 0], [-0.25, 0]]), abs=0.05)
+    credited = [one.with_turn_values(progress=own) for one, own in zip(groups, method(groups, context), strict=True)]
+    assert method.update(credited, context)["estimator_r2"] > 0.9
 
 
 def test_istar_learns_to_credit_the_better_episodes_and_that_reaches_the_advantages(shopper):

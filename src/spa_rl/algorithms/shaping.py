@@ -61,11 +61,13 @@ def sample_for_ppo(episodes: list[Episode], recipe: Recipe) -> list[Episode]:
 def require_groups_for_credit(recipe: Recipe) -> None:
     """A method that compares a task's episodes with each other gives one that is alone no credit."""
     credit = recipe.rewards.part("credit")
-    if not credit.says("needs_groups"):
-        return
-    if recipe.ppo.live_rounds and recipe.ppo.rollouts_per_task < 2:
+    to_credit = credit.says("needs_groups")
+    to_learn = credit.says("learns_from_groups")
+    needs_online_groups = to_credit or (to_learn and recipe.ppo.estimator_learning_rate)
+    needs_explored_groups = to_learn or (to_credit and recipe.ppo.stored_epochs)
+    if needs_online_groups and recipe.ppo.live_rounds and recipe.ppo.rollouts_per_task < 2:
         raise UserError(f"{credit} compares the episodes of a task, and each task has one. Set ppo.group_size=8.")
-    if recipe.ppo.stored_epochs and recipe.explore.rollouts < 2:
+    if needs_explored_groups and recipe.explore.rollouts < 2:
         raise UserError(f"{credit} compares the episodes of a task, and each task has one. Raise explore.rollouts.")
 
 

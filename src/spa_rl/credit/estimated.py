@@ -12,7 +12,6 @@ from transformers import PreTrainedModel, set_seed
 
 from spa_rl.config.training import PrmConfig
 from spa_rl.credit.context import CreditContext
-from spa_rl.credit.validation import regression_errors
 from spa_rl.data.episode import Episode
 from spa_rl.models.batches import count_batches, micro_batches, plan_passes, shuffled_batches
 from spa_rl.models.estimator import load_estimator, new_estimator
@@ -40,8 +39,8 @@ class EstimatedCredit(ABC):
         """Summed over the episodes."""
 
     @abstractmethod
-    def forecasts(self, credits: Sequence[float], outcome: float) -> list[float]:
-        """Return the estimator's predictions of an episode's outcome, computed from its credit."""
+    def errors(self, episodes: Sequence[Episode], credits: Sequence[Sequence[float]]) -> Metrics:
+        """Return the `regression_errors` of the estimator's predictions, computed from the credit that it gave."""
 
     def fit(self, episodes: Sequence[Episode], context: CreditContext) -> Metrics:
         recipe = context.recipe
@@ -65,7 +64,7 @@ class EstimatedCredit(ABC):
 
         held_out = micro_batches(model, context.held_out, settings.micro_batch_tokens)
         read = optimizer.read(lambda batch: [own.tolist() for own in self.credit(model, batch)], held_out, "validating")
-        errors = self._errors(list(chain(*held_out)), list(chain(*read)))
+        errors = self.errors(list(chain(*held_out)), list(chain(*read)))
         if errors["r2"] is None or errors["r2"] <= 0:
             warn(
                 "On held-out tasks, the estimator predicts no better than a constant. "
@@ -105,7 +104,7 @@ class EstimatedCredit(ABC):
 
     def update(self, episodes: Sequence[Episode], context: CreditContext) -> Metrics:
         settings = context.recipe.prm
-        errors = self._errors(episodes, [[turn.credit or 0.0 for turn in episode.turns] for episode in episodes])
+        errors = self.errors(episodes, [[turn.credit or 0.0 for turn in episode.turns] for episode in episodes])
         if self._optimizer:
             for batch in shuffled_batches(episodes, settings.batch_size, 1, context.rng):
                 self._train_step(self._model, self._optimizer, settings, batch)
@@ -126,12 +125,3 @@ class EstimatedCredit(ABC):
             micro_batches(model, batch, settings.micro_batch_tokens),
             lambda micro_batch: {"loss": self.loss(model, micro_batch, settings) / len(batch)},
         )
-
-    def _errors(self, episodes: Sequence[Episode], credits: Sequence[Sequence[float]]) -> Metrics:
-        predicted: list[float] = []
-        actual = []
-        for episode, own in zip(episodes, credits, strict=True):
-            forecasts = self.forecasts(own, episode.outcome or 0.0)
-            predicted += forecasts
-            actual += [episode.outcome or 0.0] * len(forecasts)
-        return regression_errors(predicted, actual)

@@ -7,8 +7,10 @@ from transformers import PreTrainedModel
 
 from spa_rl.config.training import PrmConfig
 from spa_rl.credit.estimated import EstimatedCredit
+from spa_rl.credit.validation import regression_errors
 from spa_rl.data.episode import Episode
 from spa_rl.models.estimator import squared_error, turn_progress
+from spa_rl.runtime.log import Metrics
 
 
 class Progress(EstimatedCredit):
@@ -18,5 +20,5 @@ class Progress(EstimatedCredit):
     def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
         return squared_error(model, episodes, settings.prefix_weight)
 
-    def forecasts(self, credits: Sequence[float], outcome: float) -> list[float]:
-        return [sum(credits)]
+    def errors(self, episodes: Sequence[Episode], credits: Sequence[Sequence[float]]) -> Metrics:
+        return regression_errors([sum(own) for own in credits], [episode.outcome or 0.0 for episode in episodes])

@@ -12,8 +12,10 @@ from transformers import PreTrainedModel
 
 from spa_rl.config.training import PrmConfig
 from spa_rl.credit.estimated import EstimatedCredit
+from spa_rl.credit.validation import regression_errors
 from spa_rl.data.episode import Episode
 from spa_rl.models.estimator import prefix_values
+from spa_rl.runtime.log import Metrics
 
 USUAL_TURNS = 10
 
@@ -39,5 +41,10 @@ class Value(EstimatedCredit):
         ]
         return torch.stack(errors).sum() / USUAL_TURNS
 
-    def forecasts(self, credits: Sequence[float], outcome: float) -> list[float]:
-        return [outcome - later for later in accumulate(reversed(credits))]
+    def errors(self, episodes: Sequence[Episode], credits: Sequence[Sequence[float]]) -> Metrics:
+        values, outcomes = [], []
+        for episode, own in zip(episodes, credits, strict=True):
+            outcome = episode.outcome or 0.0
+            values += [outcome - later for later in accumulate(reversed(own))]
+            outcomes += [outcome] * len(own)
+        return regression_errors(values, outcomes)
