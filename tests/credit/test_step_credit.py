@@ -120,6 +120,7 @@ def test_the_value_estimator_sees_what_a_turn_led_to(shopper, tmp_path):
         (["rewards.credit=graph_value", "ppo.stored_epochs=0"], "ppo.group_size=8"),
         (["rewards.credit=graph_value", "ppo.live_rounds=0", "ppo.stored_epochs=1", "explore.rollouts=1"], "explore"),
         (["rewards.credit=fitted_graph_credit", "explore.rollouts=1"], "explore.rollouts"),
+        (["rewards.credit=fitted_graph_value", "explore.rollouts=1"], "explore.rollouts"),
         (["rewards.credit=fitted_graph_credit", "ppo.estimator_learning_rate=1e-3"], "ppo.group_size=8"),
     ],
 )

@@ -19,6 +19,8 @@ from spa_rl.runtime.log import Metrics
 
 
 class FittedGraphValue(Value):
+    learns_from_groups = True
+
     def fit(self, episodes: Sequence[Episode], context: CreditContext) -> Metrics:
         self._set_targets(episodes)
         return super().fit(episodes, context)
