@@ -8,7 +8,6 @@ episode that meets no other.
 from collections.abc import Sequence
 from itertools import chain
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -16,7 +15,7 @@ from spa_rl.config.training import PrmConfig
 from spa_rl.credit.context import CreditContext
 from spa_rl.credit.estimated import EstimatedCredit
 from spa_rl.credit.methods.graph_value import graph_value
-from spa_rl.credit.methods.value import USUAL_TURNS
+from spa_rl.credit.methods.value import loss_over_turns
 from spa_rl.credit.validation import regression_errors
 from spa_rl.data.episode import Episode
 from spa_rl.models.estimator import turn_progress
@@ -39,11 +38,7 @@ class FittedGraphCredit(EstimatedCredit):
         return turn_progress(model, episodes)
 
     def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
-        errors = [
-            (credit - credit.new_tensor(self._targets[id(episode)])).square().sum()
-            for episode, credit in zip(episodes, self.credit(model, episodes), strict=True)
-        ]
-        return torch.stack(errors).sum() / USUAL_TURNS
+        return loss_over_turns(self.credit(model, episodes), [self._targets[id(episode)] for episode in episodes])
 
     def errors(self, episodes: Sequence[Episode], credits: Sequence[Sequence[float]]) -> Metrics:
         targets = [self._targets[id(episode)] for episode in episodes]

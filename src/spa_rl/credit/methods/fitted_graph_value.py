@@ -5,14 +5,13 @@ It learns from groups of rollouts that meet. It can then give credit to an episo
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from spa_rl.config.training import PrmConfig
 from spa_rl.credit.context import CreditContext
 from spa_rl.credit.methods.graph_value import state_values
-from spa_rl.credit.methods.value import USUAL_TURNS, Value
+from spa_rl.credit.methods.value import Value, loss_over_turns
 from spa_rl.data.episode import Episode
 from spa_rl.models.estimator import prefix_values
 from spa_rl.runtime.log import Metrics
@@ -30,11 +29,7 @@ class FittedGraphValue(Value):
         return super().update(episodes, context)
 
     def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
-        errors = [
-            (values - values.new_tensor(self._targets[id(episode)])).square().sum()
-            for episode, values in zip(episodes, prefix_values(model, episodes), strict=True)
-        ]
-        return torch.stack(errors).sum() / USUAL_TURNS
+        return loss_over_turns(prefix_values(model, episodes), [self._targets[id(episode)] for episode in episodes])
 
     def _set_targets(self, episodes: Sequence[Episode]) -> None:
         """A batch holds only a part of each group, so the graphs are made before the episodes are shuffled."""

@@ -17,7 +17,16 @@ from spa_rl.data.episode import Episode
 from spa_rl.models.estimator import prefix_values
 from spa_rl.runtime.log import Metrics
 
-USUAL_TURNS = 10
+_USUAL_TURNS = 10
+
+
+def loss_over_turns(estimates: Sequence[Tensor], targets: Sequence[Sequence[float]]) -> Tensor:
+    """Sum the squared errors of every episode's turns, and divide by a fixed number of turns.
+
+    A mean over the episode's own turns would give a short episode, often a win, more weight.
+    """
+    errors = [(own - own.new_tensor(target)).square().sum() for own, target in zip(estimates, targets, strict=True)]
+    return torch.stack(errors).sum() / _USUAL_TURNS
 
 
 class Value(EstimatedCredit):
@@ -31,15 +40,8 @@ class Value(EstimatedCredit):
         ]
 
     def loss(self, model: PreTrainedModel, episodes: Sequence[Episode], settings: PrmConfig) -> Tensor:
-        """Sum the errors and divide by a fixed number of turns.
-
-        A mean over the episode's own turns would give a short episode, often a win, more weight.
-        """
-        errors = [
-            (values - (episode.outcome or 0.0)).square().sum()
-            for episode, values in zip(episodes, prefix_values(model, episodes), strict=True)
-        ]
-        return torch.stack(errors).sum() / USUAL_TURNS
+        outcomes = [[episode.outcome or 0.0] * len(episode.turns) for episode in episodes]
+        return loss_over_turns(prefix_values(model, episodes), outcomes)
 
     def errors(self, episodes: Sequence[Episode], credits: Sequence[Sequence[float]]) -> Metrics:
         values, outcomes = [], []
