@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,9 @@ from spa_rl.credit.methods.graph_value import graph_value
 from spa_rl.credit.truth import Truth
 from spa_rl.data.episode import Episode, Turn
 from spa_rl.data.group import Group
+from spa_rl.pipeline import credit_audit
+from spa_rl.rollout.pool import WorkerPool
+from spa_rl.rollout.worker import branches_of
 
 
 def episode(states, outcome):
@@ -82,7 +86,7 @@ def test_the_audit_judges_built_in_methods_and_ones_own(shopper, tmp_path, monke
         f"    known = json.loads(pathlib.Path({str(run / 'credit_audit' / 'credits.json')!r}).read_text())['truth']\n"
         "    return [known[n // 8] if n % 8 == 0 else [0] * len(one.turns) for n, one in enumerate(episodes)]\n"
     )
-    command = ["audit", str(run), "--episodes", "6", "--branches", "4"]
+    command = ["audit", str(run), "--episodes", "8", "--branches", "16"]
     main(command)
     assert "Their noise sets a ceiling" in capsys.readouterr().out
     main([*command, "--json", "--credit", "mine.py:cheat", "--credit", "value", "--credit", "istar"])
@@ -95,6 +99,41 @@ def test_the_audit_judges_built_in_methods_and_ones_own(shopper, tmp_path, monke
     assert all(8 <= one.task < 16 for one in spa_rl.read_episodes(run / "credit_audit"))
     assert "Is the credit right?" in (run / "report.html").read_text()
     assert "needs a critic" in refused(*command, "--advantage", "gae")
+
+
+def test_a_stopped_audit_samples_only_the_branches_that_it_lacks(shopper, tmp_path, monkeypatch):
+    whole, stopped = (shutil.copytree(shopper.folder, tmp_path / name) for name in ("whole", "stopped"))
+    monkeypatch.setattr(credit_audit, "_BRANCHED_TOGETHER", 2)
+    expected = credit_audit.audit_run(whole, 4, 2)
+    asked = []
+
+    def stop_at_the_second_call(starts, temperature):
+        asked.append({episode.task for episode, _ in starts})
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return branches_of(starts, temperature)
+
+    monkeypatch.setattr(credit_audit, "branches_of", stop_at_the_second_call)
+    with pytest.raises(KeyboardInterrupt):
+        credit_audit.audit_run(stopped, 4, 2)
+    assert credit_audit.audit_run(stopped, 4, 2) == expected
+    assert len(asked) == 3 and asked[0] != asked[1] == asked[2]
+
+
+def test_each_branch_counts_for_the_turn_that_it_started_from(shopper, tmp_path, monkeypatch):
+    """Each branch's outcome is replaced by a number that names its task and its first turn."""
+    play = WorkerPool.play
+
+    def with_named_outcomes(workers, starts, seed):
+        branches = play(workers, starts, seed)
+        return [one.changed(outcome=100.0 * one.task + len(starts[one.rollout].turns)) for one in branches]
+
+    monkeypatch.setattr(WorkerPool, "play", with_named_outcomes)
+    run = shutil.copytree(shopper.folder, tmp_path / "run")
+    credit_audit.audit_run(run, 3, 2)
+    outcomes = json.loads((run / "credit_audit" / "truth-3x2" / "branches.json").read_text())["outcomes"]
+    audited = spa_rl.read_episodes(run / "credit_audit")
+    assert outcomes == [[[100 * one.task + turn] * 2 for turn in range(len(one.turns))] for one in audited]
 
 
 @pytest.mark.slow

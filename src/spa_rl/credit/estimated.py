@@ -29,6 +29,8 @@ from spa_rl.runtime.log import Metrics
 class EstimatedCredit(ABC):
     # For the memory plan.
     holds_a_model = True
+    # An estimator reads each episode alone, so an audit need not show it the rest of the group.
+    needs_groups = False
 
     @abstractmethod
     def credit(self, model: PreTrainedModel, episodes: Sequence[Episode]) -> Sequence[Tensor]:

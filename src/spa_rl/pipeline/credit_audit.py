@@ -38,11 +38,15 @@ from spa_rl.rollout.worker import branches_of
 from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_json
-from spa_rl.runtime.folders import atomic_folder, locked
+from spa_rl.runtime.folders import RESUME, atomic_folder, locked
 from spa_rl.runtime.seeds import derive_seed
 
 _GROUP = 8
+# The branches of one episode leave a batch almost empty while the longest of them ends.
+_BRANCHED_TOGETHER = 8
 _BRANCHES_FILE = "branches.json"
+_STARTED_FILE = f"{RESUME}/started.json"
+_OUTCOMES_FILE = f"{RESUME}/outcomes.json"
 # They need no training, so every audit has them.
 _CREDITS = ("outcome", "uniform", "graph_value")
 _ADVANTAGES = ("grpo", "gigpo", "graphgpo")
@@ -68,9 +72,8 @@ def audit_run(
 
     with locked(home):
         episodes, truth, audited = _measure(run, home / f"truth-{n_episodes}x{n_branches}", n_episodes, n_branches)
-        given = {name: _credit_of(twin, episodes, home) for name, twin in by_credit.items()}
-        given |= {name: _advantages_of(twin, episodes) for name, twin in by_advantage.items()}
-        given = {name: [rows[number] for number in audited] for name, rows in given.items()}
+        given = {name: _credit_of(twin, episodes, audited, home) for name, twin in by_credit.items()}
+        given |= {name: _advantages_of(twin, episodes, audited) for name, twin in by_advantage.items()}
         findings = {
             "version": 1,
             "episodes": len(audited),
@@ -98,13 +101,16 @@ def _measure(run: Run, out: Path, n_episodes: int, n_branches: int) -> tuple[lis
     settings = ("rollout", "environments", "explore.temperature", "seed", "model.max_context", *run.source.settings)
     fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
     fingerprint |= run.source.measured_on | {"the model": model_digest(run.baseline_model)}
-    if not out.exists() or changed_keys(read_json(out / _BRANCHES_FILE)["made_from"], fingerprint):
-        with atomic_folder(out) as scratch:
-            write_json(
-                scratch / _BRANCHES_FILE,
-                {"version": 1, "made_from": fingerprint, **_branch(run, scratch, n_episodes, n_branches)},
-                indent=None,
-            )
+
+    def is_current(path: Path) -> bool:
+        return path.exists() and not changed_keys(read_json(path)["made_from"], fingerprint)
+
+    if not is_current(out / _BRANCHES_FILE):
+        with atomic_folder(out, resumes=lambda scratch: is_current(scratch / _STARTED_FILE)) as scratch:
+            header = {"version": 1, "made_from": fingerprint}
+            (scratch / RESUME).mkdir(exist_ok=True)
+            write_json(scratch / _STARTED_FILE, header)
+            write_json(scratch / _BRANCHES_FILE, header | _branch(run, scratch, n_episodes, n_branches), indent=None)
     episodes = [episode for episode in read_episodes(out) if episode.trainable]
     measured = read_json(out / _BRANCHES_FILE)
     truth = Truth([episodes[number].outcome or 0.0 for number in measured["audited"]], measured["outcomes"])
@@ -128,20 +134,29 @@ def _branch(run: Run, out: Path, n_episodes: int, n_branches: int) -> dict[str, 
             raise UserError(
                 "Fewer than two tasks have an episode that can be audited. Look for harness errors in an evaluation."
             )
-        say(f"  {n_branches * sum(len(episodes[number].turns) for number in audited):,} branches to sample.")
-        outcomes = []
-        for number in track(audited, "branching"):
-            turns = range(len(episodes[number].turns))
-            starts = [(episodes[number], turn) for turn in turns for _ in range(n_branches)]
-            branches = workers.play(branches_of(starts, temperature), derive_seed(seed, number))
+        chosen = [episodes[number] for number in audited]
+        path = out / _OUTCOMES_FILE
+        outcomes = read_json(path) if path.exists() else {}
+        missing = [episode for episode in chosen if _name_of(episode) not in outcomes]
+        say(f"  {n_branches * sum(len(episode.turns) for episode in missing):,} branches to sample.")
+        for together in track(chunks(missing, _BRANCHED_TOGETHER), "branching"):
+            turns = [(episode, turn) for episode in together for turn in range(len(episode.turns))]
+            starts = branches_of([turn for turn in turns for _ in range(n_branches)], temperature)
+            branches = workers.play(starts, derive_seed(seed, "branches", together[0].task))
             if failed := [branch.error for branch in branches if branch.outcome is None]:
                 raise UserError(f"A branch met a harness error, so its state has no value: {failed[0]}")
-            each = iter(branch.outcome for branch in branches)
-            outcomes.append([list(islice(each, n_branches)) for _ in turns])
-    return {"audited": audited, "outcomes": outcomes}
+            each = (branch.outcome for branch in sorted(branches, key=lambda branch: branch.rollout))
+            for episode in together:
+                outcomes[_name_of(episode)] = [list(islice(each, n_branches)) for _ in episode.turns]
+            write_json(path, outcomes, indent=None)
+    return {"audited": audited, "outcomes": [outcomes[_name_of(episode)] for episode in chosen]}
 
 
-def _credit_of(run: Run, episodes: Sequence[Episode], home: Path) -> ByTurn:
+def _name_of(episode: Episode) -> str:
+    return f"task {episode.task}, rollout {episode.rollout}"
+
+
+def _credit_of(run: Run, episodes: Sequence[Episode], audited: Sequence[int], home: Path) -> ByTurn:
     """A method that learns does so on the explored episodes: by `fit`, or else as if they were online rounds."""
     part = run.recipe.rewards.part("credit")
     learns_online = part.can("update") and not part.can("fit")
@@ -152,8 +167,9 @@ def _credit_of(run: Run, episodes: Sequence[Episode], home: Path) -> ByTurn:
         credit.context.online = learns_online
         for batch in chunks(explored_episodes(run), run.recipe.ppo.episodes_per_round) if learns_online else ():
             credit.with_rewards(batch)
-        credited = credit.with_credit(episodes)
-    return [[turn.credit or 0.0 for turn in episode.turns] for episode in credited]
+        shown = range(len(episodes)) if part.says("needs_groups", True) else audited
+        credited = dict(zip(shown, credit.with_credit([episodes[number] for number in shown]), strict=True))
+    return [[turn.credit or 0.0 for turn in credited[number].turns] for number in audited]
 
 
 def _fitted(run: Run, home: Path) -> Run:
@@ -167,11 +183,11 @@ def _fitted(run: Run, home: Path) -> Run:
     return twin
 
 
-def _advantages_of(run: Run, episodes: Sequence[Episode]) -> ByTurn:
+def _advantages_of(run: Run, episodes: Sequence[Episode], audited: Sequence[int]) -> ByTurn:
     """Compute advantages from the outcome alone, with no grounding reward."""
     paid = [episode.with_turn_values(progress=[turn.env_reward for turn in episode.turns]) for episode in episodes]
     groups = groups_by_task(with_step_rewards(episode, RewardConfig(grounding_weight=0)) for episode in paid)
     part = run.recipe.ppo.part("advantage")
     # The episodes are in the order of their tasks, which the groups keep.
     judged = episodes_in(with_advantages(part, part.build(), groups))
-    return [[turn.advantage or 0.0 for turn in episode.turns] for episode in judged]
+    return [[turn.advantage or 0.0 for turn in judged[number].turns] for number in audited]
