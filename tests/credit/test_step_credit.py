@@ -14,7 +14,7 @@ from spa_rl.algorithms.advantage import with_credit_advantages
 from spa_rl.algorithms.advantages.graphgpo import graphgpo
 from spa_rl.cli import main
 from spa_rl.credit.context import CreditContext
-from spa_rl.credit.methods.fitted_graph_credit import FittedGraphCredit
+from spa_rl.credit.methods.fitted_graph_value import FittedGraphValue
 from spa_rl.credit.methods.graph_value import graph_value
 from spa_rl.credit.truth import Truth
 from spa_rl.data.episode import Episode, Turn
@@ -158,9 +158,8 @@ def test_the_value_estimator_sees_what_a_turn_led_to(shopper, tmp_path):
     [
         (["rewards.credit=graph_value", "ppo.stored_epochs=0"], "ppo.group_size=8"),
         (["rewards.credit=graph_value", "ppo.live_rounds=0", "ppo.stored_epochs=1", "explore.rollouts=1"], "explore"),
-        (["rewards.credit=fitted_graph_credit", "explore.rollouts=1"], "explore.rollouts"),
         (["rewards.credit=fitted_graph_value", "explore.rollouts=1"], "explore.rollouts"),
-        (["rewards.credit=fitted_graph_credit", "ppo.estimator_learning_rate=1e-3"], "ppo.group_size=8"),
+        (["rewards.credit=fitted_graph_value", "ppo.estimator_learning_rate=1e-3"], "ppo.group_size=8"),
     ],
 )
 def test_a_method_that_needs_groups_is_refused_where_it_would_get_single_episodes(settings, cure, refused, tmp_path):
@@ -180,21 +179,25 @@ def choice_and_luck(task, chose_well, is_lucky):
     return Episode(task=task, turns=turns, outcome=outcome)
 
 
-def test_the_estimator_of_graph_credit_pays_for_the_choice_and_not_for_luck_even_in_a_lone_episode(shopper, tmp_path):
+def test_the_estimator_of_graph_values_learns_from_groups_and_then_credits_a_lone_episode(shopper, tmp_path):
     settings = {"prm.epochs": 25, "prm.learning_rate": 1e-3, "ppo.estimator_learning_rate": 1e-3}
     recipe = spa_rl.load_recipe(shopper.recipe, settings)
     context = CreditContext(recipe, tmp_path, shopper.folder / "sft_merged", random.Random(0), None)
     groups = [choice_and_luck(task, chose_well, task % 2) for task in range(20) for chose_well in (0, 1)]
     context.held_out = groups[32:]
-    method = FittedGraphCredit()
-    assert method.fit(groups[:32], context)["r2"] > 0.9
+    method = FittedGraphValue()
+    # No estimator can know the outcome before the first turn, so half of the variance stays.
+    assert method.fit(groups[:32], context)["r2"] == pytest.approx(0.5, abs=0.05)
 
     context.online = True
     method.setup(context)
-    alone = [choice_and_luck(50, chose_well=1, is_lucky=0), choice_and_luck(51, chose_well=0, is_lucky=1)]
-    assert np.array(method(alone, context)) == pytest.approx(np.array([[0.25, 0], [-0.25, 0]]), abs=0.05)
+    alone = [choice_and_luck(50, chose_well=1, is_lucky=1), choice_and_luck(51, chose_well=0, is_lucky=0)]
+    assert np.array(method(alone, context)) == pytest.approx(np.array([[0.5, 0], [-0.5, 0]]), abs=0.1)
+    # A start is worth 0.25 or 0.75 in its graph. Against the outcomes, the loss would be twice as large.
+    loss = method.loss(method._model, groups[:32], recipe.prm).item()
+    assert loss == pytest.approx(32 * 0.25**2 / 10, rel=0.3)
     credited = [one.with_turn_values(progress=own) for one, own in zip(groups, method(groups, context), strict=True)]
-    assert method.update(credited, context)["estimator_r2"] > 0.9
+    assert method.update(credited, context)["estimator_r2"] == pytest.approx(0.5, abs=0.05)
 
 
 def test_istar_learns_to_credit_the_better_episodes_and_that_reaches_the_advantages(shopper):

@@ -105,7 +105,7 @@ def find_official_file(folder: Path, name: str) -> Path:
     if not found:
         raise NotHereError(
             f"{folder} has no {name}. Put WebShop's {name} (or {candidates[1].name}) there, "
-            "as `spa-rl shop download` does."
+            "as `spa-rl shop download` does. If the files are in another folder, a run takes it as shop.data=FOLDER."
         )
     if len(found) > 1:
         raise UserError(f"{folder} has both {name} and {candidates[1].name}. Keep each size in its own folder.")
