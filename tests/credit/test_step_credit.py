@@ -180,7 +180,7 @@ def choice_and_luck(task, chose_well, is_lucky):
 
 
 def test_the_estimator_of_graph_values_learns_from_groups_and_then_credits_a_lone_episode(shopper, tmp_path):
-    settings = {"prm.epochs": 25, "prm.learning_rate": 1e-3, "ppo.estimator_learning_rate": 1e-3}
+    settings = {"prm.epochs": 80, "prm.learning_rate": 2e-3, "ppo.estimator_learning_rate": 1e-3}
     recipe = spa_rl.load_recipe(shopper.recipe, settings)
     context = CreditContext(recipe, tmp_path, shopper.folder / "sft_merged", random.Random(0), None)
     groups = [choice_and_luck(task, chose_well, task % 2) for task in range(20) for chose_well in (0, 1)]
