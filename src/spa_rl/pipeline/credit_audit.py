@@ -28,6 +28,7 @@ from spa_rl.pipeline.any_model import open_run
 from spa_rl.pipeline.branching import borrow_stages
 from spa_rl.pipeline.plan import stage_named
 from spa_rl.pipeline.rendering import rollouts_of
+from spa_rl.pipeline.resuming import resumable_folder
 from spa_rl.pipeline.run import Run
 from spa_rl.pipeline.runner import run_stages
 from spa_rl.pipeline.stage_inputs import stage_fingerprint
@@ -38,14 +39,13 @@ from spa_rl.rollout.worker import branches_of
 from spa_rl.runtime.console import say, track
 from spa_rl.runtime.errors import UserError
 from spa_rl.runtime.files import read_json, write_json
-from spa_rl.runtime.folders import RESUME, atomic_folder, locked
+from spa_rl.runtime.folders import RESUME, locked
 from spa_rl.runtime.seeds import derive_seed
 
 _GROUP = 8
 # The branches of one episode leave a batch almost empty while the longest of them ends.
 _BRANCHED_TOGETHER = 8
 _BRANCHES_FILE = "branches.json"
-_STARTED_FILE = f"{RESUME}/started.json"
 _OUTCOMES_FILE = f"{RESUME}/outcomes.json"
 # They need no training, so every audit has them.
 _CREDITS = ("outcome", "uniform", "graph_value")
@@ -101,16 +101,13 @@ def _measure(run: Run, out: Path, n_episodes: int, n_branches: int) -> tuple[lis
     settings = ("rollout", "environments", "explore.temperature", "seed", "model.max_context", *run.source.settings)
     fingerprint = stage_fingerprint(replace(stage, needs=(), settings=settings), run, {})
     fingerprint |= run.source.measured_on | {"the model": model_digest(run.baseline_model)}
-
-    def is_current(path: Path) -> bool:
-        return path.exists() and not changed_keys(read_json(path)["made_from"], fingerprint)
-
-    if not is_current(out / _BRANCHES_FILE):
-        with atomic_folder(out, resumes=lambda scratch: is_current(scratch / _STARTED_FILE)) as scratch:
-            header = {"version": 1, "made_from": fingerprint}
-            (scratch / RESUME).mkdir(exist_ok=True)
-            write_json(scratch / _STARTED_FILE, header)
-            write_json(scratch / _BRANCHES_FILE, header | _branch(run, scratch, n_episodes, n_branches), indent=None)
+    if not out.exists() or changed_keys(read_json(out / _BRANCHES_FILE)["made_from"], fingerprint):
+        with resumable_folder(out, fingerprint, overwrite=True) as scratch:
+            write_json(
+                scratch / _BRANCHES_FILE,
+                {"version": 1, "made_from": fingerprint, **_branch(run, scratch, n_episodes, n_branches)},
+                indent=None,
+            )
     episodes = [episode for episode in read_episodes(out) if episode.trainable]
     measured = read_json(out / _BRANCHES_FILE)
     truth = Truth([episodes[number].outcome or 0.0 for number in measured["audited"]], measured["outcomes"])
